@@ -1,0 +1,16 @@
+"""Freeze saved PyTorch models or export them to ONNX, verified against their source."""
+
+from freezecli.api import convert, export_onnx, freeze
+from freezecli.errors import FreezeError, UnsupportedError, UsageError, VerificationError
+from freezecli.report.data import Report
+
+__all__ = [
+    "FreezeError",
+    "Report",
+    "UnsupportedError",
+    "UsageError",
+    "VerificationError",
+    "convert",
+    "export_onnx",
+    "freeze",
+]

@@ -1,0 +1,3 @@
+from freezecli.cli import main
+
+main(prog_name="freezecli")

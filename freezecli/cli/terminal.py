@@ -1,0 +1,57 @@
+"""Progress while a command runs, and its error if it fails."""
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+
+import click
+
+from freezecli.errors import FreezeError
+from freezecli.guard import native_output_discarded, silenced
+
+debug_option = click.option("--debug", is_flag=True, help="Show tracebacks, and torch's own warnings.")
+
+
+@contextlib.contextmanager
+def running(debug: bool) -> Iterator[Callable[[str], None]]:
+    """Yields a function that shows the current stage. A FreezeError ends the process with its exit code."""
+    debug = debug or click.get_current_context().find_root().params.get("debug", False)
+    try:
+        with contextlib.ExitStack() as stack:
+            # Leaving by an exception removes the staging folder; the default action would not.
+            stack.callback(
+                signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            )
+            if debug:
+                yield lambda stage: click.echo(f"{stage}...", err=True)
+                return
+            stack.enter_context(silenced())
+            descriptor = stack.enter_context(native_output_discarded())
+            yield stack.enter_context(_spinner(descriptor)) if os.isatty(descriptor) else lambda _: None
+    except FreezeError as error:
+        if debug:
+            traceback.print_exc()
+        click.echo(f"{click.style('error:', fg=None if 'NO_COLOR' in os.environ else 'red')} {error}", err=True)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        click.echo("interrupted", err=True)
+        sys.exit(128 + signal.SIGINT)
+
+
+@contextlib.contextmanager
+def _spinner(descriptor: int) -> Iterator[Callable[[str], None]]:
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+    with (
+        os.fdopen(descriptor, "w", encoding=sys.stderr.encoding, errors="replace", closefd=False) as terminal,
+        Progress(
+            *columns, console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False
+        ) as bar,
+    ):
+        task = bar.add_task("starting")
+        yield lambda stage: bar.update(task, description=stage, refresh=True)

@@ -1,0 +1,49 @@
+"""One exception per exit code. Each gives a cause and a next step."""
+
+from typing import Any
+
+LONGEST_CAUSE = 300
+
+
+class FreezeError(Exception):
+    """A job wrote nothing. `report` holds what was learnt up to the failure, if the job had started."""
+
+    exit_code: int
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.report: Any = None
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.message, *self.hint.splitlines()])
+
+
+class VerificationError(FreezeError):
+    """Verification or a gate failed."""
+
+    exit_code = 1
+
+
+class UsageError(FreezeError):
+    """The command, recipe, inputs or file are at fault."""
+
+    exit_code = 2
+
+
+class UnsupportedError(FreezeError):
+    """The model uses something that cannot be carried over rightly."""
+
+    exit_code = 3
+
+
+def cause_of(error: BaseException) -> str:
+    """The one line of a library's exception that says what went wrong."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    # TorchScript puts a traceback of its own first and the cause last.
+    line = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+    line = line.removeprefix("RuntimeError: ").removeprefix("builtins.")
+    return line if len(line) <= LONGEST_CAUSE else line[:LONGEST_CAUSE] + "..."

@@ -1,0 +1,1 @@
+"""torch.export programs: reading, freezing and writing them."""

@@ -1,0 +1,180 @@
+"""torch's private names for exported programs: its deserialiser, fake tensors and symbolic sizes."""
+
+import contextlib
+import functools
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+from unittest import mock
+
+import sympy
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.serde import schema, serialize
+from torch._export.verifier import TrainingIRVerifier
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export import ExportedProgram
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.printers import PythonPrinter
+
+from freezecli._torch import pytree
+
+FakeMode: TypeAlias = FakeTensorMode
+COND = torch.ops.higher_order.cond
+WHILE_LOOP = torch.ops.higher_order.while_loop
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+ASSERTIONS = {
+    ASSERT_SCALAR,
+    ASSERT_METADATA,
+    torch.ops.aten._assert_async.default,
+    torch.ops.aten._assert_async.msg,
+    torch.ops.aten.sym_constrain_range.default,
+    torch.ops.aten.sym_constrain_range_for_size.default,
+}
+
+
+def dtype_from_code(code: int) -> torch.dtype:
+    return serialize.deserialize_scalar_type(code)
+
+
+def deserialize(
+    document: dict[str, Any], state_dict: dict[str, Any], constants: dict[str, Any], example_inputs: Any
+) -> ExportedProgram:
+    """Build a program from the JSON of an archive. torch parses the same hints and sizes over and over, so cache."""
+    type_hints = functools.cache(lambda cls, original=typing.get_type_hints: original(cls, vars(schema)))
+    with mock.patch.object(typing, "get_type_hints", lambda cls, **_: type_hints(cls)):
+        program = serialize._dict_to_dataclass(schema.ExportedProgram, document)
+    parser = serialize.GraphModuleDeserializer
+    with mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)):
+        return serialize.ExportedProgramDeserializer().deserialize(program, state_dict, constants, example_inputs)
+
+
+def with_tensors(program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]) -> ExportedProgram:
+    """The same graph over other tensors."""
+    twin = object.__new__(type(program))
+    vars(twin).update(vars(program), _state_dict=state_dict, _constants=constants)
+    return twin
+
+
+def guards_of(program: ExportedProgram) -> list[str]:
+    return list(program._guards_code)
+
+
+def assemble(guards: Sequence[str], **parts: Any) -> ExportedProgram:
+    with mock.patch("torch.export.exported_program._convert_guards_to_code", return_value=list(guards)):
+        return ExportedProgram(**parts, verifiers=[TrainingIRVerifier])
+
+
+def is_type_registered(name: str) -> bool:
+    return name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+
+
+def register_namedtuple(cls: type, name: str) -> None:
+    pytree._register_namedtuple(cls, serialized_type_name=name)
+
+
+def new_fake_mode() -> FakeMode:
+    return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
+
+
+def fake_mode_of(graph: fx.Graph) -> FakeMode:
+    values = (value for node in graph.nodes for value in pytree.tree_leaves(node.meta.get("val")))
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or new_fake_mode()
+
+
+def as_fake(mode: FakeMode, tensor: torch.Tensor) -> torch.Tensor:
+    return mode.from_tensor(tensor.detach(), static_shapes=True)
+
+
+@contextlib.contextmanager
+def faking(mode: FakeMode) -> Iterator[None]:
+    """Run operators on shapes alone, without assuming that a free axis is larger than 1."""
+    with mode, enable_python_dispatcher(), torch.no_grad(), shape_config.patch(backed_size_oblivious=True):
+        yield
+
+
+def fake_call(mode: FakeMode, target: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """An operator's result on fake values, and the data-dependent sizes that it introduces."""
+    mode.shape_env.pending_fresh_unbacked_symbols.clear()
+    with faking(mode):
+        value = target(*args, **kwargs)
+    try:
+        return value, symbolic_shapes.compute_unbacked_bindings(mode.shape_env, value)
+    except symbolic_shapes.PendingUnbackedSymbolNotFound:
+        return value, None
+
+
+def fake_storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def new_size(mode: FakeMode, name: str, example: int, least: int | None) -> torch.SymInt:
+    """A free integer. Its hint is never 0 or 1, which torch would take as fixed."""
+    from torch._dynamo.source import ConstantSource
+
+    hint = 2 if example in (0, 1) else example
+    symbol = mode.shape_env.create_symbol(
+        hint,
+        ConstantSource(name),
+        symbolic_shapes.DimDynamic.DYNAMIC,
+        positive=None if least is None else True,
+        do_not_specialize_zero_one=True,
+    )
+    if least is not None:
+        mode.shape_env.constrain_symbol_range(symbol, compiler_min=least, compiler_max=int_oo)
+    return mode.shape_env.create_symintnode(symbol, hint=hint)
+
+
+def new_data_dependent_size(mode: FakeMode) -> torch.SymInt:
+    size = mode.shape_env.create_unbacked_symint()
+    torch._check(size >= 0)
+    return size
+
+
+def assume(condition: Any) -> None:
+    torch._check(condition)
+
+
+def expression_of(value: Any) -> Any:
+    """A symbolic number's sympy expression; a plain number as it is."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    expression = value.node.expr
+    return int(expression) if expression.is_Integer else expression
+
+
+def example_of(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+def is_known(condition: Any) -> bool:
+    """Whether a condition holds at every size. Asking adds no guard."""
+    return symbolic_shapes.statically_known_true(condition)
+
+
+def equalities(mode: FakeMode) -> list[sympy.Expr]:
+    """The equations that torch has so far taken to hold between free sizes."""
+    return [guard.expr for guard in mode.shape_env.guards if isinstance(guard.expr, sympy.Eq)]
+
+
+def ranges(mode: FakeMode) -> dict[sympy.Symbol, Any]:
+    replaced = mode.shape_env.replacements
+    return {symbol: span for symbol, span in mode.shape_env.var_to_range.items() if symbol not in replaced}
+
+
+def guard_code(mode: FakeMode, sources: Mapping[sympy.Symbol, str]) -> list[str]:
+    """The equalities as the Python text that a saved program checks its inputs with."""
+    names = {symbol: sympy.Symbol(source, integer=True) for symbol, source in sources.items()}
+    current = (mode.shape_env.replace(equality) for equality in equalities(mode))
+    checkable = [each for each in current if each.free_symbols and each.free_symbols <= names.keys()]
+    return [PythonPrinter().doprint(equality.xreplace(names)) for equality in checkable]
+
+
+def functionalized(program: ExportedProgram) -> ExportedProgram:
+    """The program with no in-place operators, traced anew."""
+    with shape_config.patch(backed_size_oblivious=True):
+        return program.run_decompositions({})

@@ -1,0 +1,1 @@
+"""What each command does to each format. `build` runs them all the same way."""

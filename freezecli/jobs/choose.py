@@ -1,0 +1,53 @@
+"""Load a source and pick its job. Each format's code is imported only when a file needs it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from freezecli.errors import UsageError
+from freezecli.formats import Format
+from freezecli.jobs.base import Job
+from freezecli.recipe.schema import Recipe
+
+
+def device_named(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if not torch.cuda.is_available():
+        raise UsageError(
+            f"--device {name}: CUDA is not available", "Use --device cpu, or a machine and a torch with CUDA."
+        )
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"--device {name}: there is no such GPU", f"This machine has {torch.cuda.device_count()}.")
+    return torch.device("cuda", device.index or 0)
+
+
+def load_source(path: Path, source_format: Format, device: torch.device) -> Any:
+    if source_format is Format.TORCHSCRIPT:
+        from freezecli.torchscript.source import ScriptSource
+
+        return ScriptSource(path, device)
+    if source_format is Format.EXPORTED:
+        from freezecli.exported.source import ExportedSource
+
+        return ExportedSource(path, device)
+    from freezecli.onnx.flat import OnnxSource
+
+    return OnnxSource(path, device)
+
+
+def new_job(command: str, path: Path, source_format: Format, recipe: Recipe) -> Job:
+    source = load_source(path, source_format, device_named(recipe.device))
+    if command == "export-onnx":
+        from freezecli.jobs.export_onnx import ExportOnnx, ExtractFunctions
+
+        return (ExtractFunctions if source_format is Format.ONNX else ExportOnnx)(source, recipe)
+    if command == "convert":
+        from freezecli.jobs.convert import Convert
+
+        return Convert(source, recipe)
+    from freezecli.jobs.freeze import FreezeExported, FreezeScript
+
+    return (FreezeScript if source_format is Format.TORCHSCRIPT else FreezeExported)(source, recipe)

@@ -1,0 +1,164 @@
+"""`export-onnx`, from a torch file or from a flat ONNX file."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from freezecli.errors import UsageError
+from freezecli.exported import running
+from freezecli.exported.draft import ProgramDraft
+from freezecli.exported.freeze import freeze_weights
+from freezecli.exported.functional import make_functional
+from freezecli.exported.graph import all_calls, graph_modules, scope_of
+from freezecli.exported.program import Program
+from freezecli.exported.source import ExportedSource
+from freezecli.formats import Format
+from freezecli.jobs.base import Job
+from freezecli.model import Draft, FreeAxes, Inputs, Observation, Runner
+from freezecli.onnx import files, flat
+from freezecli.onnx.functions.attributes import attached_values
+from freezecli.onnx.functions.extract import extract_functions
+from freezecli.onnx.functions.selection import Selection
+from freezecli.onnx.model import translate_program
+from freezecli.onnx.sizes import localize_sizes
+from freezecli.onnx.tidy import tidy
+from freezecli.recipe.schema import Recipe
+from freezecli.report.data import Blame, Report, Summary
+from freezecli.torchscript.lift.lifter import lift
+from freezecli.torchscript.source import ScriptSource
+from freezecli.verify.blame import first_difference
+from freezecli.verify.check import Reference, all_pass, differences
+from freezecli.verify.compare import Tolerance
+
+OLDEST_OPSET = 13
+
+
+class OnnxJob(Job):
+    output_format = Format.ONNX
+    _selection: Selection
+
+    def open(self, path: Path, report: Report) -> Runner:
+        runner = files.OnnxRunner(path, self.source.device)
+        if self.source.device.type == "cuda" and not runner.uses_cuda:
+            report.warn("onnxruntime has no CUDA provider here, so the file was verified on the CPU")
+        return runner
+
+    def _finish(self, model: ir.Model, state: Mapping[str, Any], path: Path, report: Report) -> Summary:
+        known, is_complete = self._module_values()
+        own_values = attached_values(self._selection, known, is_complete, report.warn)
+        report.functions = extract_functions(model, self._selection, own_values, report.warn)
+        tidy(model)
+        summary = files.summarize(model)
+        files.write_model(model, state, path)
+        files.check_model(path)
+        return summary
+
+    def _module_values(self) -> tuple[Mapping[str, Mapping[str, Any]], bool]:
+        """The plain attributes of each module, and whether the file records them all."""
+        return {}, False
+
+
+class ExportOnnx(OnnxJob):
+    source: ScriptSource | ExportedSource
+
+    def __init__(self, source: ScriptSource | ExportedSource, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self.source = source
+        self.first_step = "lifting the TorchScript code" if isinstance(source, ScriptSource) else "freezing the weights"
+        self._selection = Selection(recipe.functions, source.module_classes(), source.path)
+        self._free_axes: FreeAxes = {}
+        if not OLDEST_OPSET <= recipe.opset <= (newest := onnx.defs.onnx_opset_version()):
+            raise UsageError(f"opset {recipe.opset} is not supported", f"Choose one from {OLDEST_OPSET} to {newest}.")
+
+    def draft(self, inputs: Inputs | None, report: Report) -> Draft:
+        assert inputs is not None
+        self._free_axes = inputs.free_axes
+        is_script = isinstance(self.source, ScriptSource)
+        source: Any = self.source
+        self._program: Program = lift(source, inputs, report.warn, for_onnx=True) if is_script else source.program()
+        report.attributes = freeze_weights(self._program, self.recipe, self.source.path)
+        # Passes leave the borders of functions where they are.
+        for node in all_calls(self._program.module):
+            node.meta["function"] = self._selection.within(scope_of(node))
+        return ProgramDraft(self._program, self.source.device)
+
+    def write(self, path: Path, report: Report) -> Summary:
+        program = make_functional(self._program)
+        for module in graph_modules(program.module):
+            localize_sizes(module.graph, lambda node: self._selection.within(scope_of(node)))
+        translation = translate_program(program, self._free_axes, self.recipe.opset, report.warn)
+        translation.model.metadata_props.update(_as_metadata(self.source.extra_files()))
+        return self._finish(translation.model, translation.state, path, report)
+
+    def blame_writing(self, path: Path, reference: Reference, tolerance: Tolerance) -> Blame:
+        """Translate again without functions, with each module's result as a further output."""
+        program = make_functional(self._program)
+        translation = translate_program(program, self._free_axes, self.recipe.opset, lambda _: None)
+        model, flat_path = translation.model, path.with_name("flat.onnx")
+        tidy(model)
+        files.write_model(model, translation.state, flat_path)
+        if all_pass(differences(files.OnnxRunner(flat_path, self.source.device), reference, tolerance)):
+            return Blame("extracting functions")
+        watched = {key: translation.values.get(node) for key, node in running.last_nodes(program.module).items()}
+        watched = {key: value for key, value in watched.items() if value and (made := value.producer()) and made.graph}
+        model.graph.outputs.extend(value for value in dict.fromkeys(watched.values()) if not value.is_graph_output())
+        files.write_model(model, translation.state, flat_path)
+        sample = reference.calls[0].sample
+        try:
+            results = files.OnnxRunner(flat_path, self.source.device).call("forward", sample)
+        except Exception:  # the file does not run at all, which the failure already says
+            return Blame("translation to ONNX")
+        after = Observation({key: results[value.name] for key, value in watched.items() if value.name in results})
+        before = running.observe(program, self.source.device, [sample], outputs=True)
+        return Blame("translation to ONNX", first_difference(before, after, tolerance))
+
+    def _module_values(self) -> tuple[Mapping[str, Mapping[str, Any]], bool]:
+        if not isinstance(self.source, ScriptSource):
+            return super()._module_values()
+        values = {
+            path: holder.constants | {name: slot.value for name, slot in holder.slots.items()}
+            for path, holder in self.source.root.modules()
+        }
+        return values, not self.source.is_traced
+
+
+class ExtractFunctions(OnnxJob):
+    source: flat.OnnxSource
+    first_step = "extracting functions"
+
+    def __init__(self, source: flat.OnnxSource, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self.source = source
+        if not recipe.functions:
+            raise UsageError(f"{source.path} is ONNX already", "Add --functions to say which modules to extract.")
+        self._selection = Selection(recipe.functions, source.module_classes(), source.path)
+
+    def source_files(self) -> Sequence[Path]:
+        return [self.source.path, *flat.data_files(self.source.model)]
+
+    def draft(self, inputs: Inputs | None, report: Report) -> None:
+        if ignored := {"opset", "passes", "preserve", "preserve_parameters"} & self.recipe.model_fields_set:
+            report.warn(f"{', '.join(sorted(ignored))}: not applied, since an ONNX source only has functions extracted")
+
+    def write(self, path: Path, report: Report) -> Summary:
+        model = self.source.load()
+        flat.prepare(model)
+        return self._finish(model, self.source.state, path, report)
+
+    def blame_writing(self, path: Path, reference: Reference, tolerance: Tolerance) -> Blame:
+        return Blame(self.first_step)
+
+
+def _as_metadata(extra_files: Mapping[str, bytes]) -> dict[str, str]:
+    """ONNX metadata is text."""
+    metadata = {}
+    for name, data in extra_files.items():
+        try:
+            metadata[name] = data.decode()
+        except UnicodeDecodeError:
+            metadata[f"{name}.base64"] = base64.b64encode(data).decode()
+    return metadata

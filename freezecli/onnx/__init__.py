@@ -1,0 +1,1 @@
+"""ONNX: translating exported programs to it, and giving it functions."""

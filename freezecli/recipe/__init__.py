@@ -1,0 +1,1 @@
+"""What the user asks for: recipes, flags and input specs."""

@@ -1,0 +1,64 @@
+"""The text of an --input option: `ids:batch=2,length=9:int64`, `x:1x3` or `sr=16000`."""
+
+import re
+from dataclasses import dataclass
+
+from freezecli.errors import UsageError
+from freezecli.names import did_you_mean
+
+FORMS = "Write NAME:SIZES[:DTYPE], as in ids:batch=2,length=9:int64, or NAME=VALUE for a scalar."
+DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64")
+DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "int": "int32"}
+AXIS = re.compile(r"(?:(?P<name>[^\W\d]\w*)\s*=\s*)?(?P<size>[0-9]{1,12})")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    sizes: tuple[int, ...]
+    free_axes: dict[int, str]
+    dtype: str | None
+
+
+@dataclass(frozen=True)
+class ScalarSpec:
+    name: str
+    text: str  # the model's signature decides its type
+
+
+def parse_input_spec(text: str) -> TensorSpec | ScalarSpec:
+    parts = re.fullmatch(r"\s*([^\s:=]+)\s*([:=])(.*)", text)
+    if not parts:
+        raise UsageError(f"input '{text}' does not start with the input's name", FORMS)
+    name, separator, rest = parts.groups()
+    if separator == "=":
+        return ScalarSpec(name, rest.strip())
+    shape, _, dtype = rest.partition(":")
+    sizes, free_axes = [], {}
+    for position, word in enumerate(_axis_words(shape)):
+        axis = AXIS.fullmatch(word)
+        if not axis:
+            raise UsageError(f"input '{text}': '{word}' is neither a size nor NAME=SIZE", FORMS)
+        sizes.append(int(axis["size"]))
+        if axis["name"]:
+            free_axes[position] = axis["name"]
+    return TensorSpec(name, tuple(sizes), free_axes, _dtype(dtype.strip(), text))
+
+
+def _axis_words(shape: str) -> list[str]:
+    shape = shape.strip()
+    if shape[:1] + shape[-1:] in ("[]", "()"):
+        shape = shape[1:-1].strip().removesuffix(",")
+    if not shape:
+        return []
+    separator = "x" if re.fullmatch(r"\d+(\s*x\s*\d+)+", shape) else ","
+    return [word.strip() for word in shape.split(separator)]
+
+
+def _dtype(word: str, text: str) -> str | None:
+    word = word.removeprefix("torch.")
+    word = DTYPE_ALIASES.get(word, word)
+    if word and word not in DTYPES:
+        hint = f"{did_you_mean(word, DTYPES)}The dtypes are {', '.join(DTYPES)}."
+        raise UsageError(f"input '{text}' has the unknown dtype '{word}'", hint)
+    return word or None

@@ -1,0 +1,46 @@
+"""Find the recipe and the model when the command line names neither."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from freezecli.errors import UsageError
+from freezecli.formats import Format, detect_format
+from freezecli.recipe.reading import read_recipe, with_options
+from freezecli.recipe.schema import Recipe
+
+DEFAULT_RECIPE = Path("freezecli.yaml")
+MODEL_SUFFIXES = {".pt", ".pt2", ".pth", ".jit", ".ts", ".torchscript"}
+
+
+def gather_settings(recipe_path: Path | None, options: Mapping[str, Any]) -> Recipe:
+    """The named recipe, or the one in the current folder, overridden by `options`."""
+    if recipe_path is None and DEFAULT_RECIPE.is_file():
+        recipe_path = DEFAULT_RECIPE
+    return with_options(read_recipe(recipe_path) if recipe_path else Recipe(), options)
+
+
+def find_model(recipe: Recipe) -> Path:
+    if recipe.model:
+        return recipe.model
+    files = [path for path in sorted(Path().iterdir()) if path.is_file() and not _is_set_aside(path)]
+    models = [path for path in files if _is_model(path)]
+    # With no sound model here, take a file that looks like one: loading it will say what is wrong with it.
+    models = models or [path for path in files if path.suffix in MODEL_SUFFIXES]
+    if not models:
+        raise UsageError("no model was named, and this folder holds none", "Give its path after the command.")
+    if len(models) > 1:
+        listed = "".join(f"\n  {path}" for path in models)
+        raise UsageError("no model was named, and this folder holds several", f"Name one of them:{listed}")
+    return models[0]
+
+
+def _is_set_aside(path: Path) -> bool:
+    return ".frozen." in path.name or path.suffix == ".onnx" or path.name.startswith(".")
+
+
+def _is_model(path: Path) -> bool:
+    try:
+        return detect_format(path) is not Format.ONNX
+    except UsageError:
+        return False

@@ -1,0 +1,141 @@
+"""The report. Its fields are the keys of the JSON file, so later versions only add to them."""
+
+import dataclasses
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Fate = Literal["folded", "preserved", "kept", "removed"]
+
+
+@dataclass
+class FileRecord:
+    path: str
+    format: str
+    bytes: int
+    sha256: str
+    companions: list["FileRecord"] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, path: Path, format: str) -> "FileRecord":
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return cls(str(path), str(format), path.stat().st_size, digest)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.bytes + sum(companion.bytes for companion in self.companions)
+
+
+@dataclass
+class Summary:
+    operators: dict[str, int]
+    parameters: int
+    bytes: int = 0
+    nodes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.operators = dict(sorted(self.operators.items()))
+        self.nodes = sum(self.operators.values())
+
+
+@dataclass
+class AttributeRecord:
+    name: str
+    fate: Fate
+    reason: str
+
+
+@dataclass
+class FunctionRecord:
+    name: str
+    domain: str
+    calls: int
+    modules: list[str]
+    variant_reason: str | None = None
+
+
+@dataclass
+class PassRecord:
+    name: str
+    nodes_changed: int
+    seconds: float
+    skipped: str | None = None
+
+
+@dataclass
+class OutputRecord:
+    """The worst element of one output over all calls. It passes if `error` is at most `allowed`."""
+
+    name: str
+    error: float
+    allowed: float
+    rtol: float
+    atol: float
+    call: str
+    mismatch: str | None = None  # a difference in kind: shape, dtype, NaN
+
+    @property
+    def severity(self) -> float:
+        """The error as a multiple of what is allowed."""
+        if self.mismatch or (self.error and not self.allowed):
+            return float("inf")
+        return self.error / self.allowed if self.error else 0.0
+
+
+@dataclass
+class Blame:
+    step: str
+    module: str | None = None
+
+
+@dataclass
+class Verification:
+    status: Literal["passed", "failed", "skipped"] = "skipped"
+    reason: str | None = None
+    inputs_from: str | None = None
+    inputs: list[str] = field(default_factory=list)
+    second_sizes: dict[str, int] = field(default_factory=dict)
+    calls: int = 0
+    outputs: list[OutputRecord] = field(default_factory=list)
+    tolerance: dict[str, float] = field(default_factory=dict)
+    unreached_methods: list[str] = field(default_factory=list)
+    reached_branches: list[str] = field(default_factory=list)
+    unreached_branches: list[str] = field(default_factory=list)
+    blame: Blame | None = None
+
+    @property
+    def worst(self) -> OutputRecord | None:
+        return max(self.outputs, key=lambda output: output.severity, default=None)
+
+
+@dataclass
+class ErrorRecord:
+    exit_code: int
+    message: str
+    hint: str
+
+
+@dataclass
+class Report:
+    command: str
+    schema_version: int = 1
+    status: Literal["written", "failed"] = "failed"
+    source: FileRecord | None = None
+    output: FileRecord | None = None
+    before: Summary | None = None
+    after: Summary | None = None
+    attributes: list[AttributeRecord] = field(default_factory=list)
+    functions: list[FunctionRecord] = field(default_factory=list)
+    passes: list[PassRecord] = field(default_factory=list)
+    verification: Verification = field(default_factory=Verification)
+    warnings: list[str] = field(default_factory=list)
+    error: ErrorRecord | None = None
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

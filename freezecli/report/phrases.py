@@ -1,0 +1,62 @@
+"""The sentences and rows that the terminal and Markdown views share."""
+
+from rich.filesize import decimal
+
+from freezecli.names import counted
+from freezecli.report.data import AttributeRecord, Fate, Report, Verification
+
+FATES: tuple[Fate, ...] = ("preserved", "kept", "folded", "removed")
+
+
+def headline(report: Report) -> str:
+    source = report.source.path if report.source else "no model"
+    if report.output is None:
+        return f"{report.command} {source}: nothing written"
+    written = " + ".join(file.path for file in [report.output, *report.output.companions])
+    return f"{report.command} {source} -> {written}"
+
+
+def totals(report: Report) -> list[tuple[str, str, str]]:
+    before, after = report.before, report.after
+    if before is None or after is None:
+        return []
+    return [
+        ("size", decimal(before.bytes), decimal(after.bytes)),
+        ("nodes", f"{before.nodes:,}", f"{after.nodes:,}"),
+        ("parameters", f"{before.parameters:,}", f"{after.parameters:,}"),
+    ]
+
+
+def changed_operators(report: Report) -> list[tuple[str, int, int]]:
+    """Operators whose counts changed, the largest change first."""
+    if report.before is None or report.after is None:
+        return []
+    before, after = report.before.operators, report.after.operators
+    rows = [(name, before.get(name, 0), after.get(name, 0)) for name in sorted(before | after)]
+    return sorted((row for row in rows if row[1] != row[2]), key=lambda row: -abs(row[1] - row[2]))
+
+
+def attributes_by_fate(report: Report) -> dict[Fate, list[AttributeRecord]]:
+    groups = {fate: [record for record in report.attributes if record.fate == fate] for fate in FATES}
+    return {fate: records for fate, records in groups.items() if records}
+
+
+def verdict(verification: Verification) -> tuple[str, str]:
+    """A word for the outcome, and the figures behind it."""
+    worst = verification.worst
+    if verification.status == "skipped" or worst is None:
+        return "NOT VERIFIED", verification.reason or "the job stopped before verification"
+    figures = worst.mismatch or f"worst error {worst.error:.1e} of {worst.allowed:.1e} allowed"
+    return "VERIFIED" if verification.status == "passed" else "FAILED", f"{figures}, in '{worst.name}'"
+
+
+def evidence(verification: Verification) -> list[str]:
+    """How the verdict is known."""
+    if not verification.calls:
+        return []
+    sizes = ", ".join(f"{axis}={size}" for axis, size in verification.second_sizes.items())
+    tolerance = ", ".join(f"{name} {value:g}" for name, value in verification.tolerance.items())
+    return [
+        f"{counted(verification.calls, 'call')}{f', also at {sizes}' if sizes else ''}; {tolerance}",
+        f"inputs {verification.inputs_from}: {' '.join(verification.inputs) or 'none'}",
+    ]

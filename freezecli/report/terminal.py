@@ -1,0 +1,94 @@
+"""The report on one screen. Long lists are cut short here; --report has them whole."""
+
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from freezecli.names import counted, listing
+from freezecli.report import phrases
+from freezecli.report.data import AttributeRecord, Report
+
+MOST_OPERATORS = 5
+MOST_REASONS = 2
+MOST_FUNCTIONS = 5
+VERDICT_STYLES = {"VERIFIED": "bold green", "FAILED": "bold red", "NOT VERIFIED": "bold yellow"}
+
+
+def print_report(report: Report, console: Console) -> None:
+    console.print(Text(phrases.headline(report), style="bold"), soft_wrap=True)
+    for block in (_comparison(report), _sections(report)):
+        console.print()
+        # Tables pad their rows to full width, which logs and diffs can do without.
+        for segments in console.render_lines(block, pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            console.print(line, soft_wrap=True)
+
+
+def _comparison(report: Report) -> Table:
+    """Totals on the left, the operators that changed most on the right."""
+    changed = phrases.changed_operators(report)
+    operators = [(name, f"{before:,}", f"{after:,}") for name, before, after in changed[:MOST_OPERATORS]]
+    if len(changed) > MOST_OPERATORS:
+        operators.append((f"and {len(changed) - MOST_OPERATORS} more", "", ""))
+    grid = Table.grid(padding=(0, 4))
+    tables = [_figures("", phrases.totals(report))] + ([_figures("operator", operators)] if operators else [])
+    grid.add_row(*tables)
+    return grid
+
+
+def _figures(title: str, rows: list[tuple[str, str, str]]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column(title, max_width=24, no_wrap=True)
+    table.add_column("before", justify="right", no_wrap=True)
+    table.add_column("after", justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table
+
+
+def _sections(report: Report) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, style, lines in _section_lines(report):
+        for index, line in enumerate(lines):
+            table.add_row(Text("" if index else label, style=style), Text(line))
+    return table
+
+
+def _section_lines(report: Report) -> Iterator[tuple[str, str, list[str]]]:
+    groups = phrases.attributes_by_fate(report)
+    if groups:
+        yield "attributes", "bold", [", ".join(f"{len(records)} {fate}" for fate, records in groups.items())]
+    if "preserved" in groups:
+        yield "preserved", "bold", [listing([record.name for record in groups["preserved"]], 3)]
+    yield "kept", "bold", _reasons(groups.get("kept", []))
+    yield "functions", "bold", _functions(report)
+    changes = [
+        f"{step.name} {step.nodes_changed} ({step.seconds:.2f}s)" for step in report.passes if step.nodes_changed
+    ]
+    yield "passes", "bold", [", ".join(changes)] if changes else []
+    for warning in report.warnings:
+        yield "warning", "yellow", [warning]
+    word, figures = phrases.verdict(report.verification)
+    yield word, VERDICT_STYLES[word], [figures, *phrases.evidence(report.verification)]
+
+
+def _reasons(records: list[AttributeRecord]) -> list[str]:
+    lines = [f"{record.name}: {record.reason}" for record in records[:MOST_REASONS]]
+    return lines + _remainder(len(records) - MOST_REASONS)
+
+
+def _functions(report: Report) -> list[str]:
+    lines = [
+        f"{function.name}: {counted(function.calls, 'call')} ({function.variant_reason or function.domain})"
+        for function in report.functions[:MOST_FUNCTIONS]
+    ]
+    return lines + _remainder(len(report.functions) - MOST_FUNCTIONS)
+
+
+def _remainder(count: int) -> list[str]:
+    return [f"and {count} more; --report lists all"] if count > 0 else []

@@ -1,0 +1,1 @@
+"""The reasoning behind the rewrites, which is the same for TorchScript and exported programs."""

@@ -1,0 +1,71 @@
+"""Which tensors share memory, and whether folding a computation would make the file larger."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+# Small results are always worth folding: a node in the graph takes about as much room.
+DEFAULT_MAX_GROWTH = 1024
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that are views of one buffer."""
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.untyped_storage().data_ptr()
+
+
+def view_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same elements in the same arrangement: tied weights."""
+    if tensor.layout is not torch.strided:
+        return id(tensor)
+    return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether the stretches of memory that two tensors span have a byte in common."""
+    if storage_key(first) != storage_key(second):
+        return False
+    if first is second:
+        return True
+    (first_start, first_end), (second_start, second_end) = _span(first), _span(second)
+    return first_start < second_end and second_start < first_end
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(part)
+
+
+def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def element_count(tensors: Iterable[torch.Tensor]) -> int:
+    """How many numbers the tensors hold, counting tied ones once."""
+    return sum({view_key(tensor): tensor.numel() for tensor in tensors}.values())
+
+
+def is_worth_folding(result: Any, released: Iterable[torch.Tensor], max_growth: int) -> bool:
+    """Whether storing `result` costs at most `max_growth` bytes more than the constants that it makes unnecessary.
+
+    A view counts at its full size, because ONNX has to store it as a copy.
+    """
+    results = list(tensors_in(result))
+    is_plain = all(tensor.layout is torch.strided and not tensor.is_quantized for tensor in results)
+    return is_plain and total_bytes(results) <= total_bytes(released) + max_growth
+
+
+def compact(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor with no more memory behind it than it shows, since archives store whole buffers."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return tensor.clone() if total_bytes([tensor]) < tensor.untyped_storage().nbytes() else tensor

@@ -1,0 +1,1 @@
+"""TorchScript files: reading, freezing and lifting them."""

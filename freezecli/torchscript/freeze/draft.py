@@ -1,0 +1,77 @@
+"""A TorchScript module under the pass pipeline."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from freezecli.errors import cause_of
+from freezecli.model import Observation, Runner, Sample
+from freezecli.pipeline import check_options
+from freezecli.recipe.schema import PassStep, Recipe
+from freezecli.report.data import Summary
+from freezecli.torchscript import _torch
+from freezecli.torchscript._torch import Module
+from freezecli.torchscript.freeze import watching
+from freezecli.torchscript.freeze.assembly import assemble
+from freezecli.torchscript.freeze.evaluation import copy_returned_constants
+from freezecli.torchscript.freeze.fates import Fates
+from freezecli.torchscript.freeze.methods import Method, inlined_method
+from freezecli.torchscript.freeze.passes import PASSES
+from freezecli.torchscript.freeze.selection import Selection
+from freezecli.torchscript.graph import constant_of, walk
+from freezecli.torchscript.loading import ScriptRunner
+from freezecli.torchscript.source import ScriptSource, summarize
+from freezecli.torchscript.tree import Slot, tensors_of
+
+
+class ScriptDraft:
+    def __init__(self, source: ScriptSource, selection: Selection, recipe: Recipe, example: Sample) -> None:
+        self._source = source
+        self._selection = selection
+        for tensor in tensors_of(source.root):
+            tensor.requires_grad_(False)
+        self._methods = [inlined_method(path, owner, example) for path, owner in selection.methods.items()]
+        self.fates = Fates(source, selection, self._methods, recipe.freeze_interfaces)
+        copy_returned_constants(self._methods)
+
+    def apply(self, step: PassStep, custom: Callable[..., Any] | None) -> int | None:
+        if custom:
+            return None
+        check_options(step, PASSES[step.name])
+        return PASSES[step.name](self._methods, **step.options)
+
+    def problems(self) -> list[str]:
+        problems = []
+        for method in self._methods:
+            try:
+                method.graph.lint()
+            except RuntimeError as error:
+                problems.append(f"the graph of `{method.path}` is malformed: {cause_of(error)}")
+        return problems
+
+    def runner(self) -> Runner:
+        return ScriptRunner(self._reloaded(self._methods), self._source.device)
+
+    def has_branches(self) -> bool:
+        return any(watching.is_models_branch(method, node) for method in self._methods for node in walk(method.graph))
+
+    def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation:
+        return watching.observe(self._methods, self._reloaded, calls, self._source.device, outputs=outputs)
+
+    def write(self, path: Path) -> Summary:
+        _torch.save(self._assembled(self._methods), self._source.archive.extra_files, path)
+        parameters = [slot.value for slot, kind in self._kinds().items() if kind == "parameter"]
+        return summarize([method.graph for method in self._methods], parameters)
+
+    def _kinds(self) -> dict[Slot, str]:
+        """An attribute that stays only because it shares memory is left out of the state dict."""
+        kinds = {slot: slot.kind if slot in self.fates.written else "attribute" for slot in self.fates.kept}
+        return kinds | {slot: slot.kind for slot in self._selection.slots}
+
+    def _assembled(self, methods: Sequence[Method]) -> Module:
+        return assemble(self._source.root, methods, self._kinds(), self._selection.whole_modules)
+
+    def _reloaded(self, methods: Sequence[Method]) -> Module:
+        return _torch.load(_torch.to_bytes(self._assembled(methods)), self._source.device)[0]

@@ -1,0 +1,117 @@
+"""Decide each attribute's fate, folding those that can be until no more can."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from freezecli.errors import UnsupportedError
+from freezecli.names import join
+from freezecli.report.data import AttributeRecord
+from freezecli.rewrites import preserve
+from freezecli.rewrites.memory import overlap, storage_key
+from freezecli.torchscript._torch import Node
+from freezecli.torchscript.freeze.effects import Effects
+from freezecli.torchscript.freeze.evaluation import propagate, remove_dead_nodes
+from freezecli.torchscript.freeze.literals import why_not_literal
+from freezecli.torchscript.freeze.methods import Method, inline_interfaces, refuse_dynamic_modules
+from freezecli.torchscript.freeze.selection import BOOKKEEPING, Selection
+from freezecli.torchscript.graph import code_position, is_mutable, module_path
+from freezecli.torchscript.source import ScriptSource
+from freezecli.torchscript.tree import Slot, tensors_of
+
+
+class Fates:
+    """Constructing it folds the attributes into the methods' graphs."""
+
+    def __init__(self, source: ScriptSource, selection: Selection, methods: Sequence[Method], interfaces: bool) -> None:
+        self._source = source
+        self._selection = selection
+        self._methods = methods
+        self._slots = list(dict.fromkeys(slot for _, slot in source.root.attributes()))
+        self.folded: set[Slot] = set()
+        # Attributes that the frozen module holds, other than preserved ones, with the reason.
+        self.kept: dict[Slot, str] = {}
+        self.written: set[Slot] = set()
+        self._fold_flags(interfaces)
+        self._fold_the_rest()
+
+    def records(self) -> list[AttributeRecord]:
+        records = []
+        for name, slot in self._source.root.attributes():
+            if slot in self._selection.slots:
+                records.append(AttributeRecord(name, "preserved", self._selection.slots[slot]))
+            elif slot in self.kept:
+                records.append(AttributeRecord(name, "kept", self.kept[slot]))
+            elif name.rpartition(".")[2] not in BOOKKEEPING:
+                is_folded = slot in self.folded
+                records.append(
+                    AttributeRecord(name, "folded", preserve.FOLDED)
+                    if is_folded
+                    else AttributeRecord(name, "removed", preserve.UNUSED)
+                )
+        return records
+
+    def _fold_flags(self, interfaces: bool) -> None:
+        """Numbers and flags first: they remove branches, such as those for training, with the writes inside them."""
+        changed = True
+        while changed:
+            changed = any([inline_interfaces(method, allowed=interfaces) for method in self._methods])  # noqa: C419
+            effects = Effects(self._methods)
+            if late := self.folded & effects.assigners.keys():
+                method, node = effects.assigners[slot := late.pop()]
+                message = f"cannot freeze: '{slot.path}' both picks a module and is assigned by it, in {method.place_of(node)}"
+                raise UnsupportedError(message, f"Add --preserve {slot.path}, or ship the file unfrozen.")
+            flags = {slot for slot in effects.read if slot.value is None or not is_mutable(slot.type)}
+            changed = changed or self._fold(effects, flags - effects.assigners.keys() - self._selection.slots.keys())
+        for method in self._methods:
+            refuse_dynamic_modules(method)
+
+    def _fold_the_rest(self) -> None:
+        while True:
+            effects = Effects(self._methods)
+            self.kept = self._must_stay(effects)
+            if not self._fold(effects, effects.read - self.kept.keys() - self._selection.slots.keys()):
+                break
+        used = effects.read | self.written
+        self.kept = {slot: reason for slot, reason in self.kept.items() if slot in used}
+
+    def _fold(self, effects: Effects, slots: set[Slot]) -> bool:
+        slots = {slot for slot in slots if not why_not_literal(slot.value, slot.type)}
+        self.folded |= slots
+        replaced = propagate(self._methods, effects, slots, max_growth=None)
+        for method in self._methods:
+            remove_dead_nodes(method)
+        return replaced > 0
+
+    def _must_stay(self, effects: Effects) -> dict[Slot, str]:
+        kept = {}
+        for slot in self._slots:
+            if slot in effects.assigners:
+                kept[slot] = f"assigned in `{self._place(*effects.assigners[slot])}`"
+            elif slot in effects.writers:
+                method, node = effects.writers[slot]
+                operator = f"{node.s('name')} =" if node.kind() == "prim::SetAttr" else node.kind()
+                kept[slot] = preserve.written_in_place(operator, self._place(method, node))
+        self.written = set(kept)
+        kept = (
+            self._sharing_memory([*self._selection.slots, *(slot for slot in kept if slot in effects.writers)]) | kept
+        )
+        unwritable = ((slot, why_not_literal(slot.value, slot.type)) for slot in effects.read)
+        return {slot: reason for slot, reason in unwritable if reason} | kept
+
+    def _sharing_memory(self, changeable: Sequence[Slot]) -> dict[Slot, str]:
+        by_storage = defaultdict(list)
+        for slot in self._slots:
+            for tensor in tensors_of(slot.value):
+                by_storage[storage_key(tensor)].append((slot, tensor))
+        return {
+            other: preserve.shares_memory(slot.path)
+            for slot in reversed(changeable)
+            for tensor in tensors_of(slot.value)
+            for other, view in by_storage[storage_key(tensor)]
+            if other is not slot and overlap(tensor, view)
+        }
+
+    def _place(self, method: Method, node: Node) -> str:
+        path = module_path(node, method.owner.path)
+        fallback = method.path.rpartition(".")[2] if path == method.owner.path else "forward"
+        return join(path, self._source.archive.method_at(*code_position(node)) or fallback)

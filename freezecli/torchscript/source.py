@@ -1,0 +1,133 @@
+"""A TorchScript file as the source of a job."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from freezecli.errors import UnsupportedError
+from freezecli.formats import Format
+from freezecli.model import Argument, Hints, Runner
+from freezecli.names import module_label
+from freezecli.report.data import Summary
+from freezecli.rewrites.effects import training_operator
+from freezecli.rewrites.memory import element_count
+from freezecli.torchscript import _torch
+from freezecli.torchscript._torch import Graph, Type
+from freezecli.torchscript.archive import Archive
+from freezecli.torchscript.first_layers import suggest_shapes
+from freezecli.torchscript.graph import FORMALITIES, constants_by_name, module_path, walk
+from freezecli.torchscript.loading import Loaded, ScriptRunner, find_method, load
+from freezecli.torchscript.tree import Holder, read_tree
+
+ARGUMENT_KINDS = {
+    "TensorType": "tensor",
+    "IntType": "int",
+    "FloatType": "float",
+    "BoolType": "bool",
+    "StringType": "str",
+}
+TRAINING_OPERATORS = ("dropout", "batch_norm")
+
+
+class ScriptSource:
+    format = Format.TORCHSCRIPT
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self.path = path
+        self.device = device
+        # Jobs read this load and build on its tensors, but never run it.
+        self.loaded: Loaded = load(path, device)
+        self.archive = Archive(path)
+        self.root: Holder = read_tree(self.loaded.module, self.archive)
+        self._inlined: dict[str, Graph] = {}
+
+    def signature(self, method: str) -> list[Argument] | None:
+        function = find_method(self.loaded.module, method)
+        if function is None:
+            return None
+        return [_argument(each.name, each.type, each.has_default_value()) for each in function.schema.arguments[1:]]
+
+    def hints(self, method: str) -> Hints:
+        arguments = self.signature(method) or []
+        traced = self.archive.traced_inputs(method)
+        if traced is not None and len(traced) == len(arguments):
+            leaves = [leaf for each, value in zip(arguments, traced, strict=True) for leaf in _leaves(each.name, value)]
+            return Hints(candidates={name: [(tuple(tensor.shape), tensor.dtype)] for name, tensor in leaves})
+        graph = self.inlined(method)
+        owner = dict(self.root.modules())[method.rpartition(".")[0]]
+        candidates = {
+            argument.name: suggest_shapes(graph, owner, value)
+            for argument, value in zip(arguments, list(graph.inputs())[1:], strict=True)
+            if argument.kind == "tensor" and argument.required
+        }
+        # An input that meets no weight, such as a mask or a residual, is most often shaped like the first.
+        first = next(iter(candidates.values()), [])
+        shared = {name: list(dict.fromkeys([*own[:1], *first[:2], *own])) for name, own in candidates.items()}
+        return Hints(candidates=shared, guessed=True)
+
+    def runner(self) -> Runner:
+        return ScriptRunner(load(self.path, self.device).module, self.device)
+
+    def summary(self) -> Summary:
+        methods = ["forward"] if self.signature("forward") is not None else list(_torch.methods(self.loaded.module))
+        parameters = [slot.value for _, slot in self.root.attributes() if slot.kind == "parameter"]
+        return summarize(map(self.inlined, methods), parameters)
+
+    def module_classes(self) -> dict[str, str]:
+        return {path: holder.class_name for path, holder in self.root.modules()}
+
+    def extra_files(self) -> dict[str, bytes]:
+        return self.archive.extra_files
+
+    @property
+    def is_traced(self) -> bool:
+        return self.archive.traced_inputs("forward") is not None
+
+    def inlined(self, method: str) -> Graph:
+        """A method's graph with its calls inlined, for reading only."""
+        if method not in self._inlined:
+            function = find_method(self.loaded.module, method)
+            assert function is not None
+            self._inlined[method] = function.graph.copy()
+            _torch.inline_calls(self._inlined[method])
+        return self._inlined[method]
+
+    def check_mode(self, warn: Callable[[str], None]) -> None:
+        """A trace keeps for good what the model did while it was recorded; scripted code asks `self.training`."""
+        found: dict[str, str] = {}
+        for node in self.inlined("forward").nodes() if self.signature("forward") is not None else ():
+            if any(word in node.kind() for word in TRAINING_OPERATORS):
+                in_dropout_module = "Dropout" in node.getModuleHierarchy().rpartition(".")[2]
+                evidence = in_dropout_module or (self.is_traced and self.loaded.was_training)
+                if description := training_operator(node.kind(), constants_by_name(node), evidence):
+                    found.setdefault(description, module_path(node))
+        if found:
+            operators = ", ".join(f"{description} in {module_label(path)}" for description, path in found.items())
+            hint = "Trace it again in eval mode: torch.jit.trace(model.eval(), example_inputs)"
+            raise UnsupportedError(f"{self.path} was traced in training mode: it has {operators}", hint)
+        if self.loaded.was_training and not self.is_traced:
+            warn("the model was saved in training mode and has been switched to eval")
+
+
+def _argument(name: str, script_type: Type, has_default: bool) -> Argument:
+    is_optional = script_type.kind() == "OptionalType"
+    inner = script_type.containedTypes()[0] if is_optional else script_type
+    kind: Any = ARGUMENT_KINDS.get(inner.kind(), "nested")
+    return Argument(name, kind, required=not (has_default or is_optional))
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, list | tuple | dict):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(f"{name}.{key}", part)
+
+
+def summarize(graphs: Iterable[Graph], parameters: Iterable[Any]) -> Summary:
+    kinds = (node.kind() for graph in graphs for node in walk(graph))
+    operators = collections.Counter(kind.partition("::")[2] for kind in kinds if kind not in FORMALITIES)
+    return Summary(operators, element_count(each for each in parameters if isinstance(each, torch.Tensor)))

@@ -1,0 +1,91 @@
+"""Compare one output with what the source returned.
+
+An element passes if |actual - expected| <= atol * typical + rtol * |expected|, where `typical` is the output's usual
+magnitude. Shapes, dtypes and the places of NaN and infinity must be equal, and so must integers and booleans.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.inputs.samples import dtype_name
+from freezecli.report.data import OutputRecord
+
+DEFAULT_TOLERANCE = 1e-4
+LOW_PRECISION_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+MOST_VALUES_FOR_MAGNITUDE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float | None = None
+    atol: float | None = None
+
+    def for_dtype(self, dtype: torch.dtype) -> tuple[float, float]:
+        default = LOW_PRECISION_TOLERANCES.get(dtype, DEFAULT_TOLERANCE)
+        return default if self.rtol is None else self.rtol, default if self.atol is None else self.atol
+
+
+def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: str) -> OutputRecord:
+    expected, actual = _as_tensor(expected, like=actual), _as_tensor(actual, like=expected)
+    rtol, atol = tolerance.for_dtype(getattr(expected, "dtype", torch.float32))
+    record = OutputRecord(name, 0.0, 0.0, rtol, atol, call, mismatch_in_kind(expected, actual))
+    if record.mismatch or not isinstance(expected, Tensor) or not expected.numel():
+        return record
+    if not (expected.is_floating_point() or expected.is_complex() or expected.is_quantized):
+        if differing := int((expected != actual).sum()):
+            record.mismatch = f"{differing} of {expected.numel()} {dtype_name(expected.dtype)} values differ"
+        return record
+    expected, actual = _real(expected), _real(actual)
+    record.mismatch = _mismatch_in_special_values(expected, actual)
+    finite = expected.isfinite()
+    if record.mismatch or not finite.any():
+        return record
+    expected, actual = expected[finite], actual[finite]
+    errors = (actual - expected).abs()
+    allowed = atol * typical_magnitude(expected) + rtol * expected.abs()
+    worst = (errors / allowed).nan_to_num(0.0).argmax()
+    record.error, record.allowed = float(errors[worst]), float(allowed[worst])
+    return record
+
+
+def typical_magnitude(values: Tensor) -> float:
+    """The median of the distinct magnitudes: neither one huge logit nor many zeros or mask values can sway it."""
+    magnitudes = values[values != 0].abs()
+    step = max(1, len(magnitudes) // MOST_VALUES_FOR_MAGNITUDE) | 1
+    return float(magnitudes[::step].unique().median()) if len(magnitudes) else 0.0
+
+
+def mismatch_in_kind(expected: Any, actual: Any) -> str | None:
+    if not (isinstance(expected, Tensor) and isinstance(actual, Tensor)):
+        is_equal = type(actual) is type(expected) and actual == expected
+        return None if is_equal else f"it is {actual!r:.40}, not {expected!r:.40}"
+    if actual.shape != expected.shape:
+        return f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
+    if actual.dtype != expected.dtype:
+        return f"its dtype is {dtype_name(actual.dtype)}, not {dtype_name(expected.dtype)}"
+    return None
+
+
+def _mismatch_in_special_values(expected: Tensor, actual: Tensor) -> str | None:
+    for label, test in (("NaN", torch.isnan), ("infinity", torch.isposinf), ("-infinity", torch.isneginf)):
+        if not test(expected).equal(test(actual)):
+            return f"it has {label} in other places"
+    return None
+
+
+def _as_tensor(value: Any, like: Any) -> Any:
+    """A Python number as a tensor: ONNX returns numbers that way."""
+    if isinstance(value, Tensor):
+        return value.to_dense()
+    if isinstance(value, float):
+        is_float = isinstance(like, Tensor) and like.is_floating_point()
+        return torch.tensor(value, dtype=like.dtype if is_float else torch.float64)
+    return torch.tensor(value) if isinstance(value, int) else value
+
+
+def _real(tensor: Tensor) -> Tensor:
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double().flatten()
