@@ -17,6 +17,8 @@ SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 ARGUMENT_OF = "argument_of"
 # Likewise [call key, position] for each module call that returns it.
 RESULT_OF = "result_of"
+# torch's stand-in for the module of a node that it added itself.
+NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class ModuleCall:
 def scope_of(node: fx.Node) -> tuple[ModuleCall, ...]:
     """The module calls that a node lies in, outermost first, without the top module."""
     stack = node.meta.get("nn_module_stack") or {}
-    return tuple(ModuleCall(key, path, cls) for key, (path, cls) in stack.items() if path)
+    return tuple(ModuleCall(key, path, cls) for key, (path, cls) in stack.items() if path and path != NO_MODULE)
 
 
 def module_path(node: fx.Node) -> str:

@@ -184,6 +184,7 @@ def _lift_weights(
         if not (weight.live or target in read):
             continue
         tensor = fetch(module, target)
+        tensor = tensor if weight.kind == "parameter" else tensor.detach()
         node = placeholders[target] = graph.placeholder(f"{weight.kind[0]}_{weight.name}")
         node.target = node.name
         node.meta["val"] = _torch.as_fake(module.meta["fake_mode"], tensor)

@@ -32,6 +32,8 @@ def _merge_constants(graph: ir.Graph) -> None:
             _merge_constants(body)
         if node.op_type == "Constant" and not node.domain and not node.outputs[0].is_graph_output():
             [attribute] = node.attributes.values()
+            if attribute.type is ir.AttributeType.TENSOR and not attribute.is_ref():
+                attribute.as_tensor().name = None
             earlier = first.setdefault((attribute.name, attribute_key(attribute)), node.outputs[0])
             if earlier is not node.outputs[0]:
                 node.outputs[0].replace_all_uses_with(earlier)

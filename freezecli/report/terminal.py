@@ -20,11 +20,15 @@ def print_report(report: Report, console: Console) -> None:
     console.print(Text(phrases.headline(report), style="bold"), soft_wrap=True)
     for block in (_comparison(report), _sections(report)):
         console.print()
-        # Tables pad their rows to full width, which logs and diffs can do without.
-        for segments in console.render_lines(block, pad=False):
-            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-            line.rstrip()
-            console.print(line, soft_wrap=True)
+        print_trimmed(block, console)
+
+
+def print_trimmed(block: RenderableType, console: Console) -> None:
+    """Tables pad their rows with spaces, which logs and diffs can do without."""
+    for segments in console.render_lines(block, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
 
 
 def _comparison(report: Report) -> Table:

@@ -94,7 +94,8 @@ class Builder:
 
     def record(self, target: Callable[..., Any], args: Any, kwargs: Any, value: Any) -> fx.Node:
         local: Any = fx.node.map_arg((args, kwargs), self.local)
-        node = self.region.module.graph.call_function(target, local[0], dict(local[1]))
+        graph = self.region.module.graph
+        node = graph.create_node("call_function", target, local[0], dict(local[1]), name=_short_name(target))
         node.meta.update(val=value, nn_module_stack=self.stack)
         return node
 

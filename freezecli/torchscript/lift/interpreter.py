@@ -37,6 +37,7 @@ from freezecli.torchscript.lift.values import (
     map_leaves,
     number_type,
 )
+from freezecli.torchscript.source import ScriptSource
 from freezecli.torchscript.tree import Member, read_member
 
 Frame = dict[int, Any]
@@ -66,13 +67,15 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 
 class Interpreter:
-    def __init__(self, builder: Builder, root: Instance, functions: Mapping[str, Function], *, for_onnx: bool) -> None:
+    def __init__(self, builder: Builder, root: Instance, source: ScriptSource, *, for_onnx: bool) -> None:
         self.builder = builder
         self.root = root
         # The attributes whose value from before the call is read, as (instance, name).
         self.read_first: set[tuple[Instance, str]] = set()
         self._assigned: set[tuple[Instance, str]] = set()
-        self._functions = functions
+        self._functions = source.loaded.functions
+        # Tracing gives each submodule a signature of its own making.
+        self._has_signatures = not source.is_traced
         self._for_onnx = for_onnx
         self._modules = [root]
         self._calls: collections.Counter[str] = collections.Counter()
@@ -242,7 +245,7 @@ class Interpreter:
         return result
 
     def _mark(self, value: Any, kind: str, role: list[Any]) -> None:
-        if is_tensor(value):
+        if self._has_signatures and is_tensor(value):
             add_role(self.builder.local(value), kind, role)
 
     @contextlib.contextmanager

@@ -87,7 +87,7 @@ class _Recording:
         }
         nodes = map_leaves(given, self._placeholder)
         heap = Heap(self._builder, self._source.root, plan)
-        interpreter = Interpreter(self._builder, heap.root, self._source.loaded.functions, for_onnx=self._for_onnx)
+        interpreter = Interpreter(self._builder, heap.root, self._source, for_onnx=self._for_onnx)
         graph = with_hooks(self._forward, self._source.root)
 
         def forward() -> Any:
