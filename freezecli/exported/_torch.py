@@ -21,6 +21,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 
 from freezecli._torch import pytree
+from freezecli.exported import recurrent
 
 FakeMode: TypeAlias = FakeTensorMode
 COND = torch.ops.higher_order.cond
@@ -101,7 +102,7 @@ def fake_call(mode: FakeMode, target: Callable[..., Any], args: Any, kwargs: Any
     """An operator's result on fake values, and the data-dependent sizes that it introduces."""
     mode.shape_env.pending_fresh_unbacked_symbols.clear()
     with faking(mode):
-        value = target(*args, **kwargs)
+        value = (recurrent.blank_results if target in recurrent.LAYERS else target)(*args, **kwargs)
     try:
         return value, symbolic_shapes.compute_unbacked_bindings(mode.shape_env, value)
     except symbolic_shapes.PendingUnbackedSymbolNotFound:

@@ -30,7 +30,8 @@ def _operands(node: fx.Node, body: fx.GraphModule) -> list[tuple[fx.Node, fx.Nod
     return [(placeholder, operand) for placeholder, operand in pairs if isinstance(operand, fx.Node)]
 
 
-def _viewed_by(node: fx.Node) -> list[fx.Node]:
+def viewed_by(node: fx.Node) -> list[fx.Node]:
+    """The inputs that a node's result may share memory with."""
     if node.op != "call_function" or not isinstance(node.meta.get("val", ()), torch.Tensor | list | tuple):
         return []
     if schema := schema_of(node.target):
@@ -51,7 +52,7 @@ class Aliases:
     def __init__(self, graph: fx.Graph) -> None:
         self._parents: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes:
-            for viewed in _viewed_by(node):
+            for viewed in viewed_by(node):
                 self._parents[self._root(node)] = self._root(viewed)
         self._members: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         self._writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)

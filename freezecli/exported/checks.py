@@ -39,6 +39,22 @@ def changed_nodes(before: Snapshot, after: Snapshot) -> list[fx.Node]:
     return [node for node, state in after.items() if before.get(node) != state]
 
 
+def retyped_nodes(before: Snapshot, changed: list[fx.Node]) -> list[fx.Node]:
+    """Those whose metadata is in doubt. One that only had an input swapped for another of its type is not."""
+
+    def typed(target: Any, args: Any, kwargs: Any, *identities: Any) -> Any:
+        return target, fx.node.map_arg((args, kwargs), lambda each: _exact_type(each.meta.get("val"))), identities
+
+    now = {node: (node.target, node.args, node.kwargs, _identity(node.meta.get("val")), None) for node in changed}
+    return [node for node in changed if node not in before or typed(*before[node]) != typed(*now[node])]
+
+
+def _exact_type(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, [_torch.expression_of(size) for size in value.shape]
+    return id(value)
+
+
 def signature(module: fx.GraphModule) -> list[list[str]]:
     inputs = module.graph.find_nodes(op="placeholder")
     outputs = pytree.tree_leaves([node.args[0] for node in module.graph.find_nodes(op="output")])

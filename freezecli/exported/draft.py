@@ -40,7 +40,7 @@ class ProgramDraft:
             raise UsageError(message, "A pass returns nothing, a count, an fx.GraphModule or a PassResult.")
         after = checks.snapshot(self.program.module)
         changed = checks.changed_nodes(before, after)
-        self._findings += checks.refresh_metadata(self.program.module, changed)
+        self._findings += checks.refresh_metadata(self.program.module, checks.retyped_nodes(before, changed))
         self._read_each_weight_once()
         if isinstance(result, int) and not isinstance(result, bool):
             return result

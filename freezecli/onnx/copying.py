@@ -29,10 +29,14 @@ def constant_node(value: ir.TensorProtocol | ir.Attr) -> ir.Node:
     return node
 
 
+def _missing(node: ir.Node, position: int) -> ir.Value:
+    raise KeyError(f"input {position} of {node.op_type} comes from outside the copied nodes")
+
+
 class Copier:
     """The copies have types but no shapes, since one copy may serve calls of different sizes."""
 
-    def __init__(self, supply: Supply, setting: Callable[[ir.Node, ir.Attr], ir.Attr] = lambda _, each: each) -> None:
+    def __init__(self, supply: Supply = _missing, setting: Callable[[ir.Node, ir.Attr], ir.Attr] = lambda _, each: each) -> None:
         self.values: dict[ir.Value, ir.Value] = {}
         self._supply = supply
         self._setting = setting

@@ -54,7 +54,7 @@ def on_tensors(node: fx.Node) -> Callable[..., Tensor] | None:
     function, common = ON_NUMBERS[node.target], functools.reduce(torch.promote_types, map(dtype_of_number, operands))
 
     def as_tensor(number: Any) -> Tensor:
-        return number.to(common) if isinstance(number, Tensor) else torch.scalar_tensor(number, dtype=common)
+        return number.to(common) if isinstance(number, Tensor) else torch.tensor(number, dtype=common)
 
     return lambda *numbers: function(*map(as_tensor, numbers)).to(dtype)
 
@@ -105,8 +105,14 @@ def _fused_encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tenso
     return x
 
 
-# Tracing torch's attention layers in eval mode records these fused operators.
-FUSED: dict[Any, Callable[..., Any]] = {
+def _rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any) -> Tensor:
+    slope = torch.rand_like(x) * (upper - lower) + lower if training else (lower + upper) / 2
+    return torch.where(x >= 0, x, x * slope)
+
+
+# Operators that torch cannot take apart. Tracing its attention layers in eval mode records the fused ones.
+SPELT_OUT: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.rrelu.default: _rrelu,
     _torch.FUSED_ATTENTION: _fused_attention,
     _torch.FUSED_ENCODER_LAYER: _fused_encoder_layer,
 }

@@ -16,8 +16,9 @@ from torch import fx
 from freezecli._torch import pytree, schema_of
 from freezecli.errors import cause_of
 from freezecli.exported import _torch as exported
-from freezecli.exported.graph import SCALARS, operator_name
+from freezecli.exported.graph import SCALARS, is_scalar, operator_name
 from freezecli.onnx import _torch, expansions
+from freezecli.onnx.copying import constant_node, subgraphs
 from freezecli.rewrites.effects import UNDECLARED_VIEWS
 
 # A constant that translation computes is stored only up to this many elements.
@@ -55,7 +56,9 @@ class Lowering:
         routes: list[Callable[[fx.Node], Lowered]] = [self._translate] if self._library.has(node) else []
         if may_decompose and (not routes or _torch.is_composite(node.target)):
             routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)
-        failure: Exception = NoTranslation("has no ONNX translation")
+        if may_decompose and torch.Tag.pointwise in getattr(node.target, "tags", ()) and any(map(is_scalar, node.all_input_nodes)):
+            routes.append(self._with_numbers_as_tensors)
+        failure: Exception = NoTranslation("has no ONNX translation" + ("" if may_decompose else f" for its part `{operator_name(node)}`"))
         for route in routes:
             try:
                 return route(node)
@@ -67,8 +70,8 @@ class Lowering:
         raise failure
 
     def _expand(self, node: fx.Node) -> fx.GraphModule:
-        if node.target in expansions.FUSED:
-            return self._decompose(node, expansions.FUSED[node.target])
+        if node.target in expansions.SPELT_OUT:
+            return self._decompose(node, expansions.SPELT_OUT[node.target])
         # What the operator itself demands of free sizes is no fault of its decomposition.
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
         exported.fake_call(self._mode, node.target, args, kwargs)  # type: ignore[arg-type]
@@ -77,6 +80,11 @@ class Lowering:
         if len(exported.equalities(self._mode)) > assumed:
             raise NoTranslation("has an ONNX translation only for some sizes, so a free axis cannot stay free")
         return expanded
+
+    def _with_numbers_as_tensors(self, node: fx.Node) -> fx.GraphModule:
+        """Some of the library's operators take a number only if it is a constant."""
+        overloads, dtype = node.target.overloadpacket, node.meta["val"].dtype  # type: ignore[union-attr]
+        return self._decompose(node, lambda *args, **kwargs: overloads(*args, **kwargs).to(dtype), numbers_as_tensors=True)
 
     def _decompose(self, node: fx.Node, function: Any, *, numbers_as_tensors: bool = False) -> fx.GraphModule:
         inputs = node.all_input_nodes
@@ -89,7 +97,7 @@ class Lowering:
             values = [_blank(each.meta["val"], numbers_as_tensors) for each in inputs]
             module = self._library.decompose(call, values)
             if any((schema := schema_of(each.target)) and schema.is_mutable for each in module.graph.nodes):
-                module = self._library.decompose(torch.func.functionalize(call), values)
+                module = self._library.decompose(torch.func.functionalize(module), values)
         module.graph.eliminate_dead_code()
         return module
 
@@ -105,11 +113,23 @@ class Lowering:
             if model.opset_imports[""] != opset:
                 raise NoTranslation(f"cannot be expressed in opset {opset}")
         optimizer.fold_constants(model, onnx_shape_inference=True, output_size_limit=LARGEST_FOLDED)
-        common.LiftSubgraphInitializersToMainGraphPass()(model)
         common.RemoveUnusedNodesPass()(model)
+        _spell_out_initializers(model.graph)
         domains = {each.domain for each in model.graph.all_nodes()}
         self.opset_imports |= {domain: model.opset_imports[domain] for domain in domains if domain}
         return model.graph
+
+
+def _spell_out_initializers(graph: ir.Graph) -> None:
+    """Folding leaves its results as initializers. As nodes they can be copied with the rest."""
+    for body in [body for node in graph for body in subgraphs(node)]:
+        _spell_out_initializers(body)
+    for value in list(graph.initializers.values()):
+        assert value.const_value is not None
+        node = constant_node(value.const_value)
+        graph.insert_before(graph[0], node) if len(graph) else graph.append(node)
+        value.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
+        del graph.initializers[str(value.name)]
 
 
 def _is_composite_view(node: fx.Node) -> bool:

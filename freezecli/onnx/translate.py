@@ -142,12 +142,7 @@ class Translator:
         return self.value_of(result) if isinstance(result, bool | int | float) else result
 
     def _paste(self, graph: ir.Graph, inputs: list[Any]) -> list[ir.Value]:
-        def outer(value: Any) -> ir.Value:
-            if value not in copier.values:
-                copier.values[value] = self._add(constant_node(value.const_value)).outputs[0]
-            return copier.values[value]
-
-        copier = Copier(lambda node, index: outer(node.inputs[index]))
+        copier = Copier()
         for expected, value in zip(graph.inputs, map(self.value_of, inputs), strict=True):
             # Python's floats are doubles here, but the library expects them in float32.
             if value.dtype != expected.dtype and expected.dtype is not None:
@@ -155,11 +150,11 @@ class Translator:
                 value.dtype = expected.dtype
             copier.values[expected] = value
         for node in graph:
-            if node.op_type == "Identity" and not node.domain:
-                copier.values[node.outputs[0]] = outer(node.inputs[0])
+            if node.op_type == "Identity" and not node.domain and node.inputs[0] is not None:
+                copier.values[node.outputs[0]] = copier.values[node.inputs[0]]
             else:
                 self._add(copier.node(node))
-        return [outer(value) for value in graph.outputs]
+        return [copier.values[value] for value in graph.outputs]
 
     def _control_flow(self, node: fx.Node, args: Any) -> list[ir.Value]:
         count = len(node.meta["val"])

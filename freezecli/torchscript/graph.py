@@ -107,6 +107,8 @@ def code_position(node: Node) -> tuple[str, int]:
 
 def source_line(node: Node) -> str:
     """The line of TorchScript, as its author wrote it if the file still knows."""
+    if node.kind() == "prim::If" and node.input().node().kind().startswith("aten::"):
+        node = node.input().node()  # a saved branch points at its last statement, and its test at the `if`
     lines = re.findall(r"^(.*)\n\s*~+\.* ?<--- HERE", node.sourceRange(), re.MULTILINE)
     return str(lines[0].strip()) if lines else str(node.kind())
 

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from freezecli.exported import _torch
+from freezecli.exported.aliasing import viewed_by
 from freezecli.names import unused
 from freezecli.torchscript.lift.builder import Builder, Region, aten
 from freezecli.torchscript.lift.values import CannotLift, fake_of, is_tensor
@@ -32,14 +33,12 @@ def as_result(builder: Builder, value: Any) -> fx.Node:
 def finish(builder: Builder, region: Region, inputs: Sequence[fx.Node], results: Sequence[fx.Node]) -> fx.GraphModule:
     """Give the region's graph these placeholders, in this order, and these results."""
     graph = region.module.graph
-    seen = {_torch.fake_storage(fake_of(node)) for node in inputs if is_tensor(node)}
-    outputs = []
+    outputs: list[fx.Node] = []
     with builder.inside(region):
         for node in results:
-            storage = _torch.fake_storage(fake_of(node))
-            if storage in seen or not _is_contiguous(fake_of(node)):
+            is_own = node.op == "call_function" and not viewed_by(node) and node not in outputs
+            if not (is_own and _is_contiguous(fake_of(node))):
                 node = builder.call(aten.clone.default, node, memory_format=torch.contiguous_format)
-            seen.add(storage)
             outputs.append(node)
     graph.output(tuple(outputs))
     for node in reversed(inputs):

@@ -57,6 +57,7 @@ class Heap:
         self._nodes: dict[Hashable, fx.Node] = {}
         self._buffers: dict[str, list[fx.Node]] = {}
         self._own: dict[str, fx.Node] = {}
+        self._started: fx.Node | None = None
         # Parameters and buffers first, so that a list that also holds them refers to them by their own names.
         for _, slot in root.attributes():
             if slot.kind != "attribute" and isinstance(slot.value, torch.Tensor) and not self._is_state(slot.path):
@@ -69,7 +70,7 @@ class Heap:
         if not self._plan.has_first_call:
             return forward()
         name = unused(STARTED, self.root.fields)
-        self._buffers[name] = [flag] = [self._add(name, "buffer", torch.tensor(False))]
+        flag = self._add(name, "buffer", torch.tensor(False))
 
         def first_call() -> list[Any]:
             for path, instance, name, saved in self._slots():
@@ -84,7 +85,7 @@ class Heap:
         [result] = branches.branch(
             self._builder, World([self.root]), condition, (lambda: [forward()], first_call), site
         )
-        self._builder.call(aten.fill_.Scalar, flag, True)
+        self._started = flag
         return result
 
     def learn(self, read_first: set[tuple[Instance, str]]) -> bool:
@@ -119,7 +120,7 @@ class Heap:
             return builder.call(aten.clone.default, value) if is_at_risk else value
 
         result = map_leaves(result, lambda _, leaf: safe(leaf))
-        writes = []
+        writes = [(self._started, builder.tensor_of(True))] if self._started else []
         for path, instance, name, _ in self._slots():
             if path in self._plan.variables:
                 final = instance.fields[name]

@@ -10,7 +10,8 @@ from torch import fx
 
 from freezecli._torch import Operator, Schema, schema_of
 from freezecli.exported import _torch
-from freezecli.torchscript.lift import numbers, recurrent
+from freezecli.rewrites.effects import is_idle_dropout
+from freezecli.torchscript.lift import numbers
 from freezecli.torchscript.lift.builder import Builder, aten
 from freezecli.torchscript.lift.containers import stack_of
 from freezecli.torchscript.lift.values import Appended, CannotLift, fake_of, is_tensor, leaves, map_leaves, number_type
@@ -55,6 +56,8 @@ def call_operator(builder: Builder, target: Operator, arguments: list[Any]) -> A
         builder.rebind(arguments[0], call_operator(builder, functional, arguments))
         return arguments[0]
     values = {each.name: _converted(each, value) for each, value in zip(schema.arguments, arguments, strict=True)}
+    if is_idle_dropout(schema.name, values):
+        return arguments[0]  # as the real operator does; the fake one would return a copy
     shadow = _size_arithmetic(builder, name.removesuffix("_"), values)
     if name.removesuffix("_") in ("add", "sub", "mul", "div"):
         values["other"] = _as_number_if_equivalent(builder, values["self"], values["other"])
@@ -62,9 +65,7 @@ def call_operator(builder: Builder, target: Operator, arguments: list[Any]) -> A
     kwargs = {
         each.name: values[each.name] for each in schema.arguments if each.kwarg_only and not _is_default(each, values)
     }
-    result = (
-        recurrent.call(builder, target, values) if target in recurrent.LAYERS else builder.call(target, *args, **kwargs)
-    )
+    result = builder.call(target, *args, **kwargs)
     if shadow is not None and result.graph is builder.region.module.graph:
         if isinstance(shadow, fx.Node):
             builder.shadows[result] = shadow
