@@ -43,7 +43,11 @@ NORMS = {
     "a dead channel": (lambda: chain(nn.Conv2d(4, 3, 1), norm_with(nn.BatchNorm2d(3), weight=0)), PICTURE, True),
     "linear on another axis": (lambda: chain(nn.Linear(4, 4), nn.BatchNorm1d(4)), rand(2, 4, 4), False),
     "conv on one item": (lambda: chain(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)), rand(4, 4), False),
-    "batch statistics": (lambda: chain(nn.Conv2d(4, 3, 1), nn.BatchNorm2d(3, track_running_stats=False)), PICTURE, False),
+    "batch statistics": (
+        lambda: chain(nn.Conv2d(4, 3, 1), nn.BatchNorm2d(3, track_running_stats=False)),
+        PICTURE,
+        False,
+    ),
     "not finite": (lambda: chain(nn.Conv2d(4, 3, 1), norm_with(nn.BatchNorm2d(3), bias=torch.inf)), PICTURE, False),
     "result read twice": (lambda: trained(ReadTwice(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), PICTURE, False),
     "weight used twice": (lambda: trained(CalledTwice(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), PICTURE, False),

@@ -8,7 +8,20 @@ import torch
 from torch import Tensor, nn
 
 import freezecli
-from tests.support import IMAGE, Net, X, assert_behaves_like, fates, load, load_script, rand, reasons, run_job, save, trained
+from tests.support import (
+    IMAGE,
+    Net,
+    X,
+    assert_behaves_like,
+    fates,
+    load,
+    load_script,
+    rand,
+    reasons,
+    run_job,
+    save,
+    trained,
+)
 
 pytestmark = pytest.mark.parametrize("kind", ["script", "export"])
 

@@ -46,8 +46,14 @@ class WritesToCopy(Holding):
 
 class Branches(Holding):
     def forward(self, x: Tensor):
-        if torch.jit.is_scripting() or not torch.compiler.is_exporting():
+        if torch.jit.is_scripting():
             return x - self.weight[0] if bool(x.flatten()[0] > 0) else x.sin()
+        return self.exportable(x)
+
+    @torch.jit.unused
+    def exportable(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_exporting():
+            return x - self.weight[0] if x.flatten()[0] > 0 else x.sin()
         return torch.cond(x.flatten()[0] > 0, lambda: x - self.weight[0], lambda: x.sin())
 
 
@@ -70,7 +76,9 @@ LAYERS = [
 @st.composite
 def models(draw):
     torch.manual_seed(draw(st.integers(0, 999)))
-    model = trained(nn.Sequential(*(make() for make in draw(st.lists(st.sampled_from(LAYERS), min_size=1, max_size=6)))))
+    model = trained(
+        nn.Sequential(*(make() for make in draw(st.lists(st.sampled_from(LAYERS), min_size=1, max_size=6))))
+    )
     for kind in (Holding, nn.Linear):
         owners = [layer for layer in model.modules() if isinstance(layer, kind)]
         for layer in owners[1:]:

@@ -15,7 +15,9 @@ from freezecli.cli.terminal import debug_option, running
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
 @click.option("--recipe", type=click.Path(path_type=Path), help="Take the model from this recipe.")
 @debug_option
-def inspect(model: Path | None, code: bool, functions: tuple[str, ...], as_json: bool, recipe: Path | None, debug: bool) -> None:
+def inspect(
+    model: Path | None, code: bool, functions: tuple[str, ...], as_json: bool, recipe: Path | None, debug: bool
+) -> None:
     """Show a model's modules, classes, inputs and attributes.
 
     MODEL is a TorchScript, torch.export or ONNX file.

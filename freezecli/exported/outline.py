@@ -60,15 +60,22 @@ class _Outliner:
                     copies[node] = graph.create_node("call_function", node.target, *args, name=_short_name(node))  # type: ignore[arg-type]
                 continue
             reads, leaving = self._border(members, call[0], set(nodes))
-            class_for(self._code(members, reads, tuple(leaving), depth + 1), call[0].cls.rpartition(".")[2], call[0].path)
+            class_for(
+                self._code(members, reads, tuple(leaving), depth + 1), call[0].cls.rpartition(".")[2], call[0].path
+            )
             node = graph.create_node("call_module", call[0].path, tuple(map(copy_of, reads)))
             copies |= {each: graph.call_function(operator.getitem, (node, index)) for index, each in enumerate(leaving)}
         graph.output(fx.node.map_arg(results, copy_of))
         forward = re.sub(r";  \w[\w =]* = None", "", graph.python_code("self").src.strip())
-        classes = [f"class {name}:  # {listing(users, 3)}\n{textwrap.indent(code, '    ')}" for code, (name, users) in nested.items()]
+        classes = [
+            f"class {name}:  # {listing(users, 3)}\n{textwrap.indent(code, '    ')}"
+            for code, (name, users) in nested.items()
+        ]
         return "\n\n".join([forward, *classes])
 
-    def _border(self, members: list[fx.Node], call: ModuleCall, shown: set[fx.Node]) -> tuple[dict[fx.Node, str], list[fx.Node]]:
+    def _border(
+        self, members: list[fx.Node], call: ModuleCall, shown: set[fx.Node]
+    ) -> tuple[dict[fx.Node, str], list[fx.Node]]:
         """What a call reads, activations before weights, each with a name; and what it returns."""
         inside = set(members)
         outside = dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside)

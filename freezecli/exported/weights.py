@@ -43,7 +43,7 @@ def add_weight(
     """Attach a tensor, and read it at the graph's insertion point."""
     root = weight.name.partition(".")[0]
     is_reserved = hasattr(fx.GraphModule, root) or root in ("meta", "training")
-    target = unused(f"_{weight.name}" if is_reserved else weight.name, weights_of(module))
+    target = unused(f"model_{weight.name}" if is_reserved else weight.name, weights_of(module))
     weights_of(module)[target] = weight
     store(module, target, tensor)
     node = module.graph.create_node("get_attr", target)

@@ -45,7 +45,9 @@ def _onnx_code(source: Any, recipe: Recipe) -> str:
     model = source.load()
     names = {rule.module for rule in recipe.functions}
     if unknown := names - {function.name for function in model.functions.values()}:
-        raise UsageError(f"{source.path} has no function '{min(unknown)}'", "Leave out --functions to see all its code.")
+        raise UsageError(
+            f"{source.path} has no function '{min(unknown)}'", "Leave out --functions to see all its code."
+        )
     for value in list(model.graph.initializers.values()):
         del model.graph.initializers[value.name]
     graph = ir.to_proto(model.graph)

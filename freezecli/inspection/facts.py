@@ -55,7 +55,9 @@ def _inputs(source: Source, method: str) -> list[Facts]:
     arguments = source.signature(method) or []
     types = {argument.name: wanted_by(argument) for argument in arguments}
     if isinstance(source, ScriptSource) and source.is_traced and not (hints := source.hints(method)).guessed:
-        types = {name: f"{dtype_name(dtype)} of shape {list(shape)}" for name, [(shape, dtype)] in hints.candidates.items()}
+        types = {
+            name: f"{dtype_name(dtype)} of shape {list(shape)}" for name, [(shape, dtype)] in hints.candidates.items()
+        }
     optional = {argument.name for argument in arguments if not argument.required}
     return [{"name": name, "type": text, "required": name not in optional} for name, text in types.items()]
 
@@ -91,7 +93,11 @@ def _attributes(source: Source) -> Iterator[Facts]:
     else:
         for name, value in source.model.graph.initializers.items():  # type: ignore[attr-defined]
             tensor, sizes = value.const_value, list(value.const_value.shape)
-            described = {"type": f"{tensor.dtype.numpy().name}{sizes}", "elements": math.prod(sizes), "bytes": tensor.nbytes}
+            described = {
+                "type": f"{tensor.dtype.numpy().name}{sizes}",
+                "elements": math.prod(sizes),
+                "bytes": tensor.nbytes,
+            }
             yield {"name": name, "kind": "initializer", **described}
 
 
@@ -100,6 +106,8 @@ def _attribute(name: str, kind: str, value: Any, declared: str = "") -> Facts:
     if isinstance(value, torch.Tensor):
         text = f"{dtype_name(value.dtype)}{list(value.shape)}"
     else:
-        text = declared if tensors or not isinstance(value, int | float | str | tuple | list | None) else f"{value!r:.60}"
+        text = (
+            declared if tensors or not isinstance(value, int | float | str | tuple | list | None) else f"{value!r:.60}"
+        )
     elements = sum(tensor.numel() for tensor in tensors)
     return {"name": name, "kind": kind, "type": text, "elements": elements, "bytes": total_bytes(tensors)}

@@ -39,7 +39,9 @@ def print_facts(facts: Facts, console: Console) -> None:
 
 
 def _input(argument: Facts | None) -> tuple[str, str]:
-    return (argument["name"], argument["type"] + ("" if argument["required"] else ", optional")) if argument else ("", "")
+    return (
+        (argument["name"], argument["type"] + ("" if argument["required"] else ", optional")) if argument else ("", "")
+    )
 
 
 def _print_table(console: Console, header: list[str], rows: list[tuple[str, ...]]) -> None:
@@ -103,4 +105,9 @@ class _ModuleTree:
     def _form(self, path: str) -> Hashable:
         """Equal for numbered modules that look the same all the way down."""
         name = re.sub(r"\d+$", "", path.rpartition(".")[2]) or "#"
-        return name, self._class_of(path), self._modules[path]["parameters"], tuple(map(self._form, self._children[path]))
+        return (
+            name,
+            self._class_of(path),
+            self._modules[path]["parameters"],
+            tuple(map(self._form, self._children[path])),
+        )

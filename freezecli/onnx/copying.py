@@ -36,7 +36,9 @@ def _missing(node: ir.Node, position: int) -> ir.Value:
 class Copier:
     """The copies have types but no shapes, since one copy may serve calls of different sizes."""
 
-    def __init__(self, supply: Supply = _missing, setting: Callable[[ir.Node, ir.Attr], ir.Attr] = lambda _, each: each) -> None:
+    def __init__(
+        self, supply: Supply = _missing, setting: Callable[[ir.Node, ir.Attr], ir.Attr] = lambda _, each: each
+    ) -> None:
         self.values: dict[ir.Value, ir.Value] = {}
         self._supply = supply
         self._setting = setting

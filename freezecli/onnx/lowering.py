@@ -56,9 +56,15 @@ class Lowering:
         routes: list[Callable[[fx.Node], Lowered]] = [self._translate] if self._library.has(node) else []
         if may_decompose and (not routes or _torch.is_composite(node.target)):
             routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)
-        if may_decompose and torch.Tag.pointwise in getattr(node.target, "tags", ()) and any(map(is_scalar, node.all_input_nodes)):
+        if (
+            may_decompose
+            and torch.Tag.pointwise in getattr(node.target, "tags", ())
+            and any(map(is_scalar, node.all_input_nodes))
+        ):
             routes.append(self._with_numbers_as_tensors)
-        failure: Exception = NoTranslation("has no ONNX translation" + ("" if may_decompose else f" for its part `{operator_name(node)}`"))
+        failure: Exception = NoTranslation(
+            "has no ONNX translation" + ("" if may_decompose else f" for its part `{operator_name(node)}`")
+        )
         for route in routes:
             try:
                 return route(node)
@@ -84,7 +90,9 @@ class Lowering:
     def _with_numbers_as_tensors(self, node: fx.Node) -> fx.GraphModule:
         """Some of the library's operators take a number only if it is a constant."""
         overloads, dtype = node.target.overloadpacket, node.meta["val"].dtype  # type: ignore[union-attr]
-        return self._decompose(node, lambda *args, **kwargs: overloads(*args, **kwargs).to(dtype), numbers_as_tensors=True)
+        return self._decompose(
+            node, lambda *args, **kwargs: overloads(*args, **kwargs).to(dtype), numbers_as_tensors=True
+        )
 
     def _decompose(self, node: fx.Node, function: Any, *, numbers_as_tensors: bool = False) -> fx.GraphModule:
         inputs = node.all_input_nodes
@@ -108,12 +116,18 @@ class Lowering:
         if model.functions:
             common.InlinePass()(model)
         opset = self.opset_imports[""]
-        if opset != model.opset_imports.setdefault("", opset):
+        model.opset_imports.setdefault("", _torch.LIBRARY_OPSET)
+        if opset > _torch.LIBRARY_OPSET:
             version_converter.convert_version(model, opset, fallback=True)
-            if model.opset_imports[""] != opset:
-                raise NoTranslation(f"cannot be expressed in opset {opset}")
         optimizer.fold_constants(model, onnx_shape_inference=True, output_size_limit=LARGEST_FOLDED)
         common.RemoveUnusedNodesPass()(model)
+        # Going back turns inputs into attributes, so it needs them folded to constants first.
+        if opset < _torch.LIBRARY_OPSET:
+            _spell_out_initializers(model.graph)
+            version_converter.convert_version(model, opset, fallback=True)
+            common.RemoveUnusedNodesPass()(model)
+        if model.opset_imports[""] != opset:
+            raise NoTranslation(f"cannot be expressed in opset {opset}")
         _spell_out_initializers(model.graph)
         domains = {each.domain for each in model.graph.all_nodes()}
         self.opset_imports |= {domain: model.opset_imports[domain] for domain in domains if domain}

@@ -13,17 +13,17 @@ from torch import fx
 from freezecli.exported import _torch
 from freezecli.exported.graph import ModuleCall, insert_call, is_getitem, is_scalar
 
+Calls = tuple[ModuleCall, ...]
 
-def localize_sizes(graph: fx.Graph, function_of: Callable[[fx.Node], tuple[ModuleCall, ...]]) -> None:
+
+def localize_sizes(graph: fx.Graph, function_of: Callable[[fx.Node], Calls]) -> None:
     """`function_of` gives the calls of selected modules that a node lies in."""
-    scopes: dict[tuple[ModuleCall, ...], _Scope] = {}
-    inputs = scopes[()] = _Scope()
-    for node in graph.find_nodes(op="placeholder"):
-        inputs.see(node)
-    for node in list(graph.nodes):
-        if node.op != "call_function" or is_size_arithmetic(node) or node.target in _torch.ASSERTIONS:
-            continue
-        scope = scopes.setdefault(function_of(node), _Scope())
+    inputs = _Scope(graph.find_nodes(op="placeholder"))
+    work = [node for node in graph.nodes if node.op == "call_function" and not is_size_arithmetic(node)]
+    work = [node for node in work if node.target not in _torch.ASSERTIONS]
+    scopes = {(): inputs} | {calls: _Scope(tensors) for calls, tensors in _arguments(graph, work, function_of).items()}
+    for node in work:
+        scope = scopes[function_of(node)]
         for argument in node.all_input_nodes:
             scope.see(argument)
         for argument in filter(is_size_arithmetic, node.all_input_nodes):
@@ -31,6 +31,21 @@ def localize_sizes(graph: fx.Graph, function_of: Callable[[fx.Node], tuple[Modul
                 local = scope.derive(argument, node) or inputs.derive(argument, None)
             node.replace_input_with(argument, local or argument)
         scope.see(node)
+
+
+def _arguments(
+    graph: fx.Graph, work: list[fx.Node], function_of: Callable[[fx.Node], Calls]
+) -> dict[Calls, list[fx.Node]]:
+    """For each call, what it reads of the values that exist when it starts."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    starts: dict[Calls, int] = {}
+    arguments: dict[Calls, list[fx.Node]] = {}
+    for node in work:
+        calls = function_of(node)
+        for call in (calls[:depth] for depth in range(1, len(calls) + 1)):
+            start = starts.setdefault(call, position[node])
+            arguments.setdefault(call, []).extend(each for each in node.all_input_nodes if position[each] < start)
+    return arguments
 
 
 def is_size_arithmetic(node: fx.Node) -> bool:
@@ -41,9 +56,11 @@ def is_size_arithmetic(node: fx.Node) -> bool:
 
 
 class _Scope:
-    def __init__(self) -> None:
+    def __init__(self, given: list[fx.Node]) -> None:
         self._axes: dict[Any, tuple[fx.Node, int]] = {}
         self._derived: dict[Any, fx.Node] = {}
+        for node in given:
+            self.see(node)
 
     def see(self, node: fx.Node) -> None:
         value = node.meta.get("val")

@@ -1,12 +1,9 @@
-"""Which tensors share memory, and whether folding a computation would make the file larger."""
+"""Which tensors share memory, and how much of it they take."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
-
-# Small results are always worth folding: a node in the graph takes about as much room.
-DEFAULT_MAX_GROWTH = 1024
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -55,14 +52,8 @@ def element_count(tensors: Iterable[torch.Tensor]) -> int:
     return sum({view_key(tensor): tensor.numel() for tensor in tensors}.values())
 
 
-def is_worth_folding(result: Any, released: Iterable[torch.Tensor], max_growth: int) -> bool:
-    """Whether storing `result` costs at most `max_growth` bytes more than the constants that it makes unnecessary.
-
-    A view counts at its full size, because ONNX has to store it as a copy.
-    """
-    results = list(tensors_in(result))
-    is_plain = all(tensor.layout is torch.strided and not tensor.is_quantized for tensor in results)
-    return is_plain and total_bytes(results) <= total_bytes(released) + max_growth
+def is_storable(value: Any) -> bool:
+    return all(tensor.layout is torch.strided and not tensor.is_quantized for tensor in tensors_in(value))
 
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:

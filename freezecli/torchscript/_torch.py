@@ -41,7 +41,7 @@ def as_python_module(module: Module) -> torch.nn.Module:
 
 @contextlib.contextmanager
 def unoptimized() -> Iterator[None]:
-    """Run graphs as written. The optimising executor compiles for seconds and has faults of its own."""
+    """Run our own small graphs as written: optimising them would take longer than running them."""
     before = _C._get_graph_executor_optimize()
     _C._set_graph_executor_optimize(False)
     try:

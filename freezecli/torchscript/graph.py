@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from freezecli._torch import Schema
-from freezecli.names import join
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Block, Graph, Node, Type, Value
 
@@ -93,10 +92,21 @@ def as_function(node: Node) -> Callable[..., list[Any]]:
     return lambda *arguments: list(function(*arguments))
 
 
-def module_path(node: Node, root: str = "") -> str:
+def anchor_of(node: Node) -> Node:
+    """The node that knows where this one stands in the code.
+
+    A saved branch points at its last statement but its test at the `if`, and an assignment points nowhere.
+    """
+    if node.kind() not in ("prim::If", "prim::SetAttr"):
+        return node
+    operand = list(node.inputs())[-1].node()
+    return operand if operand.kind().startswith(("aten::", "prim::GetAttr")) else node
+
+
+def module_path(node: Node) -> str:
     """The module that an inlined node came from."""
     names = re.findall(r"(?:^|\.)([^.]+?)\(\w+\)", node.getModuleHierarchy())
-    return join(root, ".".join(name for name in names if name not in ("UNKNOWN_INSTANCE", "SELF"))).rstrip(".")
+    return ".".join(name for name in names if name not in ("UNKNOWN_INSTANCE", "SELF"))
 
 
 def code_position(node: Node) -> tuple[str, int]:
@@ -107,9 +117,7 @@ def code_position(node: Node) -> tuple[str, int]:
 
 def source_line(node: Node) -> str:
     """The line of TorchScript, as its author wrote it if the file still knows."""
-    if node.kind() == "prim::If" and node.input().node().kind().startswith("aten::"):
-        node = node.input().node()  # a saved branch points at its last statement, and its test at the `if`
-    lines = re.findall(r"^(.*)\n\s*~+\.* ?<--- HERE", node.sourceRange(), re.MULTILINE)
+    lines = re.findall(r"^(.*)\n\s*~+\.* ?<--- HERE", anchor_of(node).sourceRange(), re.MULTILINE)
     return str(lines[0].strip()) if lines else str(node.kind())
 
 

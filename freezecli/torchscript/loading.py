@@ -109,7 +109,7 @@ class ScriptRunner:
     def call(self, method: str, sample: Sample) -> Results:
         function = find_method(self._module, method)
         arguments = call_arguments(function, fresh_copy(sample, self._device))
-        with torch.no_grad(), _torch.unoptimized():
+        with torch.no_grad():
             result = (self._python_module if method == "forward" or function is None else function)(*arguments)
         return snapshot(named_leaves(result))
 

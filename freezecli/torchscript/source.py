@@ -77,7 +77,10 @@ class ScriptSource:
         return summarize(map(self.inlined, methods), parameters)
 
     def module_classes(self) -> dict[str, str]:
-        return {path: holder.class_name for path, holder in self.root.modules()}
+        """Freezing leaves modules only to hold attributes. Without methods they are no hierarchy."""
+        modules = dict(self.root.modules())
+        is_frozen = not any(_torch.methods(holder.handle) for path, holder in modules.items() if path)
+        return {path: holder.class_name for path, holder in modules.items() if not (path and is_frozen)}
 
     def extra_files(self) -> dict[str, bytes]:
         return self.archive.extra_files

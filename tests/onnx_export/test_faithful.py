@@ -61,7 +61,7 @@ def test_an_earlier_runs_state_file_does_not_stay_beside_a_new_model():
 
 
 class Interface(nn.Module):
-    def forward(self, Unused: Tensor, input: Tensor):  # noqa: N803
+    def forward(self, Unused: Tensor, input: Tensor):
         y = input.relu()
         return y, y, input, torch.ones(2)
 
@@ -125,7 +125,10 @@ def test_free_axes_have_the_users_names(kind):
 
     run_job("onnx", trained(Net()), kind, IMAGE, free={0: "", 2: ""}, unseen=[(rand(1, 3, 9, 6),)], inputs=specs)
 
-    shapes = [[d.dim_param or d.dim_value for d in each.type.tensor_type.shape.dim] for each in [*graph().input, *graph().output]]
+    shapes = [
+        [d.dim_param or d.dim_value for d in each.type.tensor_type.shape.dim]
+        for each in [*graph().input, *graph().output]
+    ]
     assert shapes == [["batch", 3, "height", 6], ["batch", 5]]
 
 
@@ -164,7 +167,8 @@ class HigherOrder(nn.Module):
 
     def forward(self, x):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            x = torch.cond(x.sum() > 0, lambda y: self.linear(y), lambda y: y.cos(), (x,))
+            x = x.float() * 2
+        x = torch.cond(x.sum() > 0, lambda y: self.linear(y), lambda y: y.cos(), (x,))
         start = (torch.tensor(0), x)
         return torch.while_loop(lambda n, y: y.abs().sum() < 50, lambda n, y: (n + 1, y * 2), start)
 
@@ -227,7 +231,9 @@ def test_opsets(opset):
     run_job("onnx", trained(Net()), "export", IMAGE, functions=["Block"], opset=opset)
 
     model = onnx.load("model.onnx")
-    assert {each.version for part in (model, *model.functions) for each in part.opset_import if not each.domain} == {opset}
+    assert {each.version for part in (model, *model.functions) for each in part.opset_import if not each.domain} == {
+        opset
+    }
 
 
 def test_large_weights_go_to_a_data_file(monkeypatch):

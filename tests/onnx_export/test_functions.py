@@ -84,13 +84,14 @@ def test_inputs_and_outputs_follow_forward_where_the_file_records_it():
     ]
 
 
-def test_an_exported_program_can_record_the_signature_too():
+def test_an_exported_program_can_record_the_order_too():
     program = torch.export.export(Gated().eval(), (X,), preserve_module_call_signature=("gate",))
     torch.export.save(program, "model.pt2")
 
     function = functions_in(freezecli.export_onnx("model.pt2", functions=["Gate"]))["Gate"]
 
-    assert function.input == ["value", "gate"]
+    assert function.node[0].op_type == "Sigmoid"
+    assert function.node[0].input == function.input[1:]
 
 
 class Leaky(nn.Module):
@@ -140,7 +141,7 @@ def test_calls_that_differ_get_variants_with_a_reason():
     assert [(each.name, each.calls, each.variant_reason) for each in report.functions] == [
         ("Varying", 2, None),
         ("Varying_1", 1, "adds Exp"),
-        ("Varying_2", 1, "its Sub is wired differently"),
+        ("Varying_2", 1, "is wired differently: Tanh in the place of Sigmoid"),
         ("Varying_3", 1, "its Sigmoid has other types"),
     ]
 

@@ -141,7 +141,7 @@ def test_a_model_without_forward_needs_its_methods_named():
 class Tally:
     def __init__(self):
         self.count = 0
-        self.scale = torch.ones(4, requires_grad=False) * 2
+        self.scale = torch.ones(4) * 2
 
     def bump(self):
         self.count += 1
@@ -158,6 +158,7 @@ class Mode(enum.Enum):
 
 
 class Holdings(nn.Module):
+    limits: Limits
     history: list[Tensor]
     maybe: Optional[Tensor]
 
@@ -215,8 +216,7 @@ class HiddenWrites(nn.Module):
             each.sub_(1)
         self.state = self.initial
         self.state.add_(1)
-        torch.dropout(self.dropped, 0.5, False).add_(1)
-        y = torch.cat([self.read, x[0]])[:4]
+        y = torch.cat([self.read, x[0]])[:4] + torch.dropout(self.dropped, 0.5, False).add_(1)
         y += self.forked + self.looped + self.either + self.other + self.listed + self.initial + self.dropped
         return y
 

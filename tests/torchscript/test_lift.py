@@ -321,7 +321,9 @@ def test_a_scalar_that_must_be_fixed_makes_the_file_reject_other_values(job):
 
 
 class NestedInputs(nn.Module):
-    def forward(self, x: Tensor, state: tuple[Tensor, Tensor], mask: Optional[Tensor] = None, extra: Optional[Tensor] = None):
+    def forward(
+        self, x: Tensor, state: tuple[Tensor, Tensor], mask: Optional[Tensor] = None, extra: Optional[Tensor] = None
+    ):
         y = x + state[0] * state[1]
         return y if extra is None else y + extra
 

@@ -7,6 +7,7 @@ An operator is folded if:
 4. it is not part of a module that becomes an ONNX function, whose weights keep their names.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,37 +16,52 @@ from torch import fx
 from freezecli._torch import schema_of
 from freezecli.exported.aliasing import Aliases
 from freezecli.exported.graph import is_getitem, is_random, operator_name, replace
-from freezecli.exported.weights import add_constant, constant_value, remove_weight, shared_storages, weight_of
+from freezecli.exported.weights import add_constant, constant_value, remove_weight, weight_nodes, weight_of
+from freezecli.rewrites.budget import DEFAULT_MAX_GROWTH, Step, worth_folding
 from freezecli.rewrites.effects import is_uninitialised
-from freezecli.rewrites.memory import DEFAULT_MAX_GROWTH, compact, is_worth_folding, storage_key, tensors_in
+from freezecli.rewrites.memory import compact, is_storable, storage_key, tensors_in, total_bytes
 
 
 def fold_constants(module: fx.GraphModule, max_growth: int = DEFAULT_MAX_GROWTH) -> int:
-    aliases = Aliases(module.graph)
-    shared = shared_storages(module)
     folded = 0
-    for node in list(module.graph.nodes):
-        if not _is_constant_work(module, node) or aliases.writers(node) or aliases.escapes(node):
-            continue
+    for node in _choose(module, max_growth):
         values = {each: constant_value(module, each) for each in node.all_input_nodes}
-        released = {
-            each: value
-            for each, value in values.items()
-            if value is not None and len(each.users) == 1 and storage_key(value) not in shared
-        }
-        if not is_worth_folding(node.meta["val"], released.values(), max_growth):
+        if any(value is None for value in values.values()):
             continue
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.get)
         try:
-            result = node.target(*args, **kwargs)
+            result = node.target(*args, **kwargs)  # type: ignore[operator]
         except (RuntimeError, IndexError):
             continue  # the source fails here too, and should go on doing so when it is called
         _substitute(module, node, result, named=any(_is_named(module, each) for each in values))
-        for each in released:
+        for each in [each for each in values if not each.users]:
             module.graph.erase_node(each)
             remove_weight(module, str(each.target))
         folded += 1
     return folded
+
+
+def _choose(module: fx.GraphModule, max_growth: int) -> list[fx.Node]:
+    aliases = Aliases(module.graph)
+    keys: dict[fx.Node, Hashable] = {}
+    stored: dict[Hashable, int] = {}
+    for node in weight_nodes(module):
+        if (tensor := constant_value(module, node)) is not None:
+            keys[node] = key = storage_key(tensor)
+            stored[key] = max(stored.get(key, 0), total_bytes([tensor]))
+    steps = []
+    for node in module.graph.nodes:
+        if not all(each in keys for each in node.all_input_nodes):
+            continue
+        if is_getitem(node):
+            keys[node] = keys[node.all_input_nodes[0]]
+        elif _is_foldable(node) and not (aliases.writers(node) or aliases.escapes(node)):
+            keys[node] = node
+            inputs = frozenset(keys[each] for each in node.all_input_nodes)
+            steps.append(Step(node, inputs, total_bytes(tensors_in(node.meta["val"]))))
+    needed = {key for node, key in keys.items() if any(user not in keys for user in node.users)}
+    chosen = worth_folding(steps, stored, needed, max_growth)
+    return [node for node in module.graph.nodes if node in chosen]
 
 
 def _is_named(module: fx.GraphModule, node: fx.Node) -> bool:
@@ -53,7 +69,7 @@ def _is_named(module: fx.GraphModule, node: fx.Node) -> bool:
     return weight is not None and weight.named
 
 
-def _is_constant_work(module: fx.GraphModule, node: fx.Node) -> bool:
+def _is_foldable(node: fx.Node) -> bool:
     schema = schema_of(node.target)
     if schema is None or not schema.name.startswith("aten::") or schema.is_mutable or node.meta.get("function"):
         return False
@@ -62,11 +78,7 @@ def _is_constant_work(module: fx.GraphModule, node: fx.Node) -> bool:
     results = list(tensors_in(node.meta["val"]))
     has_fixed_shape = bool(results) and all(isinstance(size, int) for result in results for size in result.shape)
     is_unpacked = isinstance(node.meta["val"], torch.Tensor) or all(map(is_getitem, node.users))
-    return (
-        has_fixed_shape
-        and is_unpacked
-        and all(constant_value(module, each) is not None for each in node.all_input_nodes)
-    )
+    return has_fixed_shape and is_unpacked and is_storable(results)
 
 
 def _substitute(module: fx.GraphModule, node: fx.Node, result: Any, *, named: bool) -> None:

@@ -35,7 +35,7 @@ class Body:
         self.produced: list[ir.Value] = []
         self._numbers: dict[ir.Value, int] = {}
         self._members = set(with_nested(nodes))
-        self.signature = tuple(step for node in nodes for step in self._steps(node))
+        self.signature = tuple(step for node in _in_order_of_need(nodes) for step in self._steps(node))
 
     def leaves_by(self, value: ir.Value) -> bool:
         is_returned = value.is_graph_output() and value.graph is self.call.graph
@@ -85,6 +85,27 @@ class Body:
         return "input"
 
 
+def _in_order_of_need(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """Depth first from the results, so that the order in which independent nodes happen to stand does not matter."""
+    members = set(nodes)
+    producers = {node: [each for each in producers_of(node) if each in members] for node in nodes}
+    feeding = {each for found in producers.values() for each in found}
+    ordered: dict[ir.Node, None] = {}
+    pending = [(node, False) for node in reversed(nodes) if node not in feeding]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            ordered[node] = None
+        elif node not in ordered:
+            pending += [(node, True), *((each, False) for each in reversed(producers[node]))]
+    return list(ordered)
+
+
+def producers_of(node: ir.Node) -> list[ir.Node]:
+    values = (value for each in with_nested([node]) for value in each.inputs if value is not None)
+    return [producer for value in values if (producer := value.producer())]
+
+
 def difference(first: Body, other: Body) -> str:
     """In one line, why `other` cannot share the definition of `first`."""
     ours, theirs = (collections.Counter(step.operator for step in body.signature) for body in (first, other))
@@ -97,7 +118,7 @@ def difference(first: Body, other: Body) -> str:
         return "; ".join(changes)
     for one, two in zip(first.signature, other.signature, strict=True):
         if one.operator != two.operator:
-            return f"runs {two.operator} before {one.operator}"
+            return f"is wired differently: {two.operator} in the place of {one.operator}"
         for aspect, phrase in (
             ("wiring", "is wired differently"),
             ("types", "has other types"),

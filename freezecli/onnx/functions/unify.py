@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from freezecli.onnx.copying import with_nested
+from freezecli.onnx.copying import Copier, with_nested
 from freezecli.onnx.functions.bodies import Body
 from freezecli.onnx.functions.scopes import Call
 
@@ -48,21 +48,36 @@ def _with_shared_work_moved_out(bodies: list[Body]) -> list[Body]:
             for value in body.produced
             if body.stays_in(value) and any(owners.get(user, body) is not body for user in value.consumers())
         ]
-        moved = _needed_for(shared, body)
-        smaller = Body(body.call, [node for node in body.nodes if node not in moved]) if moved else body
+        moved = _needed_for(shared, body, stop_at=[])
+        results = [value for node in body.nodes if node not in moved for value in node.outputs]
+        staying = _needed_for(results, body, stop_at=shared)
+        smaller = Body(body.call, [node for node in body.nodes if node in staying]) if moved else body
         if smaller.signature in signatures - {body.signature}:
-            for node in moved:
-                node.meta["calls"] = body.call.scope[:-1]
-            body = smaller
+            _move_out([node for node in body.nodes if node in moved], staying, body.call)
+            body = Body(body.call, smaller.nodes)
         result.append(body)
     return result
 
 
-def _needed_for(values: list[ir.Value], body: Body) -> set[ir.Node]:
+def _needed_for(values: list[ir.Value], body: Body, stop_at: list[ir.Value]) -> set[ir.Node]:
     wanted: set[ir.Value | None] = set(values)
     nodes = set()
     for node in reversed(body.nodes):
-        if wanted.intersection(node.outputs):
+        if wanted.intersection(node.outputs).difference(stop_at):
             nodes.add(node)
             wanted.update(value for each in with_nested([node]) for value in each.inputs)
     return nodes
+
+
+def _move_out(nodes: list[ir.Node], staying: set[ir.Node], call: Call) -> None:
+    """What both the moved work and the rest of the call need, such as a size, is computed twice."""
+    copier = Copier(lambda node, position: node.inputs[position])  # type: ignore[arg-type, return-value]
+    for node in nodes:
+        if node in staying:
+            call.graph.insert_after(node, node := copier.node(node))
+        for each in with_nested([node]):
+            for position, value in enumerate(each.inputs):
+                if value in copier.values:
+                    each.replace_input_with(position, copier.values[value])
+            each.meta.setdefault("calls", ())
+        node.meta["calls"] = call.scope[:-1]

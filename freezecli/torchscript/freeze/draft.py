@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from freezecli.errors import cause_of
 from freezecli.model import Observation, Runner, Sample
 from freezecli.pipeline import check_options
@@ -20,7 +18,7 @@ from freezecli.torchscript.freeze.fates import Fates
 from freezecli.torchscript.freeze.methods import Method, inlined_method
 from freezecli.torchscript.freeze.passes import PASSES
 from freezecli.torchscript.freeze.selection import Selection
-from freezecli.torchscript.graph import constant_of, walk
+from freezecli.torchscript.graph import walk
 from freezecli.torchscript.loading import ScriptRunner
 from freezecli.torchscript.source import ScriptSource, summarize
 from freezecli.torchscript.tree import Slot, tensors_of

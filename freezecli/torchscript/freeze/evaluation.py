@@ -1,20 +1,16 @@
 """Replace attribute reads by their values, and compute what then depends on constants alone."""
 
-import collections
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
-
 from freezecli.rewrites.effects import is_uninitialised
-from freezecli.rewrites.memory import compact, is_worth_folding, storage_key
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Node, Value
 from freezecli.torchscript.freeze.effects import Effects
 from freezecli.torchscript.freeze.literals import insert_literal, why_not_literal
 from freezecli.torchscript.freeze.methods import Method
 from freezecli.torchscript.graph import Unknown, as_function, constant_of, holds, schema_of, walk
-from freezecli.torchscript.tree import Slot, slot_at, tensors_of
+from freezecli.torchscript.tree import Slot, slot_at
 
 # Built-ins that only pick from what they are given. Python does them, since their arguments may hold helper objects.
 SELECTIONS: dict[str, Callable[..., list[Any]]] = {
@@ -36,13 +32,65 @@ CONSTRUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
 PURE_PRIMITIVES = {"prim::NumToTensor", "prim::dtype", "prim::device", "prim::min", "prim::max", "prim::data"}
 
 
-def propagate(methods: Sequence[Method], effects: Effects, slots: Collection[Slot], max_growth: int | None) -> int:
-    """Return how many nodes were replaced. Without `max_growth`, no new tensor is computed."""
-    folder = _Folder(methods, effects, slots, max_growth)
+def propagate(methods: Sequence[Method], effects: Effects, slots: Collection[Slot]) -> int:
+    """Fold these attributes, and all that then follows without computing a tensor. Returns how many nodes went."""
+    replaced = 0
     for method in methods:
-        folder.run(method)
+        holders = method.holders
+        known: dict[int, Any] = {}
+        for node in walk(method.graph):
+            if slot := slot_at(node, holders):
+                results = [slot.value] if node.kind() == "prim::GetAttr" and slot in slots else None
+            else:
+                results = None if makes_tensors(node) else evaluate(method, node, effects, known)
+            if results is not None and not is_structure(node):
+                replaced += replace(method, node, results, known)
         _torch.resolve_constant_branches(method.graph)
-    return folder.replaced
+    return replaced
+
+
+def is_structure(node: Node) -> bool:
+    """A constant, or a container being built: known if its parts are, and never worth replacing."""
+    return node.kind() == "prim::Constant" or node.kind() in CONSTRUCTIONS
+
+
+def makes_tensors(node: Node) -> bool:
+    is_computation = node.kind() not in SELECTIONS and not is_structure(node)
+    return is_computation and any(holds(value.type(), {"TensorType"}) for value in node.outputs())
+
+
+def evaluate(method: Method, node: Node, effects: Effects, known: dict[int, Any]) -> list[Any] | None:
+    """A node's results if they are the same in every call, which are then added to `known`."""
+    kind, arguments = node.kind(), [known.get(value.unique(), Unknown) for value in node.inputs()]
+    if any(each is Unknown for each in arguments) or not (is_structure(node) or kind in SELECTIONS or _is_pure(node)):
+        return None
+    if any(effects.is_written(method, value) for value in node.outputs()):
+        return None
+    try:
+        if is_structure(node):
+            results = [CONSTRUCTIONS[kind](arguments) if kind in CONSTRUCTIONS else constant_of(node.output())]
+        else:
+            results = SELECTIONS[kind](node, *arguments) if kind in SELECTIONS else as_function(node)(*arguments)
+        pairs = list(zip(results, node.outputs(), strict=True))
+    except Exception:
+        return None  # the source fails here too, and should go on doing so if a call gets this far
+    if any(why_not_literal(result, value.type()) for result, value in pairs):
+        return None
+    known.update({value.unique(): result for result, value in pairs})
+    return results
+
+
+def replace(method: Method, node: Node, results: list[Any], known: dict[int, Any]) -> bool:
+    with method.graph.insert_point_guard(node):
+        for output, result in zip(node.outputs(), results, strict=True):
+            if _fits(result, output):
+                literal = insert_literal(method.graph, result, output.type())
+                output.replaceAllUsesWith(literal)
+                known[literal.unique()] = result
+    if node.hasUses():
+        return False
+    node.destroy()
+    return True
 
 
 def copy_returned_constants(methods: Sequence[Method]) -> None:
@@ -54,7 +102,7 @@ def copy_returned_constants(methods: Sequence[Method]) -> None:
     for method in methods:
         constant: set[int] = set()
         for node in walk(method.graph):
-            is_plain = node.kind() == "prim::Constant" or node.kind() in CONSTRUCTIONS or _is_pure(node)
+            is_plain = is_structure(node) or _is_pure(node)
             if not is_plain or any(value.unique() not in constant for value in node.inputs()):
                 continue
             for value in node.outputs():
@@ -68,86 +116,6 @@ def copy_returned_constants(methods: Sequence[Method]) -> None:
                     value.replaceAllUsesAfterNodeWith(copy.node(), copy)
                 else:
                     constant.add(value.unique())
-
-
-def storage_uses(methods: Sequence[Method]) -> collections.Counter[int]:
-    """How many operators read each constant buffer."""
-    uses: collections.Counter[int] = collections.Counter()
-    for method in methods:
-        for node in method.graph.findAllNodes("prim::Constant"):
-            if isinstance(tensor := constant_of(node.output()), torch.Tensor):
-                uses[storage_key(tensor)] += len(node.output().uses())
-    return uses
-
-
-class _Folder:
-    def __init__(
-        self, methods: Sequence[Method], effects: Effects, slots: Collection[Slot], max_growth: int | None
-    ) -> None:
-        self.replaced = 0
-        self._effects = effects
-        self._slots = slots
-        self._max_growth = max_growth
-        self._uses = storage_uses(methods)
-
-    def run(self, method: Method) -> None:
-        holders = method.holders
-        known: dict[int, Any] = {}
-        for node in walk(method.graph):
-            kind = node.kind()
-            if slot := slot_at(node, holders):
-                if kind == "prim::GetAttr" and slot in self._slots:
-                    self._replace(method, node, [slot.value], known)
-                continue
-            arguments = [known.get(value.unique(), Unknown) for value in node.inputs()]
-            if any(each is Unknown for each in arguments) or not node.outputsSize() or list(node.blocks()):
-                continue
-            if any(self._effects.is_written(method, value) for value in node.outputs()):
-                continue
-            if kind == "prim::Constant":
-                known[node.output().unique()] = constant_of(node.output())
-            elif kind in CONSTRUCTIONS:
-                known[node.output().unique()] = CONSTRUCTIONS[kind](arguments)
-            elif (results := self._evaluate(method, node, arguments)) is not None:
-                self._replace(method, node, results, known)
-
-    def _evaluate(self, method: Method, node: Node, arguments: list[Any]) -> list[Any] | None:
-        selection = SELECTIONS.get(node.kind())
-        makes_tensors = not selection and any(holds(value.type(), {"TensorType"}) for value in node.outputs())
-        if not (selection or _is_pure(node)) or (makes_tensors and not self._may_compute(method, node)):
-            return None
-        try:
-            results = selection(node, *arguments) if selection else as_function(node)(*arguments)
-        except Exception:
-            return None  # the source fails here too, and should go on doing so if a call gets this far
-        types = [value.type() for value in node.outputs()]
-        if len(results) != len(types) or any(why_not_literal(*pair) for pair in zip(results, types, strict=True)):
-            return None
-        if not makes_tensors:
-            return results
-        read = collections.Counter(map(storage_key, tensors_of(arguments)))
-        released = [each for each in tensors_of(arguments) if self._uses[storage_key(each)] <= read[storage_key(each)]]
-        if not is_worth_folding(results, released, self._max_growth or 0):
-            return None
-        results = [compact(each) if isinstance(each, torch.Tensor) else each for each in results]
-        self._uses.subtract(read)
-        for result, value in zip(results, node.outputs(), strict=True):
-            self._uses.update(dict.fromkeys(map(storage_key, tensors_of(result)), len(value.uses())))
-        return results
-
-    def _may_compute(self, method: Method, node: Node) -> bool:
-        return self._max_growth is not None and not any(self._effects.escapes(method, each) for each in node.outputs())
-
-    def _replace(self, method: Method, node: Node, results: list[Any], known: dict[int, Any]) -> None:
-        with method.graph.insert_point_guard(node):
-            for output, result in zip(node.outputs(), results, strict=True):
-                if _fits(result, output):
-                    literal = insert_literal(method.graph, result, output.type())
-                    output.replaceAllUsesWith(literal)
-                    known[literal.unique()] = result
-        if not node.hasUses():
-            node.destroy()
-            self.replaced += 1
 
 
 def _fits(result: Any, output: Value) -> bool:

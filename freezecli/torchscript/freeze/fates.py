@@ -8,13 +8,14 @@ from freezecli.names import join
 from freezecli.report.data import AttributeRecord
 from freezecli.rewrites import preserve
 from freezecli.rewrites.memory import overlap, storage_key
+from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Node
 from freezecli.torchscript.freeze.effects import Effects
 from freezecli.torchscript.freeze.evaluation import propagate, remove_dead_nodes
 from freezecli.torchscript.freeze.literals import why_not_literal
 from freezecli.torchscript.freeze.methods import Method, inline_interfaces, refuse_dynamic_modules
 from freezecli.torchscript.freeze.selection import BOOKKEEPING, Selection
-from freezecli.torchscript.graph import code_position, is_mutable, module_path
+from freezecli.torchscript.graph import code_position, is_mutable
 from freezecli.torchscript.source import ScriptSource
 from freezecli.torchscript.tree import Slot, tensors_of
 
@@ -77,7 +78,7 @@ class Fates:
     def _fold(self, effects: Effects, slots: set[Slot]) -> bool:
         slots = {slot for slot in slots if not why_not_literal(slot.value, slot.type)}
         self.folded |= slots
-        replaced = propagate(self._methods, effects, slots, max_growth=None)
+        replaced = propagate(self._methods, effects, slots)
         for method in self._methods:
             remove_dead_nodes(method)
         return replaced > 0
@@ -112,6 +113,15 @@ class Fates:
         }
 
     def _place(self, method: Method, node: Node) -> str:
-        path = module_path(node, method.owner.path)
-        fallback = method.path.rpartition(".")[2] if path == method.owner.path else "forward"
-        return join(path, self._source.archive.method_at(*code_position(node)) or fallback)
+        """The dotted name of the method that holds a node."""
+        path = method.module_of(node)
+        entry = method.path.rpartition(".")[2] if path == method.owner.path else "forward"
+        if node.kind() != "prim::SetAttr":
+            return join(path, self._source.archive.method_at(*code_position(node)) or entry)
+        owner = dict(self._source.root.modules()).get(path, method.owner)
+        assigning = [
+            name
+            for name, function in _torch.methods(owner.handle).items()
+            if any(each.s("name") == node.s("name") for each in function.graph.findAllNodes("prim::SetAttr"))
+        ]
+        return join(path, entry if entry in assigning or not assigning else assigning[0])

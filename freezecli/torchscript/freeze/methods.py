@@ -6,10 +6,10 @@ import torch
 
 from freezecli.errors import UnsupportedError
 from freezecli.model import Sample
-from freezecli.names import module_label
+from freezecli.names import join, module_label
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Function, Graph, Node, Value
-from freezecli.torchscript.graph import add_node, graph_taking, module_path, source_line, walk
+from freezecli.torchscript.graph import add_node, anchor_of, graph_taking, module_path, source_line, walk
 from freezecli.torchscript.tree import Holder, holders_in, slot_at
 
 
@@ -29,7 +29,16 @@ class Method:
         return holders_in(self.graph, self.owner)
 
     def place_of(self, node: Node) -> str:
-        return f"{module_label(module_path(node, self.owner.path))}, at `{source_line(node)}`"
+        return f"{module_label(self.module_of(node))}, at `{source_line(node)}`"
+
+    def module_of(self, node: Node) -> str:
+        """torch notes no module on an assignment, and only the last part of the path for code behind an interface."""
+        if node.kind() == "prim::SetAttr" and (holder := self.holders.get(node.inputsAt(0).unique())):
+            return holder.path
+        noted = module_path(anchor_of(node))
+        paths = [path for path, _ in self.owner.modules()]
+        found = noted if noted in paths else next((path for path in paths if path.endswith(f".{noted}")), noted)
+        return join(self.owner.path, found).rstrip(".")
 
 
 def inlined_method(path: str, owner: Holder, example: Sample) -> Method:

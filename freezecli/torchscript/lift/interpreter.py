@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from freezecli.errors import UnsupportedError, cause_of
 from freezecli.exported.graph import ARGUMENT_OF, RESULT_OF, add_role
 from freezecli.names import module_label
 from freezecli.torchscript import _torch
-from freezecli.torchscript._torch import Block, Function, Graph, Node
+from freezecli.torchscript._torch import Block, Graph, Node
 from freezecli.torchscript.graph import (
     always_raises,
     as_function,

@@ -31,6 +31,11 @@ PROPERTIES = {
     *("dim", "dtype", "device", "layout", "element_size", "get_device", "requires_grad", "is_floating_point"),
     *("is_complex", "is_cpu", "is_cuda", "is_meta", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
 }
+# torch.export records these for a number too, and what reads its programs expects that.
+TENSOR_OVERLOADS = {
+    getattr(aten, name).Scalar: getattr(aten, name).Tensor
+    for name in ("add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_")
+}
 SIZE_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "floor_divide": "floordiv", "remainder": "remainder"}
 
 
@@ -47,6 +52,7 @@ def operator_for(schema: Schema) -> Operator:
 
 def call_operator(builder: Builder, target: Operator, arguments: list[Any]) -> Any:
     """Call an operator with TorchScript's arguments: all of them, by position."""
+    target = TENSOR_OVERLOADS.get(target, target)
     schema: Any = schema_of(target)
     name = schema.name.removeprefix("aten::")
     if torch.Tag.inplace_view in target.tags:

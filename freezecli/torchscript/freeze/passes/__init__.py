@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from freezecli.torchscript.freeze.passes.constants import fold_constants
 from freezecli.torchscript.freeze.passes.layers import fold_arithmetic, fold_batch_norm
 from freezecli.torchscript.freeze.passes.simplify import (
-    fold_constants,
     remove_dead_code,
     remove_dropout,
     remove_no_ops,

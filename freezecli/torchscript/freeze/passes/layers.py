@@ -9,6 +9,7 @@ Scripted code often leaves the last point open, since it depends on the input's 
 branch that corrects the result for any other rank, provided that the correction loses no precision to speak of.
 """
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -21,17 +22,19 @@ from freezecli.rewrites.memory import storage_key
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Node, Value
 from freezecli.torchscript.freeze.effects import Effects
-from freezecli.torchscript.freeze.evaluation import remove_dead_nodes, storage_uses
+from freezecli.torchscript.freeze.evaluation import remove_dead_nodes
 from freezecli.torchscript.freeze.literals import insert_literal
 from freezecli.torchscript.freeze.methods import Method
 from freezecli.torchscript.freeze.passes.ranks import infer_ranks
 from freezecli.torchscript.graph import SHAPE_READERS, Unknown, constant_of, inputs_by_name, walk
 
 LARGEST_CORRECTABLE_SHIFT = 100
+# It does not ask `y.dim()`: torch's executor assumes that every convolution returns a batch.
 FOR_OTHER_RANKS = """
 def for_other_ranks(y: Tensor, rank: int, scale: Tensor, shift: Tensor) -> Tensor:
-    if y.dim() != rank:
-        on_axis_1 = [-1] + [1] * (y.dim() - 2)
+    found = y.unsqueeze(0).dim() - 1
+    if found != rank:
+        on_axis_1 = [-1] + [1] * (found - 2)
         y = (y - shift) / scale * scale.view(on_axis_1) + shift.view(on_axis_1)
     return y
 """
@@ -49,8 +52,18 @@ def _fold(methods: Sequence[Method], kinds: set[str]) -> int:
     for method in methods:
         remove_dead_nodes(method)
     effects = Effects(methods)
-    shared = {storage for storage, uses in storage_uses(methods).items() if uses > 1}
+    shared = _shared_storages(methods)
     return sum(_Folder(method, effects, shared).run(kinds) for method in methods)
+
+
+def _shared_storages(methods: Sequence[Method]) -> set[int]:
+    """The constant buffers that more than one operator reads."""
+    uses: collections.Counter[int] = collections.Counter()
+    for method in methods:
+        for node in method.graph.findAllNodes("prim::Constant"):
+            if isinstance(tensor := constant_of(node.output()), torch.Tensor):
+                uses[storage_key(tensor)] += len(node.output().uses())
+    return {storage for storage, count in uses.items() if count > 1}
 
 
 class _Folder:

@@ -1,12 +1,11 @@
-"""Remove what does nothing, and compute what depends on constants alone."""
+"""Remove what does nothing, or has a result that nothing reads."""
 
 from collections.abc import Callable, Sequence
 
 from freezecli.rewrites.effects import DROPOUTS, is_idle_dropout
-from freezecli.rewrites.memory import DEFAULT_MAX_GROWTH
 from freezecli.torchscript._torch import Node
 from freezecli.torchscript.freeze.effects import Effects
-from freezecli.torchscript.freeze.evaluation import propagate, remove_dead_nodes
+from freezecli.torchscript.freeze.evaluation import remove_dead_nodes
 from freezecli.torchscript.freeze.methods import Method
 from freezecli.torchscript.graph import FORMALITIES, constants_by_name, walk
 
@@ -39,15 +38,6 @@ def _bypass(methods: Sequence[Method], is_idle: Callable[[Node], bool]) -> int:
         node.output().replaceAllUsesWith(node.inputsAt(0))
         node.destroy()
     return len(idle)
-
-
-def fold_constants(methods: Sequence[Method], max_growth: int = DEFAULT_MAX_GROWTH) -> int:
-    """The conditions are those for exported programs: see `exported.passes.constants`."""
-    total = 0
-    while replaced := propagate(methods, Effects(methods), (), max_growth):
-        total += replaced
-        remove_dead_code(methods)
-    return total
 
 
 def remove_dead_code(methods: Sequence[Method]) -> int:
