@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 __all__ = ["Operator", "Schema", "TreeSpec", "has_kernel", "pytree", "schema_of"]
 
-Operator: TypeAlias = torch._ops.OpOverload  # type: ignore[type-arg]
+Operator: TypeAlias = torch._ops.OpOverload
 Schema: TypeAlias = Any
 TreeSpec: TypeAlias = pytree.TreeSpec
 

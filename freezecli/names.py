@@ -25,7 +25,7 @@ def did_you_mean(name: str, names: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'? " if nearest else ""
 
 
-def unused(name: str, taken: Container[str]) -> str:
+def unused(name: str, taken: Container[str | None] | Container[str]) -> str:
     """`name`, or else the first of `name_1`, `name_2`, ... that is free."""
     candidate, suffix = name, 0
     while candidate in taken:

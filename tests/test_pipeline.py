@@ -54,7 +54,7 @@ def adds_a_weight(module):
 
 
 def nudges_a_weight(module):
-    module.get_buffer("blocks.1.conv.weight").mul_(1.01)
+    module.get_parameter("blocks.1.conv.weight").mul_(1.01)
 
 
 def raises(module):

@@ -9,7 +9,7 @@ from torch import fx
 from freezecli._torch import pytree
 from freezecli.errors import cause_of
 from freezecli.exported import _torch
-from freezecli.exported.graph import bodies_of, fetch, graph_modules, place_of
+from freezecli.exported.graph import bodies_of, fetch, graph_modules, place_of, type_text
 from freezecli.exported.weights import Weight, weights_of
 
 Snapshot = dict[fx.Node, tuple[Any, ...]]
@@ -59,21 +59,9 @@ def signature(module: fx.GraphModule) -> list[list[str]]:
     inputs = module.graph.find_nodes(op="placeholder")
     outputs = pytree.tree_leaves([node.args[0] for node in module.graph.find_nodes(op="output")])
     return [
-        [_kind(node.meta.get("val") if isinstance(node, fx.Node) else node) for node in side]
+        [type_text(node.meta.get("val") if isinstance(node, fx.Node) else node) for node in side]
         for side in (inputs, outputs)
     ]
-
-
-def _kind(value: Any) -> str:
-    """A value's type as text. Sizes that are not fixed count as equal: operators invent new symbols for them."""
-    if isinstance(value, list | tuple):
-        return f"({', '.join(map(_kind, value))})"
-    if not isinstance(value, torch.Tensor):
-        return type(value).__name__.removeprefix("Sym").lower()
-    sizes = [_torch.expression_of(size) for size in value.shape]
-    return (
-        f"{str(value.dtype).removeprefix('torch.')}[{', '.join(str(n) if isinstance(n, int) else '?' for n in sizes)}]"
-    )
 
 
 def structural_problems(module: fx.GraphModule) -> Iterator[str]:
@@ -102,10 +90,10 @@ def refresh_metadata(module: fx.GraphModule, changed: list[fx.Node]) -> list[str
                 continue
             if node.op == "call_function" and "nn_module_stack" not in node.meta:
                 _adopt_scope(node)
-            if "val" in node.meta and _kind(node.meta["val"]) == _kind(value):
+            if "val" in node.meta and type_text(node.meta["val"]) == type_text(value):
                 continue
             if "val" in node.meta and node.op != "get_attr":
-                claim = f"{_kind(value)}, but its metadata says {_kind(node.meta['val'])}"
+                claim = f"{type_text(value)}, but its metadata says {type_text(node.meta['val'])}"
                 problems.append(f"node '{node.name}' in {place_of(node)} returns {claim}")
             if not isinstance(value, fx.GraphModule):
                 node.meta["val"] = value

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from freezecli._torch import schema_of
+from freezecli.exported._torch import expression_of
 from freezecli.names import module_label
 
 SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -79,6 +80,16 @@ def nodes_in(value: Any) -> list[fx.Node]:
 
 def is_scalar(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), SCALARS)
+
+
+def type_text(value: Any) -> str:
+    """Such as `float32[?, 4]`. Free sizes all look alike, since operators may invent new symbols for them."""
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(type_text, value))})"
+    if not isinstance(value, torch.Tensor):
+        return type(value).__name__.removeprefix("Sym").lower()
+    sizes = [str(size) if isinstance(size, int) else "?" for size in map(expression_of, value.shape)]
+    return f"{str(value.dtype).removeprefix('torch.')}[{', '.join(sizes)}]"
 
 
 def is_getitem(node: fx.Node) -> bool:

@@ -36,14 +36,17 @@ class _Outliner:
         inputs = {node: node.name for node in graph.find_nodes(op="placeholder")}
         return self._code([node for node in nodes if node in needed], inputs, graph.output_node().args[0], depth)
 
-    def _code(self, nodes: list[fx.Node], inputs: dict[fx.Node, str], results: Any, depth: int) -> str:
+    def _code(
+        self, nodes: list[fx.Node], inputs: dict[fx.Node, str], results: Any, depth: int, prefix: str = ""
+    ) -> str:
         """A `forward` for these nodes, then a class for each distinct submodule and body that it calls."""
         graph = fx.Graph()
         copies = {node: graph.placeholder(name) for node, name in inputs.items()}
         nested: dict[str, tuple[str, list[str]]] = {}
 
         def class_for(code: str, name: str, user: str) -> None:
-            nested.setdefault(code, (unused(name, [taken for taken, _ in nested.values()]), []))[1].append(user)
+            users = nested.setdefault(code, (unused(name, [taken for taken, _ in nested.values()]), []))[1]
+            users.extend({user} - {name, *users})
 
         def copy_of(node: fx.Node) -> fx.Node:
             if node not in copies:
@@ -57,18 +60,18 @@ class _Outliner:
             if not call:
                 for node in members:
                     args: Any = fx.node.map_arg((node.args, node.kwargs), copy_of)
-                    copies[node] = graph.create_node("call_function", node.target, *args, name=_short_name(node))  # type: ignore[arg-type]
+                    copies[node] = graph.create_node("call_function", node.target, args[0], args[1], _short_name(node))
                 continue
             reads, leaving = self._border(members, call[0], set(nodes))
-            class_for(
-                self._code(members, reads, tuple(leaving), depth + 1), call[0].cls.rpartition(".")[2], call[0].path
-            )
-            node = graph.create_node("call_module", call[0].path, tuple(map(copy_of, reads)))
+            path = call[0].path.removeprefix(prefix)
+            code = self._code(members, reads, tuple(leaving), depth + 1, call[0].path + ".")
+            class_for(code, call[0].cls.rpartition(".")[2], path)
+            node = graph.create_node("call_module", path, tuple(map(copy_of, reads)))
             copies |= {each: graph.call_function(operator.getitem, (node, index)) for index, each in enumerate(leaving)}
         graph.output(fx.node.map_arg(results, copy_of))
         forward = re.sub(r";  \w[\w =]* = None", "", graph.python_code("self").src.strip())
         classes = [
-            f"class {name}:  # {listing(users, 3)}\n{textwrap.indent(code, '    ')}"
+            f"class {name}:{f'  # {listing(users, 3)}' if users else ''}\n{textwrap.indent(code, '    ')}"
             for code, (name, users) in nested.items()
         ]
         return "\n\n".join([forward, *classes])

@@ -83,9 +83,9 @@ def unlift(exported: ExportedProgram) -> fx.GraphModule:
             weight = _weight(input_spec)
             tensor = exported.state_dict.get(weight.name, exported.constants.get(weight.name))
             copies[node] = by_target[weight.name] = add_weight(module, weight, tensor, node.meta["val"])
-    outputs = graph.graph_copy(exported.graph, copies)
+    outputs: Any = graph.graph_copy(exported.graph, copies)
     results = []
-    for value, output_spec in zip(outputs, exported.graph_signature.output_specs, strict=True):  # type: ignore[arg-type]
+    for value, output_spec in zip(outputs, exported.graph_signature.output_specs, strict=True):
         if output_spec.kind is spec.OutputKind.USER_OUTPUT:
             results.append(value)
         elif output_spec.kind.name.endswith("_MUTATION"):

@@ -57,7 +57,8 @@ def _register_stand_in(name: str) -> None:
 
 def _keyed_children(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
     names = _field_names(value.context, len(value.children))
-    keys = map(pytree.GetAttrKey, names) if names else map(pytree.SequenceKey, range(len(value.children)))
+    keys: list[Any] = [pytree.GetAttrKey(name) for name in names or ()]
+    keys = keys or [pytree.SequenceKey(index) for index in range(len(value.children))]
     return list(zip(keys, value.children, strict=True)), value.context
 
 

@@ -64,9 +64,7 @@ def store(module: fx.GraphModule, target: str, tensor: torch.Tensor) -> None:
         if not isinstance(getattr(owner, name, None), torch.nn.Module):
             vars(owner)["_modules"][name] = vars(owner)[name] = torch.nn.Module()
         owner = getattr(owner, name)
-    if leaf in vars(owner)["_parameters"] or leaf in vars(owner)["_buffers"]:
-        delattr(owner, leaf)
-    if weights_of(module)[target].kind == "parameter":
+    if weights_of(module)[target].kind == "parameter" or leaf in vars(owner)["_parameters"]:
         vars(owner)["_parameters"][leaf] = torch.nn.Parameter(tensor.detach(), requires_grad=False)
     else:
         vars(owner)["_buffers"][leaf] = tensor.detach()

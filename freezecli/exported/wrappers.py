@@ -37,7 +37,8 @@ def _inline(owner: fx.GraphModule, node: fx.Node) -> None:
     with owner.graph.inserting_before(node):
         results: Any = owner.graph.graph_copy(body.graph, copies)
     for user in list(node.users):
-        replace(user, results[user.args[1]] if isinstance(results, list | tuple) else results)
+        position: Any = user.args[-1]
+        replace(user, results[position] if isinstance(results, list | tuple) else results)
     owner.graph.erase_node(node)
     owner.graph.erase_node(reference)
     delattr(owner, reference.target)

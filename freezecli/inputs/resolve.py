@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import sympy
 import torch
@@ -59,7 +60,8 @@ def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs
         for name, spec in specs.items()
     }
     samples = []
-    for path in recipe.input_files or [None]:
+    paths: Sequence[Path | None] = recipe.input_files
+    for path in paths or [None]:
         from_file = given.read_input_file(path, arguments) if path else {}
         for name, spec in specs.items():
             if path and name in from_file and isinstance(spec, TensorSpec):

@@ -32,7 +32,7 @@ def code_of(source: Source, recipe: Recipe) -> tuple[str, str]:
 def _script_code(source: ScriptSource, recipe: Recipe) -> str:
     """Each distinct class once; with --functions, the top module and the selected ones."""
     selection = Selection(recipe.functions, source.module_classes(), source.path)
-    classes = {}
+    classes: dict[str, None] = {}
     for path, holder in source.root.modules():
         if not (path and recipe.functions) or path in selection.families:
             methods = "".join(method.code for method in _torch.methods(holder.handle).values())

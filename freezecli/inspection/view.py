@@ -3,7 +3,7 @@
 import collections
 import itertools
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -44,7 +44,7 @@ def _input(argument: Facts | None) -> tuple[str, str]:
     )
 
 
-def _print_table(console: Console, header: list[str], rows: list[tuple[str, ...]]) -> None:
+def _print_table(console: Console, header: list[str], rows: Sequence[tuple[str, ...]]) -> None:
     if rows:
         table = Table(box=None, pad_edge=False, header_style="dim")
         for title in header:

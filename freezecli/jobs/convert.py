@@ -24,7 +24,7 @@ class Convert(Job):
 
     def draft(self, inputs: Inputs | None, report: Report) -> Draft:
         assert inputs is not None
-        self._program = lift(self.source, inputs, report.warn, for_onnx=False)
+        self._program = lift(self.source.for_passes(), inputs, report.warn, for_onnx=False)
         for name, node in zip(self._program.input_names, self._program.placeholders, strict=True):
             if isinstance(node.meta["val"], bool | int | float | str):
                 report.warn(f"input '{name}' is fixed to {node.meta['val']}; the file rejects any other value")

@@ -14,7 +14,6 @@ from freezecli.exported.draft import ProgramDraft
 from freezecli.exported.freeze import freeze_weights
 from freezecli.exported.functional import make_functional
 from freezecli.exported.graph import all_calls, graph_modules, scope_of
-from freezecli.exported.program import Program
 from freezecli.exported.source import ExportedSource
 from freezecli.formats import Format
 from freezecli.jobs.base import Job
@@ -77,9 +76,10 @@ class ExportOnnx(OnnxJob):
     def draft(self, inputs: Inputs | None, report: Report) -> Draft:
         assert inputs is not None
         self._free_axes = inputs.free_axes
-        is_script = isinstance(self.source, ScriptSource)
-        source: Any = self.source
-        self._program: Program = lift(source, inputs, report.warn, for_onnx=True) if is_script else source.program()
+        if isinstance(self.source, ScriptSource):
+            self._program = lift(self.source.for_passes(), inputs, report.warn, for_onnx=True)
+        else:
+            self._program = self.source.program()
         report.attributes = freeze_weights(self._program, self.recipe, self.source.path)
         # Passes leave the borders of functions where they are.
         for node in all_calls(self._program.module):
@@ -103,8 +103,8 @@ class ExportOnnx(OnnxJob):
         files.write_model(model, translation.state, flat_path)
         if all_pass(differences(files.OnnxRunner(flat_path, self.source.device), reference, tolerance)):
             return Blame("extracting functions")
-        watched = {key: translation.values.get(node) for key, node in running.last_nodes(program.module).items()}
-        watched = {key: value for key, value in watched.items() if value and (made := value.producer()) and made.graph}
+        last = {key: translation.values.get(node) for key, node in running.last_nodes(program.module).items()}
+        watched = {key: value for key, value in last.items() if value and (made := value.producer()) and made.graph}
         model.graph.outputs.extend(value for value in dict.fromkeys(watched.values()) if not value.is_graph_output())
         files.write_model(model, translation.state, flat_path)
         sample = reference.calls[0].sample

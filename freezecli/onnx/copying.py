@@ -25,7 +25,7 @@ def constant_node(value: ir.TensorProtocol | ir.Attr) -> ir.Node:
     attribute = value if isinstance(value, ir.Attr) else ir.AttrTensor("value", value)
     node = ir.Node("", "Constant", [], [attribute], num_outputs=1)
     if not isinstance(value, ir.Attr):
-        node.outputs[0].dtype, node.outputs[0].shape = value.dtype, ir.Shape(value.shape)
+        node.outputs[0].dtype, node.outputs[0].shape = value.dtype, ir.Shape(value.shape.numpy())
     return node
 
 

@@ -31,7 +31,7 @@ ON_NUMBERS: dict[Any, Callable[..., Tensor]] = {
     torch.sym_max: torch.maximum,
     torch.sym_min: torch.minimum,
     torch.sym_ite: lambda condition, left, right: torch.where(condition.bool(), left, right),
-    torch.sym_sqrt: lambda number: number.double().sqrt(),  # type: ignore[attr-defined]
+    torch.sym_sqrt: lambda number: number.double().sqrt(),
 }
 
 
@@ -86,7 +86,8 @@ def _attention(
 def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, _: int, heads: int, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    mask, _, average, mask_type = (*rest[4:], *(None, True, True, None)[len(rest) - 4 :])
+    defaults: tuple[Any, ...] = (None, True, True, None)
+    mask, _, average, mask_type = rest[4:] + defaults[len(rest) - 4 :]
     output, attention = _attention((query, key, value), heads, rest[:4], mask, mask_type)
     return output, attention.mean(1) if average else attention
 

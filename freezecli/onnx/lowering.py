@@ -198,4 +198,4 @@ def _key(node: fx.Node, may_decompose: bool) -> Hashable:
 def _type_key(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.dtype, tuple(map(exported.expression_of, value.shape))
-    return (type(value), exported.expression_of(value)) if isinstance(value, SCALARS) else id(value)
+    return (type(value).__name__, exported.expression_of(value)) if isinstance(value, SCALARS) else id(value)

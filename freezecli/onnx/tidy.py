@@ -14,7 +14,7 @@ def attribute_key(attribute: ir.Attr) -> Hashable:
         return attribute.ref_attr_name
     if attribute.type is ir.AttributeType.TENSOR:
         tensor = attribute.as_tensor()
-        return tensor.dtype, tuple(tensor.shape), tensor.tobytes()
+        return tensor.dtype, tensor.shape.numpy(), tensor.tobytes()
     return attribute.type, repr(attribute.value)
 
 

@@ -26,7 +26,7 @@ INT, STRING = _C.IntType.get(), _C.StringType.get()
 
 def load(origin: Path | bytes, device: torch.device) -> tuple[Module, dict[str, Function]]:
     """A module, and every function and method of its file by qualified name."""
-    unit = _C.CompilationUnit()
+    unit: Any = _C.CompilationUnit()
     if isinstance(origin, bytes):
         module = _C.import_ir_module_from_buffer(unit, origin, device, {}, False)
     else:
@@ -98,7 +98,8 @@ def as_callable(graph: Graph) -> Callable[..., Any]:
 
 
 def compile_graph(source: str) -> Graph:
-    [function] = _C.CompilationUnit(source).get_functions()
+    unit: Any = _C.CompilationUnit(source)
+    [function] = unit.get_functions()
     return function.graph.copy()
 
 

@@ -1,7 +1,7 @@
 """Suggest shapes for a scripted model's input from the first layers that read it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -11,6 +11,7 @@ from freezecli.torchscript.graph import SHAPE_READERS, inputs_by_name, walk
 from freezecli.torchscript.tree import Holder, holders_in, slot_at, tensors_of
 
 Shape = tuple[int, ...]
+Candidate = tuple[Shape, torch.dtype]
 BATCH, LENGTH = 2, 8
 LAYERS_CONSULTED = 3
 # A convolution takes any size, but a linear layer after it takes one: try the customary sizes, then all small ones.
@@ -19,26 +20,31 @@ SIGNAL_LENGTHS = tuple(dict.fromkeys((32, 512, 1024, 16000, 100, 128, 256, *rang
 VOLUME_SIDES = (16, 32, 64, *range(2, 16))
 ANY_SHAPES = ((BATCH, LENGTH), (BATCH, LENGTH, 16), (BATCH, 3, 32, 32), (LENGTH,))
 RECURRENT = {"aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"}
+WEIGHT_PREPARATION = {"prim::unchecked_cast", "prim::ListConstruct", "aten::t", "aten::to", "aten::_weight_norm"}
 SEQUENCE_LAYERS = RECURRENT | {"aten::scaled_dot_product_attention", "aten::_native_multi_head_attention"}
 
 
-def suggest_shapes(graph: Graph, root: Holder, argument: Value) -> list[tuple[Shape, torch.dtype]]:
-    """Likeliest first. `graph` is inlined."""
-    nodes = list(walk(graph))
+def suggest_shapes(graph: Graph, root: Holder, arguments: Mapping[str, Value]) -> dict[str, list[Candidate]]:
+    """For each argument of an inlined graph, the likeliest first."""
+    nodes, holders = list(walk(graph)), holders_in(graph, root)
     is_sequence_model = any(node.kind() in SEQUENCE_LAYERS for node in nodes)
     dtype = next((each.dtype for each in tensors_of(root) if each.is_floating_point()), torch.float32)
-    suggestions: list[tuple[Shape, torch.dtype]] = []
-    for node, weight in itertools.islice(_weighted_readers(nodes, holders_in(graph, root), argument), LAYERS_CONSULTED):
-        if node.kind() in ("aten::embedding", "aten::embedding_bag"):
-            suggestions += [(shape, torch.int64) for shape in ((BATCH, LENGTH), (BATCH,), (1, LENGTH))]
-            break
-        suggestions += [(shape, dtype) for shape in _shapes_for(node, weight, is_sequence_model)]
-    suggestions += [(shape, dtype) for shape in ANY_SHAPES] + [
-        ((BATCH, LENGTH), torch.bool),
-        ((BATCH, LENGTH), torch.int64),
-    ]
-    # A model that keeps state often takes one item at a time.
-    return list(dict.fromkeys([*suggestions, *(((1, *shape[1:]), each) for shape, each in suggestions[:8])]))
+    evidence: dict[str, list[Candidate]] = {name: [] for name in arguments}
+    for name, argument in arguments.items():
+        for node, weight in itertools.islice(_weighted_readers(nodes, holders, argument), LAYERS_CONSULTED):
+            if node.kind() in ("aten::embedding", "aten::embedding_bag"):
+                evidence[name] += [(shape, torch.int64) for shape in ((BATCH, LENGTH), (BATCH,), (1, LENGTH))]
+                break
+            evidence[name] += [(shape, dtype) for shape in _shapes_for(node, weight, is_sequence_model)]
+    # An input that meets no weight, such as a mask or a residual, is most often shaped like one that does.
+    others = next(filter(None, evidence.values()), [])[:2] + [(shape, dtype) for shape in ANY_SHAPES]
+    others += [((BATCH, LENGTH), torch.bool), ((BATCH, LENGTH), torch.int64)]
+    return {name: _also_unbatched([*own[:1], *others[:2], *own, *others]) for name, own in evidence.items()}
+
+
+def _also_unbatched(candidates: list[Candidate]) -> list[Candidate]:
+    """A model that keeps state often takes one item at a time."""
+    return list(dict.fromkeys([*candidates, *(((1, *shape[1:]), dtype) for shape, dtype in candidates[:8])]))
 
 
 def _weighted_readers(
@@ -62,7 +68,7 @@ def _weighted_readers(
             derived.update(value.unique() for block in node.blocks() for value in block.inputs())
             if weight is not None and node.kind().startswith("aten::"):
                 yield node, weight
-        elif weight is not None:
+        elif weight is not None and (slot or not inputs or node.kind() in WEIGHT_PREPARATION):
             weights.update(dict.fromkeys(outputs, weight))
 
 

@@ -118,7 +118,9 @@ def code_position(node: Node) -> tuple[str, int]:
 def source_line(node: Node) -> str:
     """The line of TorchScript, as its author wrote it if the file still knows."""
     lines = re.findall(r"^(.*)\n\s*~+\.* ?<--- HERE", anchor_of(node).sourceRange(), re.MULTILINE)
-    return str(lines[0].strip()) if lines else str(node.kind())
+    if lines:
+        return str(lines[0].strip())
+    return f"self.{node.s('name')} = ..." if node.kind() == "prim::SetAttr" else str(node.kind())
 
 
 def is_torch_code(node: Node) -> bool:

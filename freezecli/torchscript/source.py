@@ -43,6 +43,7 @@ class ScriptSource:
         self.archive = Archive(path)
         self.root: Holder = read_tree(self.loaded.module, self.archive)
         self._inlined: dict[str, Graph] = {}
+        self._is_lent = False
 
     def signature(self, method: str) -> list[Argument] | None:
         function = find_method(self.loaded.module, method)
@@ -58,15 +59,9 @@ class ScriptSource:
             return Hints(candidates={name: [(tuple(tensor.shape), tensor.dtype)] for name, tensor in leaves})
         graph = self.inlined(method)
         owner = dict(self.root.modules())[method.rpartition(".")[0]]
-        candidates = {
-            argument.name: suggest_shapes(graph, owner, value)
-            for argument, value in zip(arguments, list(graph.inputs())[1:], strict=True)
-            if argument.kind == "tensor" and argument.required
-        }
-        # An input that meets no weight, such as a mask or a residual, is most often shaped like the first.
-        first = next(iter(candidates.values()), [])
-        shared = {name: list(dict.fromkeys([*own[:1], *first[:2], *own])) for name, own in candidates.items()}
-        return Hints(candidates=shared, guessed=True)
+        pairs = zip(arguments, list(graph.inputs())[1:], strict=True)
+        tensors = {argument.name: value for argument, value in pairs if argument.kind == "tensor" and argument.required}
+        return Hints(candidates=suggest_shapes(graph, owner, tensors), guessed=True)
 
     def runner(self) -> Runner:
         return ScriptRunner(load(self.path, self.device).module, self.device)
@@ -81,6 +76,13 @@ class ScriptSource:
         modules = dict(self.root.modules())
         is_frozen = not any(_torch.methods(holder.handle) for path, holder in modules.items() if path)
         return {path: holder.class_name for path, holder in modules.items() if not (path and is_frozen)}
+
+    def for_passes(self) -> "ScriptSource":
+        """A load whose tensors a custom pass may change: this one the first time, then new ones."""
+        if self._is_lent:
+            return ScriptSource(self.path, self.device)
+        self._is_lent = True
+        return self
 
     def extra_files(self) -> dict[str, bytes]:
         return self.archive.extra_files

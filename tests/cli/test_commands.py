@@ -31,7 +31,7 @@ def test_the_two_main_commands_need_no_other_flag(kind):
     assert [function.name for function in onnx.load("model.onnx").functions] == ["Block"]
     assert_behaves_like(model, frozen, samples)
     assert_behaves_like(model, "model.onnx", samples)
-    assert sorted(os.listdir()) == sorted([path.name, frozen, "model.onnx"])
+    assert sorted(map(str, Path().iterdir())) == sorted([path.name, frozen, "model.onnx"])
 
 
 @pytest.mark.parametrize("command", [["freeze", "--preserve", "fc.*"], ["export-onnx", "--functions", "Block"]])

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from freezecli.errors import VerificationError
-from freezecli.names import counted, listing, unused
+from freezecli.names import listing, unused
 from freezecli.onnx.copying import with_nested
 from freezecli.onnx.functions.bodies import Body, difference
 from freezecli.onnx.functions.definition import Definition
@@ -84,9 +84,7 @@ def _report_omissions(records: Sequence[FunctionRecord], selection: Selection, w
         warn(f"no call of {selector}: the file records no operator inside such a module")
     for record in records:
         if onnx.defs.has(record.name):
-            warn(
-                f"function {record.name} has a standard operator's name; if a consumer confuses them, set `name` in a recipe"
-            )
+            warn(f"{record.name} is also a standard operator; if a consumer confuses them, set `name` in a recipe")
 
 
 def _check_limits(records: Sequence[FunctionRecord], selection: Selection) -> None:
@@ -99,6 +97,6 @@ def _check_limits(records: Sequence[FunctionRecord], selection: Selection) -> No
                 if each.variant_reason
             ]
             raise VerificationError(
-                f"'{rule.module}' needs {counted(len(own), 'definition')}, and max_definitions is {rule.max_definitions}",
+                f"'{rule.module}' needs {len(own)} definitions, and max_definitions is {rule.max_definitions}",
                 "\n".join([*reasons, "Select only the modules that are alike, or raise the limit."]),
             )

@@ -59,7 +59,7 @@ class Fates:
             effects = Effects(self._methods)
             if late := self.folded & effects.assigners.keys():
                 method, node = effects.assigners[slot := late.pop()]
-                message = f"cannot freeze: '{slot.path}' both picks a module and is assigned by it, in {method.place_of(node)}"
+                message = f"'{slot.path}' picks a module that then assigns it, in {method.place_of(node)}"
                 raise UnsupportedError(message, f"Add --preserve {slot.path}, or ship the file unfrozen.")
             flags = {slot for slot in effects.read if slot.value is None or not is_mutable(slot.type)}
             changed = changed or self._fold(effects, flags - effects.assigners.keys() - self._selection.slots.keys())

@@ -57,7 +57,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 # These compare the elements, so those must be constants.
 CONSTANT_OPERATIONS: dict[str, Callable[..., Any]] = {
     "remove": list.remove,
-    "sort": lambda items, reverse: items.sort(reverse=reverse),
+    "sort": lambda items, reverse: operator.setitem(items, slice(None), sorted(items, reverse=reverse)),
 }
 # The arguments after the container that are stored, not used as an index or key.
 STORED_ARGUMENTS = {"append": 0, "_set_item": 1, "insert": 1, "setdefault": 1, "get": 1}
@@ -110,7 +110,7 @@ def _use_appended(builder: Builder, name: str, items: list[Any], arguments: list
 
 def stack_of(builder: Builder, items: list[Any]) -> fx.Node:
     """The tensors of a list that a loop has added to, along a new first axis."""
-    parts = [
+    parts: list[Any] = [
         each.stacked if isinstance(each, Appended) else builder.call(aten.unsqueeze.default, each, 0) for each in items
     ]
     if None in parts:

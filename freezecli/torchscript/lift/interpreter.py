@@ -43,7 +43,13 @@ from freezecli.torchscript.tree import Member, read_member
 Frame = dict[int, Any]
 LONGEST_UNROLLING = 10_000
 NUMBER_KINDS = {"IntType": int, "FloatType": float, "BoolType": bool}
-PYTHON_KINDS = {"StringType": str, "ListType": list, "TupleType": tuple, "DictType": dict, "NoneType": type(None)}
+PYTHON_KINDS: dict[str, type] = {
+    "StringType": str,
+    "ListType": list,
+    "TupleType": tuple,
+    "DictType": dict,
+    "NoneType": type(None),
+}
 IGNORED = {"prim::Print", "aten::warn", "aten::set_grad_enabled", "prim::AddStatValue"}
 # Nodes that have no schema, or need none. Each takes the node and its arguments.
 PRIMITIVES: dict[str, Callable[..., Any]] = {

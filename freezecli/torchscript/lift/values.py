@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from freezecli.exported.graph import type_text
 from freezecli.torchscript._torch import Module, Type
 
 Path = tuple[Any, ...]
@@ -116,7 +117,7 @@ def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
 def describe(value: Any) -> str:
     fake = fake_of(value)
     if isinstance(fake, torch.Tensor):
-        return f"{str(fake.dtype).removeprefix('torch.')}[{', '.join(str(n) if isinstance(n, int) else '?' for n in fake.shape)}]"
+        return type_text(fake)
     if isinstance(value, list | tuple | dict):
         return f"a collection of {len(value)}"
     kind = number_type(value)
