@@ -24,6 +24,10 @@ def _slice(items: Any, start: int | None, end: int | None, step: int) -> Any:
     return items[start:end:step]
 
 
+def _sort(items: list[Any], reverse: bool) -> None:
+    items.sort(reverse=reverse)
+
+
 # By TorchScript's name. The first argument is the container.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "len": len,
@@ -57,7 +61,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 # These compare the elements, so those must be constants.
 CONSTANT_OPERATIONS: dict[str, Callable[..., Any]] = {
     "remove": list.remove,
-    "sort": lambda items, reverse: operator.setitem(items, slice(None), sorted(items, reverse=reverse)),
+    "sort": _sort,
 }
 # The arguments after the container that are stored, not used as an index or key.
 STORED_ARGUMENTS = {"append": 0, "_set_item": 1, "insert": 1, "setdefault": 1, "get": 1}
