@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -47,11 +48,23 @@ def deserialize(
 ) -> ExportedProgram:
     """Build a program from the JSON of an archive. torch parses the same hints and sizes over and over, so cache."""
     type_hints = functools.cache(lambda cls, original=typing.get_type_hints: original(cls, vars(schema)))
-    with mock.patch.object(typing, "get_type_hints", lambda cls, **_: type_hints(cls)):
+    with _collector_paused(), mock.patch.object(typing, "get_type_hints", lambda cls, **_: type_hints(cls)):
         program = serialize._dict_to_dataclass(schema.ExportedProgram, document)
     parser = serialize.GraphModuleDeserializer
-    with mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)):
+    with _collector_paused(), mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)):
         return serialize.ExportedProgramDeserializer().deserialize(program, state_dict, constants, example_inputs)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes many objects and no garbage, so searching them for cycles is wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def with_tensors(program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]) -> ExportedProgram:

@@ -15,6 +15,9 @@ from freezecli.verify.check import Reference, all_pass, differences, record_refe
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.plan import Plan, plan_calls
 
+# As a multiple of what the tolerance allows.
+ROUNDING_CAN_REACH = 10
+
 
 def verify_output(job: Job, draft: Draft | None, inputs: Inputs | None, stage: Path, report: Report) -> None:
     verification = report.verification
@@ -90,8 +93,10 @@ def _failure(worst: OutputRecord, blame: Blame) -> VerificationError:
     where = "" if blame.module is None else f", first in {module_label(blame.module)}"
     if blame.step.startswith("pass"):
         advice = "Mend that pass or leave it out of the recipe's `passes`."
+    elif worst.severity < ROUNDING_CAN_REACH:
+        advice = "Rounding alone can do that much in a deep model. If it is acceptable, raise --atol."
     else:
-        advice = "Nothing was written." if worst.mismatch else "If that much is acceptable, raise --rtol and --atol."
+        advice = "Check that the inputs are realistic. If they are, this is a fault in freezecli: please report it."
     return VerificationError(
         f"result '{worst.name}' differs from the source in {worst.call}: {figures}",
         f"It goes wrong in {blame.step}{where}.\n{advice}",
