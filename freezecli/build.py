@@ -11,7 +11,7 @@ from freezecli.inputs.resolve import flags_to_add, resolve_inputs, with_fewer_fr
 from freezecli.inputs.samples import Trial
 from freezecli.jobs.base import Job
 from freezecli.jobs.choose import new_job
-from freezecli.jobs.verification import verify_output
+from freezecli.jobs.verification import ROUNDING_CAN_REACH, verify_output
 from freezecli.model import Inputs
 from freezecli.pipeline import run_passes
 from freezecli.recipe.schema import Recipe
@@ -82,6 +82,8 @@ def _find_inputs(job: Job) -> Inputs | None:
 
 
 def _may_be_due_to_free_axes(error: Exception, report: Report) -> bool:
-    """A wrong result counts only if it first shows at the second size."""
-    worst = report.verification.worst
-    return isinstance(error, UnsupportedError) or (worst is not None and "second size" in worst.call)
+    if isinstance(error, UnsupportedError):
+        return True
+    worst, blame = report.verification.worst, report.verification.blame
+    is_a_passes_fault = blame is not None and blame.step.startswith("pass")
+    return worst is not None and worst.severity > ROUNDING_CAN_REACH and not is_a_passes_fault

@@ -41,7 +41,7 @@ def test_without_preserve_nothing_is_left_to_edit(kind):
     frozen = load(report.output.path)
     assert not frozen.state_dict()
     assert not frozen(IMAGE).requires_grad
-    assert not {"batch_norm", "dropout"} & report.after.operators.keys()
+    assert report.after.operators == {"conv2d": 4, "relu": 3, "add": 3, "mean": 1, "linear": 1}
     assert fates(report)["blocks.0.norm.running_mean"] == "folded"
     assert fates(report)["blocks.0.norm.num_batches_tracked"] == "removed"
 

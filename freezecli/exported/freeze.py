@@ -16,7 +16,7 @@ from freezecli.names import is_within, join, module_label
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import AttributeRecord
 from freezecli.rewrites import preserve
-from freezecli.rewrites.effects import training_operator
+from freezecli.rewrites.effects import follows_training_mode, training_operator
 from freezecli.rewrites.memory import overlap, storage_key, view_key
 
 ONLY_TENSORS = "An exported program keeps tensors and `forward` only."
@@ -25,8 +25,8 @@ ONLY_TENSORS = "An exported program keeps tensors and `forward` only."
 def refuse_training_mode(module: fx.GraphModule, source: Path) -> None:
     found: dict[str, str] = {}
     for node in all_calls(module):
-        in_dropout_module = any(call.cls.startswith("torch.nn.modules.dropout.") for call in scope_of(node))
-        if description := training_operator(operator_name(node), arguments_of(node), in_dropout_module):
+        is_proof = any(follows_training_mode(call.cls.rpartition(".")[2]) for call in scope_of(node)[-1:])
+        if is_proof and (description := training_operator(operator_name(node), arguments_of(node))):
             found.setdefault(description, module_path(node))
     if found:
         operators = ", ".join(f"{description} in {module_label(path)}" for description, path in found.items())

@@ -7,8 +7,9 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+import torch
 
-from freezecli.errors import UsageError
+from freezecli.errors import UnsupportedError, UsageError
 from freezecli.exported import running
 from freezecli.exported.draft import ProgramDraft
 from freezecli.exported.freeze import freeze_weights
@@ -18,6 +19,7 @@ from freezecli.exported.source import ExportedSource
 from freezecli.formats import Format
 from freezecli.jobs.base import Job
 from freezecli.model import Draft, FreeAxes, Inputs, Observation, Runner
+from freezecli.names import listing, matching
 from freezecli.onnx import files, flat
 from freezecli.onnx.functions.attributes import attached_values
 from freezecli.onnx.functions.extract import extract_functions
@@ -27,6 +29,7 @@ from freezecli.onnx.sizes import localize_sizes
 from freezecli.onnx.tidy import tidy
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Blame, Report, Summary
+from freezecli.torchscript.freeze.selection import select
 from freezecli.torchscript.lift.lifter import lift
 from freezecli.torchscript.source import ScriptSource
 from freezecli.verify.blame import first_difference
@@ -76,11 +79,13 @@ class ExportOnnx(OnnxJob):
     def draft(self, inputs: Inputs | None, report: Report) -> Draft:
         assert inputs is not None
         self._free_axes = inputs.free_axes
+        recipe = self.recipe
         if isinstance(self.source, ScriptSource):
+            recipe = _for_lifted(self.source, recipe, report)
             self._program = lift(self.source.for_passes(), inputs, report.warn, for_onnx=True)
         else:
             self._program = self.source.program()
-        report.attributes = freeze_weights(self._program, self.recipe, self.source.path)
+        report.attributes = freeze_weights(self._program, recipe, self.source.path)
         # Passes leave the borders of functions where they are.
         for node in all_calls(self._program.module):
             node.meta["function"] = self._selection.within(scope_of(node))
@@ -151,6 +156,20 @@ class ExtractFunctions(OnnxJob):
 
     def blame_writing(self, path: Path, reference: Reference, tolerance: Tolerance) -> Blame:
         return Blame(self.first_step)
+
+
+def _for_lifted(source: ScriptSource, recipe: Recipe, report: Report) -> Recipe:
+    """One recipe may serve `freeze` too, and so preserve methods and plain values, which ONNX cannot hold."""
+    slots = [slot for _, holder in source.root.modules() for slot in holder.slots.values()]
+    interface = next((slot for slot in slots if slot.type.kind() == "InterfaceType"), None)
+    if interface and not recipe.freeze_interfaces:
+        hint = "Leave out --no-freeze-interfaces to inline the module that it holds."
+        raise UnsupportedError(f"'{interface.path}' is a module interface", hint)
+    select(source, recipe)  # a name that the model does not have is still a mistake
+    names = [*source.module_classes(), *(slot.path for slot in slots if isinstance(slot.value, torch.Tensor))]
+    if lost := [pattern for pattern in recipe.preserve if not matching(pattern, names)]:
+        report.warn(f"not preserved, since ONNX keeps only tensors: {listing(lost)}")
+    return recipe.model_copy(update={"preserve": [pattern for pattern in recipe.preserve if pattern not in lost]})
 
 
 def _as_metadata(extra_files: Mapping[str, bytes]) -> dict[str, str]:

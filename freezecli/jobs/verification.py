@@ -31,7 +31,7 @@ def verify_output(job: Job, draft: Draft | None, inputs: Inputs | None, stage: P
     plan = plan_calls(inputs, Trial.of(job.source, job.methods()), job.editable(report))
     reference = record_reference(job.source, plan.calls, shares_generator=job.output_format is not Format.ONNX)
     tolerance = Tolerance(job.recipe.rtol, job.recipe.atol)
-    verification.outputs = differences(job.open(stage, report), reference, tolerance)
+    verification.outputs = differences(job.open(stage, report), reference, tolerance, report.warn)
     _record_evidence(inputs, plan, reference, report)
     worst = verification.worst
     if worst is None:

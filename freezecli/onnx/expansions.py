@@ -111,6 +111,21 @@ def _rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool
     return torch.where(x >= 0, x, x * slope)
 
 
+def squeezes_nothing(node: fx.Node) -> bool:
+    """Whether a `squeeze` names an axis that is not 1. torch then leaves the axis, where ONNX would fail."""
+    if node.target not in (torch.ops.aten.squeeze.dim, torch.ops.aten.squeeze.dims):
+        return False
+    axes: Any = node.args[1]
+    removed = node.all_input_nodes[0].meta["val"].dim() - node.meta["val"].dim()
+    return bool(removed != (1 if isinstance(axes, int) else len(axes)))
+
+
+def squeeze_ones(x: Tensor, axes: int | list[int]) -> Tensor:
+    named = [axes] if isinstance(axes, int) else axes
+    ones = [axis for axis in named if x.dim() and exported.is_known(x.shape[axis] == 1)]
+    return x.squeeze(ones) if ones else x
+
+
 # Operators that torch cannot take apart. Tracing its attention layers in eval mode records the fused ones.
 SPELT_OUT: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.rrelu.default: _rrelu,

@@ -53,6 +53,8 @@ class Lowering:
     def _lower(self, node: fx.Node, may_decompose: bool) -> Lowered:
         if function := expansions.on_tensors(node):
             return self._decompose(node, function, numbers_as_tensors=True)
+        if expansions.squeezes_nothing(node):
+            return self._decompose(node, expansions.squeeze_ones)
         routes: list[Callable[[fx.Node], Lowered]] = [self._translate] if self._library.has(node) else []
         if may_decompose and (not routes or _torch.is_composite(node.target)):
             routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)

@@ -57,6 +57,7 @@ def evidence(verification: Verification) -> list[str]:
     sizes = ", ".join(f"{axis}={size}" for axis, size in verification.second_sizes.items())
     tolerance = ", ".join(f"{name} {value:g}" for name, value in verification.tolerance.items())
     return [
-        f"{counted(verification.calls, 'call')}{f', also at {sizes}' if sizes else ''}; {tolerance}",
+        f"{counted(verification.calls, 'call')} at {tolerance}",
         f"inputs {verification.inputs_from}: {' '.join(verification.inputs) or 'none'}",
+        *([f"second size: {sizes}"] if sizes else []),
     ]

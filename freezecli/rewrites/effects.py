@@ -3,6 +3,7 @@
 Schemas declare most of it. The tables hold what they leave out.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,13 +61,15 @@ def is_uninitialised(name: str) -> bool:
     return name.removeprefix("aten::").removeprefix("new_").startswith("empty")
 
 
-def training_operator(name: str, arguments: Mapping[str, Any], in_training_module: bool) -> str | None:
-    """How to describe a call that only a model captured in training mode makes; None for any other.
-
-    Dropout outside a dropout module may be on by design, so it needs `in_training_module` as further evidence.
-    """
-    if name in DROPOUTS and in_training_module and not is_idle_dropout(name, arguments):
+def training_operator(name: str, arguments: Mapping[str, Any]) -> str | None:
+    """How to describe a call that behaves as in training; None for any other."""
+    if "dropout" in name and arguments.get("train") is True and arguments.get("p") != 0:
         return "dropout with train=True"
     if "batch_norm" in name and arguments.get("training") is True and arguments.get("running_mean") is not None:
         return "batch_norm with training=True"
     return None
+
+
+def follows_training_mode(class_name: str) -> bool:
+    """In these classes of torch's, such a call proves training mode. Elsewhere it may be the model's design."""
+    return re.fullmatch(r"(Feature|Alpha)*Dropout(\dd)?|(Sync)?BatchNorm(\dd)?", class_name) is not None

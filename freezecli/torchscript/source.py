@@ -1,6 +1,7 @@
 """A TorchScript file as the source of a job."""
 
 import collections
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from freezecli.formats import Format
 from freezecli.model import Argument, Hints, Runner
 from freezecli.names import module_label
 from freezecli.report.data import Summary
-from freezecli.rewrites.effects import training_operator
+from freezecli.rewrites.effects import follows_training_mode, training_operator
 from freezecli.rewrites.memory import element_count
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Graph, Type
@@ -105,9 +106,11 @@ class ScriptSource:
         found: dict[str, str] = {}
         for node in self.inlined("forward").nodes() if self.signature("forward") is not None else ():
             if any(word in node.kind() for word in TRAINING_OPERATORS):
-                in_dropout_module = "Dropout" in node.getModuleHierarchy().rpartition(".")[2]
-                evidence = in_dropout_module or (self.is_traced and self.loaded.was_training)
-                if description := training_operator(node.kind(), constants_by_name(node), evidence):
+                classes = re.findall(r"\((?!UNKNOWN)(\w+)\)", node.getModuleHierarchy())
+                is_proof = any(map(follows_training_mode, classes[-1:])) or (
+                    self.is_traced and self.loaded.was_training
+                )
+                if is_proof and (description := training_operator(node.kind(), constants_by_name(node))):
                     found.setdefault(description, module_path(node))
         if found:
             operators = ", ".join(f"{description} in {module_label(path)}" for description, path in found.items())

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -50,12 +50,23 @@ def record_reference(source: Source, calls: Sequence[Call], *, shares_generator:
     return dataclasses.replace(reference, unchecked=frozenset(unchecked))
 
 
-def differences(candidate: Runner, reference: Reference, tolerance: Tolerance) -> list[OutputRecord]:
+def differences(
+    candidate: Runner, reference: Reference, tolerance: Tolerance, warn: Callable[[str], None] = lambda _: None
+) -> list[OutputRecord]:
     """The worst difference in each output, up to the first call that fails."""
     worst: dict[str, OutputRecord] = {}
     answers = make_calls(candidate, reference.calls)
     for call, expected in zip(reference.calls, reference.results, strict=True):
-        for record in _judge(call, expected, answers, reference, tolerance):
+        try:
+            actual, _ = next(answers)
+        except Exception as error:
+            if call.may_be_refused:
+                warn(f"the file rejects {call.label}, which the source accepts: {cause_of(error)}")
+                break
+            records = [_fault(call.method, f"it raises: {cause_of(error)}", call, tolerance)]
+        else:
+            records = list(_judge(call, expected, actual, reference, tolerance))
+        for record in records:
             known = worst.get(record.name)
             if known is None or record.severity > known.severity:
                 worst[record.name] = record
@@ -68,26 +79,22 @@ def all_pass(records: Sequence[OutputRecord]) -> bool:
     return all(record.severity <= 1 for record in records)
 
 
-def _judge(
-    call: Call, expected: Results, answers: Iterator[tuple[Results, bool]], reference: Reference, tolerance: Tolerance
-) -> Iterator[OutputRecord]:
-    def fault(name: str, mismatch: str) -> OutputRecord:
-        return OutputRecord(name, 0.0, 0.0, *tolerance.for_dtype(torch.float32), call.label, mismatch)
+def _fault(name: str, mismatch: str, call: Call, tolerance: Tolerance) -> OutputRecord:
+    return OutputRecord(name, 0.0, 0.0, *tolerance.for_dtype(torch.float32), call.label, mismatch)
 
-    try:
-        actual, _ = next(answers)
-    except Exception as error:
-        yield fault(call.method, f"it raises: {cause_of(error)}")
-        return
+
+def _judge(
+    call: Call, expected: Results, actual: Results, reference: Reference, tolerance: Tolerance
+) -> Iterator[OutputRecord]:
     if len(actual) != len(expected):
-        yield fault(call.method, f"it has {len(actual)} results, not {len(expected)}")
+        yield _fault(call.method, f"it has {len(actual)} results, not {len(expected)}", call, tolerance)
         return
     for (name, wanted), found in zip(expected.items(), actual.values(), strict=True):
         label = name if call.method == "forward" else f"{call.method}: {name}"
         if name not in reference.unchecked:
             yield compare(label, wanted, found, tolerance, call.label)
         elif isinstance(wanted, torch.Tensor) and (mismatch := mismatch_in_kind(wanted, found)):
-            yield fault(label, mismatch)
+            yield _fault(label, mismatch, call, tolerance)
 
 
 def make_calls(runner: Runner, calls: Sequence[Call], seed: int = 0) -> Iterator[tuple[Results, bool]]:

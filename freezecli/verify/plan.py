@@ -19,6 +19,8 @@ class Call:
     label: str
     # Preserved tensors to edit before the call, in the source and in the output alike.
     edits: Sequence[str] = ()
+    # The output may refuse this call, though it must not answer it wrongly.
+    may_be_refused: bool = False
 
 
 @dataclass
@@ -42,6 +44,7 @@ def plan_calls(inputs: Inputs, trial: Trial, editable: Sequence[str]) -> Plan:
         plan.calls += _round(at_sizes(first, inputs.free_axes, sizes | changed), trial, "the second size", 1)
     if editable and plan.calls:
         plan.calls.append(Call(plan.calls[0].method, first, "a call after editing what is preserved", editable))
+    plan.calls += _at_size_one(inputs, sizes, trial, plan.calls[0].method) if plan.calls else []
     reached = {call.method for call in plan.calls}
     plan.unreached_methods = [method for method in trial.signatures if method not in reached]
     return plan
@@ -55,6 +58,18 @@ def _round(sample: Sample, trial: Trial, label: str, repeats: int) -> list[Call]
     for method in methods[1:]:
         order += [method] * repeats + methods[:1]
     return [Call(method, sample, f"call {number} on {label}") for number, method in enumerate(order, start=1)]
+
+
+def _at_size_one(inputs: Inputs, sizes: dict[sympy.Symbol, int], trial: Trial, method: str) -> list[Call]:
+    """Size 1 is special: it broadcasts and is squeezed, and torch reasons about free axes as if it could not occur."""
+    larger = [symbol for symbol, size in sizes.items() if size > 1]
+    for symbols in dict.fromkeys([tuple(larger), tuple(larger[:1])]) if larger else ():
+        sample = at_sizes(inputs.samples[0], inputs.free_axes, sizes | dict.fromkeys(symbols, 1))
+        if trial.accepts(sample):
+            return [
+                Call(method, sample, f"a call at {', '.join(f'{symbol}=1' for symbol in symbols)}", may_be_refused=True)
+            ]
+    return []
 
 
 def _second_sizes(inputs: Inputs, sizes: dict[sympy.Symbol, int], trial: Trial) -> dict[sympy.Symbol, int]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import freezecli
-from freezecli import UnsupportedError
+from freezecli import UnsupportedError, VerificationError
 from freezecli.onnx import files, lowering
 from tests.support import IMAGE, KINDS, Net, X, assert_behaves_like, rand, run_job, save, trained
 
@@ -278,3 +278,28 @@ def test_translation_work_follows_distinct_calls_not_depth(monkeypatch):
         counts.append(len(lowered) - sum(counts))
 
     assert counts[0] == counts[1]
+
+
+class Squeezes(nn.Module):
+    def __init__(self, axis):
+        super().__init__()
+        self.axis = axis
+
+    def forward(self, x: Tensor):
+        return x.unsqueeze(2).squeeze([self.axis, 2]).squeeze(self.axis)
+
+
+@ALL_KINDS
+def test_squeezing_an_axis_that_is_not_one_leaves_it(kind):
+    run_job("onnx", Squeezes(1), kind, X, free={0: "batch"})
+
+
+def test_a_file_that_would_be_wrong_at_size_one_is_not_written():
+    with pytest.raises(VerificationError, match=r"a call at batch=1: its shape is \[1, 4\], not \[4\]"):
+        run_job("onnx", Squeezes(0), "script", X, free={0: "batch"})
+
+
+def test_a_recipe_that_also_preserves_methods_and_numbers_exports_with_a_notice():
+    report = run_job("onnx", Squeezes(1).eval(), "script", X, preserve=["axis"])
+
+    assert report.warnings == ["not preserved, since ONNX keeps only tensors: axis"]

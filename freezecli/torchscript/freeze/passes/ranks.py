@@ -1,5 +1,6 @@
 """How many axes the tensors in a graph have, as far as the graph itself shows. Scripted code records no shapes."""
 
+import re
 from collections.abc import Mapping
 
 import torch
@@ -35,9 +36,17 @@ def infer_ranks(graph: Graph, inputs: Mapping[int, int]) -> dict[int, int]:
     for node in walk(graph):
         if node.kind() == "prim::If":
             ranks |= _asserted_rank(node)
+        elif node.kind() == "aten::batch_norm" and (rank := _declared_rank(node)):
+            ranks |= dict.fromkeys((node.inputsAt(0).unique(), node.output().unique()), rank)
         elif node.outputsSize() == 1 and (rank := _result_rank(node, ranks)) is not None:
             ranks[node.output().unique()] = rank
     return ranks
+
+
+def _declared_rank(norm: Node) -> int | None:
+    """BatchNorm2d and BatchNorm3d take one rank only. Inlining may already have removed their own check of it."""
+    found = re.search(r"\(BatchNorm([23])d\)", norm.getModuleHierarchy())
+    return int(found[1]) + 2 if found and norm.inputsAt(0).node().owningBlock() is norm.owningBlock() else None
 
 
 def _asserted_rank(node: Node) -> dict[int, int]:
