@@ -22,7 +22,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 
 from freezecli._torch import pytree
-from freezecli.exported import recurrent
+from freezecli.exported import shapes
 
 FakeMode: TypeAlias = FakeTensorMode
 COND = torch.ops.higher_order.cond
@@ -36,6 +36,10 @@ ASSERTIONS = {
     torch.ops.aten._assert_async.msg,
     torch.ops.aten.sym_constrain_range.default,
     torch.ops.aten.sym_constrain_range_for_size.default,
+}
+BLANK_RESULTS = shapes.BLANK_RESULTS | {
+    # torch 2.11 has no rule for it.
+    torch.ops.aten._transformer_encoder_layer_fwd.default: lambda source, *_: source.new_empty(source.shape),
 }
 
 
@@ -115,7 +119,7 @@ def fake_call(mode: FakeMode, target: Callable[..., Any], args: Any, kwargs: Any
     """An operator's result on fake values, and the data-dependent sizes that it introduces."""
     mode.shape_env.pending_fresh_unbacked_symbols.clear()
     with faking(mode):
-        value = (recurrent.blank_results if target in recurrent.LAYERS else target)(*args, **kwargs)
+        value = BLANK_RESULTS.get(target, target)(*args, **kwargs)
     try:
         return value, symbolic_shapes.compute_unbacked_bindings(mode.shape_env, value)
     except symbolic_shapes.PendingUnbackedSymbolNotFound:
@@ -192,3 +196,24 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
     """The program with no in-place operators, traced anew."""
     with shape_config.patch(backed_size_oblivious=True):
         return program.run_decompositions({})
+
+
+def end_of(graph: fx.Graph) -> fx.Node:
+    """The node before which `inserting_before` appends."""
+    return graph._root
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers and plain tensor attributes, without those of submodules."""
+    values = vars(module) | module._parameters | module._buffers
+    return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+
+
+def put(owner: torch.nn.Module, name: str, value: torch.Tensor | torch.nn.Module) -> None:
+    """Attach a value under any name. `register_buffer` and its kin refuse names such as `type` that a Module has."""
+    if isinstance(value, torch.nn.Module):
+        owner._modules[name] = vars(owner)[name] = value
+    elif isinstance(value, torch.nn.Parameter):
+        owner._parameters[name] = value
+    else:
+        owner._buffers[name] = value

@@ -183,7 +183,7 @@ def _lift_weights(
     for target, weight in sorted(weights_of(module).items(), key=lambda item: order.index(item[1].kind)):
         if not (weight.live or target in read):
             continue
-        tensor = fetch(module, target)
+        tensor = _padded(fetch(module, target))
         tensor = tensor if weight.kind == "parameter" else tensor.detach()
         node = placeholders[target] = graph.placeholder(f"{weight.kind[0]}_{weight.name}")
         node.target = node.name
@@ -196,6 +196,13 @@ def _lift_weights(
         if weight_of(module, node):
             copies[node] = placeholders.get(node.target, node)  # an unread constant is not copied
     return input_specs, state_dict, constants
+
+
+def _padded(tensor: torch.Tensor) -> torch.Tensor:
+    """torch 2.11 loads a lone byte into Python's shared object for it, so writing to it would corrupt the process."""
+    if isinstance(tensor, torch.nn.Parameter) or tensor.untyped_storage().nbytes() != 1:
+        return tensor
+    return tensor.flatten().repeat(2)[:1].view(tensor.shape)
 
 
 def _argument(value: Any) -> Any:

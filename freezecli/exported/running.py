@@ -15,6 +15,7 @@ from freezecli.exported.program import Program
 from freezecli.exported.structure import leaf_names
 from freezecli.exported.weights import weights_of
 from freezecli.model import Observation, Results, Sample
+from freezecli.names import join
 from freezecli.rewrites.memory import storage_key
 from freezecli.verify.results import fresh_copy, snapshot
 
@@ -36,11 +37,8 @@ class ExportedRunner:
         return snapshot(zip(leaf_names(self._call_spec.out_spec), leaves, strict=True))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        tensors: dict[str, torch.Tensor] = {}
-        for path, module in self._module.named_modules(remove_duplicate=False):
-            own = vars(module) | vars(module)["_parameters"] | vars(module)["_buffers"]
-            tensors |= {f"{path}.{name}".lstrip("."): value for name, value in own.items() if torch.is_tensor(value)}
-        return tensors
+        modules = self._module.named_modules(remove_duplicate=False)
+        return {join(path, name): each for path, module in modules for name, each in _torch.own_tensors(module).items()}
 
 
 class ProgramRunner:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from freezecli.exported import _torch
 from freezecli.exported.graph import fetch
@@ -62,12 +62,12 @@ def store(module: fx.GraphModule, target: str, tensor: torch.Tensor) -> None:
     owner: torch.nn.Module = module
     for name in parents:
         if not isinstance(getattr(owner, name, None), torch.nn.Module):
-            vars(owner)["_modules"][name] = vars(owner)[name] = torch.nn.Module()
+            _torch.put(owner, name, torch.nn.Module())
         owner = getattr(owner, name)
-    if weights_of(module)[target].kind == "parameter" or leaf in vars(owner)["_parameters"]:
-        vars(owner)["_parameters"][leaf] = torch.nn.Parameter(tensor.detach(), requires_grad=False)
-    else:
-        vars(owner)["_buffers"][leaf] = tensor.detach()
+    is_parameter = weights_of(module)[target].kind == "parameter" or isinstance(
+        getattr(owner, leaf, None), nn.Parameter
+    )
+    _torch.put(owner, leaf, nn.Parameter(tensor.detach(), requires_grad=False) if is_parameter else tensor.detach())
 
 
 def remove_weight(module: fx.GraphModule, target: str) -> None:

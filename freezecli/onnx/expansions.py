@@ -126,6 +126,17 @@ def squeeze_ones(x: Tensor, axes: int | list[int]) -> Tensor:
     return x.squeeze(ones) if ones else x
 
 
+def adaptive_maximum(x: Tensor, sizes: list[int]) -> tuple[Tensor, None]:
+    """Without the indices. torch's decomposition needs sizes that are fixed and divide evenly."""
+    for axis, size in enumerate(sizes, start=x.dim() - len(sizes)):
+        length = x.shape[axis]
+        bounds = [(index * length // size, ((index + 1) * length + size - 1) // size) for index in range(size)]
+        windows = [torch.ops.aten.slice(x, axis, start, end) for start, end in bounds] if size > 1 else [x]
+        x = torch.cat([window.amax(axis, keepdim=True) for window in windows], axis)
+    return x, None
+
+
+ADAPTIVE_MAXIMA = {getattr(torch.ops.aten, f"adaptive_max_pool{axes}d").default for axes in (1, 2, 3)}
 # Operators that torch cannot take apart. Tracing its attention layers in eval mode records the fused ones.
 SPELT_OUT: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.rrelu.default: _rrelu,

@@ -55,6 +55,8 @@ class Lowering:
             return self._decompose(node, function, numbers_as_tensors=True)
         if expansions.squeezes_nothing(node):
             return self._decompose(node, expansions.squeeze_ones)
+        if node.target in expansions.ADAPTIVE_MAXIMA and used_results(node) == [0]:
+            return self._decompose(node, expansions.adaptive_maximum)
         routes: list[Callable[[fx.Node], Lowered]] = [self._translate] if self._library.has(node) else []
         if may_decompose and (not routes or _torch.is_composite(node.target)):
             routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)

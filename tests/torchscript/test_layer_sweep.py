@@ -97,6 +97,7 @@ LAYERS = {
             nn.AdaptiveAvgPool2d((3, 4)),
             nn.AdaptiveAvgPool2d(1),
             nn.AdaptiveMaxPool2d(2),
+            nn.AdaptiveMaxPool2d((3, 1)),
         ),
     ),
     "pool3d": (VOLUME, lambda: Together(nn.MaxPool3d(2), nn.AvgPool3d(2), nn.AdaptiveAvgPool3d(1))),

@@ -36,19 +36,15 @@ class Region:
 
     def placeholder(self, value: Any) -> fx.Node:
         graph = self.module.graph
-        with graph.inserting_before(next((node for node in graph.nodes if node.op != "placeholder"), graph_end(graph))):
+        with graph.inserting_before(
+            next((node for node in graph.nodes if node.op != "placeholder"), _torch.end_of(graph))
+        ):
             node = graph.placeholder("operand")
         node.target, node.meta["val"] = node.name, value
         return node
 
     def writes_to(self, node: fx.Node) -> bool:
         return is_tensor(node) and _torch.fake_storage(node.meta["val"]) in self.written
-
-
-def graph_end(graph: fx.Graph) -> fx.Node:
-    """The node before which `inserting_before` appends."""
-    end: fx.Node = vars(graph)["_root"]
-    return end
 
 
 class Builder:

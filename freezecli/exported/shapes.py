@@ -1,16 +1,16 @@
-"""The result shapes of recurrent layers. torch works them out by unrolling, which would fix the length."""
+"""The result shapes of operators for which torch cannot work them out from symbolic sizes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 aten = torch.ops.aten
-LAYERS = {aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input}
 
 
-def blank_results(sequence: Tensor, hidden: Any, *settings: Any) -> tuple[Tensor, ...]:
-    """Takes the arguments of any of the layers."""
+def _recurrent(sequence: Tensor, hidden: Any, *settings: Any) -> tuple[Tensor, ...]:
+    """torch would unroll the layer, which fixes the length."""
     *_, bidirectional, batch_first = settings
     states = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
     steps = sequence.transpose(0, 1) if batch_first else sequence
@@ -18,3 +18,8 @@ def blank_results(sequence: Tensor, hidden: Any, *settings: Any) -> tuple[Tensor
         raise RuntimeError("the input and the hidden state have different batch sizes")
     output = sequence.new_empty(*steps.shape[:2], states[0].shape[2] * (2 if bidirectional else 1))
     return output.transpose(0, 1) if batch_first else output, *(state.new_empty(state.shape) for state in states)
+
+
+BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),
+}
