@@ -40,7 +40,7 @@ class Writes(Holding):
 class WritesToCopy(Holding):
     def forward(self, x: Tensor):
         scratch = self.weight + 1
-        scratch.view(-1).mul_(x.mean().cos())
+        scratch[1:].t().mul_(x.mean().cos())
         return x + scratch[2]
 
 
