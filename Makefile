@@ -5,7 +5,7 @@ VENV := .venv$(if $(filter $(DEFAULT_TORCH),$(TORCH)),,-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint bench schema clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py build/demo
@@ -21,6 +21,14 @@ lint: $(READY)
 ifeq ($(TORCH),$(DEFAULT_TORCH))
 	$(BIN)/mypy
 endif
+
+# BENCH takes the script's arguments, as in `make bench BENCH=startup`.
+bench: $(READY)
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python scripts/bench.py $(BENCH)
+
+schema: $(READY)
+	$(BIN)/python -m freezecli.recipe.json_schema > freezecli/recipe/recipe.schema.json
 
 # torch goes in first and pinned, so that resolving the rest does not pick another release.
 $(READY): pyproject.toml

@@ -1,6 +1,6 @@
 """Freeze saved PyTorch models or export them to ONNX, verified against their source."""
 
-from freezecli.api import convert, export_onnx, freeze
+from freezecli.api import build_targets, convert, export_onnx, freeze
 from freezecli.errors import FreezeError, UnsupportedError, UsageError, VerificationError
 from freezecli.report.data import Report
 
@@ -10,6 +10,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "VerificationError",
+    "build_targets",
     "convert",
     "export_onnx",
     "freeze",

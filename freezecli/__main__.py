@@ -1,3 +1,3 @@
-from freezecli.cli import main
+from freezecli.cli import run
 
-main(prog_name="freezecli")
+run()

@@ -1,8 +1,12 @@
 """One exception per exit code. Each gives a cause and a next step."""
 
+import re
 from typing import Any
 
 LONGEST_CAUSE = 300
+OUT_OF_MEMORY = re.compile(
+    r"CUDA (error: |failure 2: )?out of memory|can't allocate memory|Failed to allocate memory|_ALLOC_FAILED|bad_alloc"
+)
 
 
 class FreezeError(Exception):
@@ -47,3 +51,16 @@ def cause_of(error: BaseException) -> str:
     line = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
     line = line.removeprefix("RuntimeError: ").removeprefix("builtins.")
     return line if len(line) <= LONGEST_CAUSE else line[:LONGEST_CAUSE] + "..."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Told from the text too: TorchScript and onnxruntime wrap the allocator's error in one of their own."""
+    causes = [error]
+    while causes[-1].__cause__ is not None:
+        causes.append(causes[-1].__cause__)
+    root = causes[-1]
+    return (
+        isinstance(root, MemoryError)
+        or type(root).__name__ == "OutOfMemoryError"
+        or bool(OUT_OF_MEMORY.search(str(root)))
+    )

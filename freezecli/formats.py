@@ -1,15 +1,14 @@
 """Tell a model file's format from its content, or say what the file is instead."""
 
 import enum
-import zipfile
 from pathlib import Path
 
+from freezecli.archives import FETCH_AGAIN, Records
 from freezecli.errors import UsageError
 
 HOW_TO_EXPORT = """Load it where the model's code is, and save a model file:
   program = torch.export.export(model.eval(), (example_input,))
   torch.export.save(program, "model.pt2")"""
-FETCH_AGAIN = "Copy or download it again."
 
 
 class Format(enum.StrEnum):
@@ -44,11 +43,6 @@ def state_path(onnx_file: Path) -> Path:
     return onnx_file.with_suffix(".state.npz")
 
 
-def archive_records(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    """The entries of a torch archive, named without the folder that torch wraps around them."""
-    return {entry.filename.partition("/")[2]: entry for entry in archive.infolist() if not entry.is_dir()}
-
-
 def _read_head(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
@@ -58,17 +52,13 @@ def _read_head(path: Path) -> bytes:
 
 
 def _archive_format(path: Path) -> Format:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            records = archive_records(archive)
-            is_early_export = "serialized_exported_program.json" in archive.namelist()
-    except zipfile.BadZipFile as error:
-        raise UsageError(f"{path} is truncated or damaged: the end of its archive is missing", FETCH_AGAIN) from error
+    archive = Records(path)
+    records = archive.entries
     if "constants.pkl" in records and "data.pkl" in records:
         return Format.TORCHSCRIPT
     if any(name.startswith("models/") and name.endswith(".json") for name in records):
         return Format.EXPORTED
-    if is_early_export:
+    if "serialized_exported_program.json" in archive.full_names:
         raise UsageError(
             f"{path} has the archive layout of torch.export 2.7 and older",
             f'Save it again with a current torch: torch.export.save(torch.export.load("{path}"), "new.pt2")',

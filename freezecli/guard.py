@@ -1,6 +1,7 @@
 """Keep libraries' noise off the terminal, and turn what they raise into errors with a cause and a next step."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -11,9 +12,10 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 
-from freezecli.errors import FreezeError, UnsupportedError, UsageError, cause_of
+from freezecli.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
 
 TESTED_TORCH = "2.11 to 2.16"
+RARE_COLLECTIONS = (2_000_000, 20, 100)
 
 
 @contextlib.contextmanager
@@ -28,6 +30,17 @@ def silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+@contextlib.contextmanager
+def collector_relaxed() -> Iterator[None]:
+    """torch and its graphs are millions of objects that stay. Searching them for cycles would take seconds."""
+    before = gc.get_threshold()
+    gc.set_threshold(*RARE_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextlib.contextmanager
@@ -53,15 +66,22 @@ def native_output_discarded() -> Iterator[int]:
 def explained(stage: Callable[[], str]) -> Iterator[None]:
     try:
         yield
-    except FreezeError as error:
-        raise _missing_private_name(error) or error  # noqa: B904 (the error keeps its own cause)
     except Exception as error:
-        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-            raise UsageError(f"out of memory while {stage()}", "Use smaller inputs or a larger machine.") from error
+        if is_out_of_memory(error):
+            raise out_of_memory(stage(), cause_of(error)) from error
+        if isinstance(error, FreezeError):
+            raise _missing_private_name(error) or error  # noqa: B904 (the error keeps its own cause)
         raise _missing_private_name(error) or UnsupportedError(
             f"{type(error).__name__} while {stage()}: {cause_of(error)}",
             "freezecli did not expect this. Run again with --debug, and report the traceback.",
         ) from error
+
+
+def out_of_memory(stage: str, cause: str) -> UsageError:
+    if "CUDA" in cause or "CUBLAS" in cause or "CUDNN" in cause:
+        hint = "Use a smaller batch in --input, free the GPU, or name another with --device cuda:N."
+        return UsageError(f"out of GPU memory while {stage}: {cause}", hint)
+    return UsageError(f"out of memory while {stage}: {cause}", "Use smaller inputs or a larger machine.")
 
 
 def _missing_private_name(error: BaseException) -> FreezeError | None:

@@ -73,6 +73,12 @@ class Source(Protocol):
     def runner(self) -> Runner:
         """A separate load, in the state that the file was saved in."""
 
+    def checker(self) -> Runner | None:
+        """Accepts the inputs that the model does without running it, if the file states them all."""
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Every stored tensor by name, for reading only."""
+
     def summary(self) -> Summary: ...
 
     def module_classes(self) -> dict[str, str]:

@@ -19,6 +19,13 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
 
 
+def lies_in(path: str, patterns: Sequence[str]) -> bool:
+    """Whether a glob matches the module, or one that holds it."""
+    parts = path.split(".") if patterns else []
+    holders = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+    return any(matching(pattern, holders) for pattern in patterns)
+
+
 def did_you_mean(name: str, names: Iterable[str]) -> str:
     """A sentence that offers the nearest name, with a space after it; empty if none is near."""
     nearest = difflib.get_close_matches(name, list(names), n=1, cutoff=0.5)
@@ -45,3 +52,8 @@ def counted(count: int, noun: str) -> str:
 
 def module_label(path: str) -> str:
     return f"module '{path}'" if path else "the top module"
+
+
+def printable(text: str) -> str:
+    """Text from a model file, with its control characters spelt out so that a terminal or CI log does not obey them."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,11 @@ from freezecli.report.data import PassRecord, Report
 NOT_FOR_TORCHSCRIPT = "takes an FX graph, so it does not apply to a TorchScript output"
 
 
-def run_passes(draft: Draft, recipe: Recipe, report: Report) -> None:
-    for step in recipe.passes:
+def run_passes(
+    draft: Draft, steps: Sequence[PassStep], recipe: Recipe, report: Report, progress: Callable[[str], None]
+) -> None:
+    for step in steps:
+        progress(f"running pass '{step.name}'")
         record = run_pass(draft, step, recipe.folder)
         report.passes.append(record)
         if record.skipped:
@@ -31,7 +34,7 @@ def run_passes(draft: Draft, recipe: Recipe, report: Report) -> None:
 
 
 def run_pass(draft: Draft, step: PassStep, folder: Path) -> PassRecord:
-    with _importable(folder):
+    with _importable(folder) if ":" in step.name else contextlib.nullcontext():
         custom = _load_custom_pass(step) if ":" in step.name else None
         started = time.perf_counter()
         try:
@@ -70,9 +73,12 @@ def _check(draft: Draft, moment: str, recipe: Recipe, report: Report) -> None:
 def _importable(folder: Path) -> Iterator[None]:
     entry = str(folder.resolve())
     sys.path.insert(0, entry)
+    # Python takes bytecode as current if the source's size and second agree, which would hide a quick edit.
+    wrote_bytecode, sys.dont_write_bytecode = not sys.dont_write_bytecode, True
     try:
         yield
     finally:
+        sys.dont_write_bytecode = not wrote_bytecode
         sys.path.remove(entry)
 
 

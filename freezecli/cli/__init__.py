@@ -1,14 +1,23 @@
 """The command line. It imports little but click until a command runs, so that --help is quick."""
 
+import io
+import sys
+
 import click
 
+from freezecli.cli.build import build
+from freezecli.cli.diff import diff
+from freezecli.cli.editors import completion, schema
+from freezecli.cli.init import init
 from freezecli.cli.inspect import inspect
 from freezecli.cli.jobs import convert, export_onnx, freeze
 from freezecli.cli.passes import passes
+from freezecli.cli.supervisor import supervised
 
 
 @click.group(
-    commands=[freeze, export_onnx, convert, inspect, passes], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[freeze, export_onnx, convert, build, init, inspect, diff, passes, schema, completion],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="freezecli")
 @click.option("--debug", is_flag=True, help="Show tracebacks, and torch's own warnings.")
@@ -19,3 +28,11 @@ def main(debug: bool) -> None:
     Exit codes: 0 written, 1 verification or a gate failed,
     2 the command, recipe, inputs or file are at fault, 3 unsupported model.
     """
+
+
+def run() -> None:
+    """The console script."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # names need not fit the terminal's encoding
+    supervised(lambda: main(prog_name="freezecli"))

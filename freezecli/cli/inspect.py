@@ -2,10 +2,15 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
+from freezecli.cli.options import TRUST
 from freezecli.cli.terminal import debug_option, running
+from freezecli.formats import Format, detect_format
+from freezecli.names import printable
+from freezecli.runs import Run
 
 
 @click.command()
@@ -14,44 +19,61 @@ from freezecli.cli.terminal import debug_option, running
 @click.option("--functions", multiple=True, metavar="SELECTOR", help="With --code: show these modules as submodules.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
 @click.option("--recipe", type=click.Path(path_type=Path), help="Take the model from this recipe.")
+@TRUST
 @debug_option
 def inspect(
-    model: Path | None, code: bool, functions: tuple[str, ...], as_json: bool, recipe: Path | None, debug: bool
+    model: Path | None,
+    code: bool,
+    functions: tuple[str, ...],
+    as_json: bool,
+    recipe: Path | None,
+    trust: bool,
+    debug: bool,
 ) -> None:
     """Show a model's modules, classes, inputs and attributes.
 
     MODEL is a TorchScript, torch.export or ONNX file.
     """
     from rich.console import Console
-    from rich.syntax import Syntax
 
-    from freezecli.formats import detect_format
-    from freezecli.guard import explained
-    from freezecli.recipe.locate import find_model, gather_settings
+    from freezecli.inspection.view import print_facts
 
     if functions and not code:
         raise click.UsageError("--functions goes with --code.")
-    with running(debug) as progress, explained(lambda: "reading the model"):
-        settings = gather_settings(recipe, {"functions": functions} | ({"model": model} if model else {}))
-        path = find_model(settings)
-        source_format = detect_format(path)
-        progress(f"loading {path}")
-        from freezecli.inspection.facts import gather_facts
-        from freezecli.inspection.view import print_facts
-        from freezecli.jobs.choose import device_named, load_source
-
-        source = load_source(path, source_format, device_named("cpu"))
-        facts = gather_facts(source)
-        if code:
-            from freezecli.inspection.code import code_of
-
-            facts["code"], lexer = code_of(source, settings)
+    with running(debug) as progress, (run := Run(progress)).guarded():
+        options = {"functions": functions} | ({"model": model} if model else {}) | ({"trust": True} if trust else {})
+        facts, lexer = _read(run, recipe, options, code)
     console = Console(highlight=False)
     if as_json:
         click.echo(json.dumps(facts, indent=2))
     elif code and console.is_terminal:
-        console.print(Syntax(facts["code"], lexer, theme="ansi_dark", word_wrap=True))
+        from rich.syntax import Syntax
+
+        console.print(Syntax(printable(facts["code"]), lexer, theme="ansi_dark", word_wrap=True))
     elif code:
-        click.echo(facts["code"])
+        click.echo(printable(facts["code"]))
     else:
         print_facts(facts, console)
+
+
+def _read(run: Run, recipe: Path | None, options: dict[str, Any], with_code: bool) -> tuple[dict[str, Any], str]:
+    """The facts, and the lexer for their code."""
+    from freezecli.inspection.exported import exported_facts
+    from freezecli.recipe.locate import find_model, gather_settings
+
+    settings = gather_settings(recipe, options)
+    path = find_model(settings)
+    source_format = detect_format(path)
+    run.enter(f"loading {path}")
+    if source_format is Format.EXPORTED and not with_code:
+        return exported_facts(path), ""
+    from freezecli.inspection.loaded import gather_facts
+    from freezecli.jobs.choose import device_named, load_source
+
+    source = load_source(path, source_format, device_named("cpu"), trust=settings.trust)
+    facts, lexer = gather_facts(source), ""
+    if with_code:
+        from freezecli.inspection.code import code_of
+
+        facts["code"], lexer = code_of(source, settings)
+    return facts, lexer

@@ -1,45 +1,49 @@
 """The commands that write a model: freeze, export-onnx and convert."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from freezecli.api import run_job
+from freezecli.cli.options import (
+    DEVICE,
+    FILE,
+    INPUTS,
+    REPORT,
+    TOLERANCES,
+    TRUST,
+    VERIFY,
+    Decorator,
+    dtype_option,
+    given,
+    offering_from_model,
+    with_options,
+)
 from freezecli.cli.terminal import debug_option, running
-
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-FILE = click.Path(path_type=Path)
+from freezecli.runs import run_job
 
 COMMON: list[Decorator] = [
     click.option("-o", "--output", type=FILE, help="Where to write. By default, beside the model."),
     click.option("--recipe", type=FILE, help="YAML settings, which flags override. [default: freezecli.yaml]"),
-    click.option(
-        "--input",
-        "inputs",
-        multiple=True,
-        metavar="SPEC",
-        help="As in ids:batch=2,9:int64 or sr=16000. Named axes stay free.",
-    ),
-    click.option(
-        "--input-file", "input_files", multiple=True, type=FILE, help="An .npz file of real inputs, by argument name."
-    ),
-    click.option(
-        "--device", metavar="cpu|cuda[:N]", help="Where to work, and where the output's tensors live. [default: cpu]"
-    ),
-    click.option("--verify/--no-verify", default=True, help="Compare the output with the source before publishing it."),
-    click.option("--rtol", type=float, help="Relative tolerance. [default: 1e-4]"),
-    click.option("--atol", type=float, help="Tolerance as a share of the output's typical size. [default: 1e-4]"),
-    click.option("--report", multiple=True, type=FILE, help="Also write the report to a .json or .md file."),
-    debug_option,
+    *(*INPUTS, DEVICE, VERIFY, *TOLERANCES, REPORT, TRUST, debug_option),
 ]
+PRECISION: list[Decorator] = [
+    dtype_option("Compute convolutions and matrix products in this precision. Inputs and outputs keep their dtypes."),
+    click.option(
+        "--keep-float32",
+        multiple=True,
+        metavar="MODULE",
+        shell_complete=offering_from_model("modules", "path"),
+        help="Leave this module out of --dtype. Globs allowed.",
+    ),
+]
+TUNE: Decorator = click.option("--tune", is_flag=True, help="Time candidate rewrites; keep those that win and verify.")
 PRESERVING: list[Decorator] = [
     click.option(
         "--preserve",
         multiple=True,
         metavar="NAME",
+        shell_complete=offering_from_model("attributes", "name"),
         help="Keep this attribute, submodule or method live. Globs allowed.",
     ),
     click.option("--preserve-parameters", is_flag=True, help="Keep every parameter and buffer."),
@@ -54,6 +58,7 @@ ONNX: list[Decorator] = [
         "--functions",
         multiple=True,
         metavar="SELECTOR",
+        shell_complete=offering_from_model("classes", "name"),
         help="Keep these modules as functions: a class or a path glob.",
     ),
     click.option("--opset", type=int, help="ONNX opset. [default: 20]"),
@@ -61,16 +66,11 @@ ONNX: list[Decorator] = [
 
 
 def job_options(*options: Decorator) -> Decorator:
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for option in reversed([click.argument("model", required=False, type=FILE), *options, *COMMON]):
-            command = option(command)
-        return command
-
-    return decorate
+    return with_options(click.argument("model", required=False, type=FILE), *options, *COMMON)
 
 
 @click.command()
-@job_options(*PRESERVING)
+@job_options(*PRESERVING, *PRECISION, TUNE)
 def freeze(**options: Any) -> None:
     """Make weights constants and fold what can be folded.
 
@@ -80,7 +80,7 @@ def freeze(**options: Any) -> None:
 
 
 @click.command("export-onnx")
-@job_options(*ONNX, *PRESERVING)
+@job_options(*ONNX, *PRESERVING, *PRECISION)
 def export_onnx(**options: Any) -> None:
     """Export to ONNX, with chosen modules as functions.
 
@@ -104,10 +104,6 @@ def _run(command: str, recipe: Path | None, debug: bool, **options: Any) -> None
 
     from freezecli.report.terminal import print_report
 
-    context = click.get_current_context()
-    given = {
-        key: value for key, value in options.items() if context.get_parameter_source(key) is not ParameterSource.DEFAULT
-    }
     with running(debug) as progress:
-        report = run_job(command, recipe, given, progress)
+        report = run_job(command, recipe, given(options), progress)
     print_report(report, Console(highlight=False))

@@ -1,6 +1,7 @@
 """Progress while a command runs, and its error if it fails."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import sys
@@ -11,21 +12,27 @@ import click
 
 from freezecli.errors import FreezeError
 from freezecli.guard import native_output_discarded, silenced
+from freezecli.names import printable
 
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 debug_option = click.option("--debug", is_flag=True, help="Show tracebacks, and torch's own warnings.")
 
 
 @contextlib.contextmanager
-def running(debug: bool) -> Iterator[Callable[[str], None]]:
-    """Yields a function that shows the current stage. A FreezeError ends the process with its exit code."""
+def running(debug: bool, then: Callable[[], None] = lambda: None) -> Iterator[Callable[[str], None]]:
+    """Yields a function that shows the current stage. A FreezeError ends the process with its exit code.
+
+    `then` is called once the terminal is free again, before any error is printed.
+    """
     debug = debug or click.get_current_context().find_root().params.get("debug", False)
     try:
         with contextlib.ExitStack() as stack:
-            # Leaving by an exception removes the staging folder; the default action would not.
-            stack.callback(
-                signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            )
+            stack.callback(then)
+            for number in STOP_SIGNALS:
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    stack.callback(signal.signal, number, signal.signal(number, _stop))
             if debug:
+                faulthandler.enable(sys.__stderr__ or sys.stderr)
                 yield lambda stage: click.echo(f"{stage}...", err=True)
                 return
             stack.enter_context(silenced())
@@ -34,11 +41,20 @@ def running(debug: bool) -> Iterator[Callable[[str], None]]:
     except FreezeError as error:
         if debug:
             traceback.print_exc()
-        click.echo(f"{click.style('error:', fg=None if 'NO_COLOR' in os.environ else 'red')} {error}", err=True)
+        click.echo(
+            f"{click.style('error:', fg=None if 'NO_COLOR' in os.environ else 'red')} {printable(str(error))}", err=True
+        )
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         click.echo("interrupted", err=True)
         sys.exit(128 + signal.SIGINT)
+
+
+def _stop(number: int, _: object) -> None:
+    """Leaving by an exception removes the staging folder. A terminal and the supervisor may both send the signal."""
+    for each in STOP_SIGNALS:
+        signal.signal(each, lambda *_: None)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextlib.contextmanager

@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import gc
+import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 from unittest import mock
 
 import sympy
@@ -14,7 +14,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.serde import schema, serialize
 from torch._export.verifier import TrainingIRVerifier
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import symbolic_shapes
@@ -23,6 +23,8 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from freezecli._torch import pytree
 from freezecli.exported import shapes
+from freezecli.exported.document import Json, module_stack
+from freezecli.exported.schema import converter_for
 
 FakeMode: TypeAlias = FakeTensorMode
 COND = torch.ops.higher_order.cond
@@ -48,27 +50,59 @@ def dtype_from_code(code: int) -> torch.dtype:
 
 
 def deserialize(
-    document: dict[str, Any], state_dict: dict[str, Any], constants: dict[str, Any], example_inputs: Any
+    document: Json, state_dict: dict[str, Any], constants: dict[str, Any], examples: Any
 ) -> ExportedProgram:
-    """Build a program from the JSON of an archive. torch parses the same hints and sizes over and over, so cache."""
-    type_hints = functools.cache(lambda cls, original=typing.get_type_hints: original(cls, vars(schema)))
-    with _collector_paused(), mock.patch.object(typing, "get_type_hints", lambda cls, **_: type_hints(cls)):
-        program = serialize._dict_to_dataclass(schema.ExportedProgram, document)
+    """Build a program from the JSON of an archive. Its graph modules must be compiled before they are called.
+
+    Layers repeat, and torch would parse the same sizes and work out the same fake tensors for each of them.
+    """
     parser = serialize.GraphModuleDeserializer
-    with _collector_paused(), mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)):
-        return serialize.ExportedProgramDeserializer().deserialize(program, state_dict, constants, example_inputs)
+    read_metadata, read_tensor = parser.deserialize_metadata, parser.deserialize_tensor_meta
+    program = converter_for(schema.ExportedProgram)(document)
+    keys = _repeatable_tensors(document, program)
+    fakes: dict[str, FakeTensor] = {}
+
+    def metadata(self: Any, texts: dict[str, str]) -> dict[str, Any]:
+        read = read_metadata(self, texts | {"nn_module_stack": "", "from_node": ""})
+        return (
+            read | {"nn_module_stack": dict(module_stack(stack))} if (stack := texts.get("nn_module_stack")) else read
+        )
+
+    def tensor(self: Any, meta: Any) -> FakeTensor:
+        if (key := keys.get(id(meta))) is None:
+            return read_tensor(self, meta)
+        if key not in fakes:
+            fakes[key] = read_tensor(self, meta)
+        with in_kernel_invocation_manager(self.fake_tensor_mode):
+            return FakeTensor(self.fake_tensor_mode, fakes[key].detach(), fakes[key].fake_device)
+
+    with (
+        mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)),
+        mock.patch.object(parser, "deserialize_metadata", metadata),
+        mock.patch.object(parser, "deserialize_tensor_meta", tensor),
+        mock.patch.object(fx.GraphModule, "recompile", lambda _: None),
+    ):
+        return serialize.ExportedProgramDeserializer().deserialize(program, state_dict, constants, examples)
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Loading makes many objects and no garbage, so searching them for cycles is wasted time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def load_with_torch(file: BinaryIO) -> ExportedProgram:
+    """torch.export.load, with two of its pure functions cached."""
+    parser = serialize.GraphModuleDeserializer
+    type_hints = functools.cache(lambda cls, original=typing.get_type_hints: original(cls, vars(schema)))
+    hints = types.SimpleNamespace(**vars(typing) | {"get_type_hints": lambda cls, **_: type_hints(cls)})
+    with (
+        mock.patch.object(serialize, "typing", hints),
+        mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)),
+    ):
+        return torch.export.load(file)
+
+
+def _repeatable_tensors(document: Json, program: Any) -> dict[int, str]:
+    """A key, equal for equal tensors, by the id of each description. Inputs are left out: they must share no memory."""
+    graph = document["graph_module"]["graph"]
+    inputs = {each["as_tensor"]["name"] for each in graph["inputs"] if "as_tensor" in each}
+    described = program.graph_module.graph.tensor_values
+    return {id(described[name]): repr(meta) for name, meta in graph["tensor_values"].items() if name not in inputs}
 
 
 def with_tensors(program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]) -> ExportedProgram:

@@ -1,6 +1,7 @@
 """Which nodes of a graph may share memory, and which of those are written."""
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -49,16 +50,17 @@ def viewed_by(node: fx.Node) -> list[fx.Node]:
 class Aliases:
     """Groups of nodes that may be views of the same memory. It errs towards sharing."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, as_pure: Container[fx.Node] = ()) -> None:
+        """`as_pure` has in-place operators to be taken as if they returned a new tensor."""
         self._parents: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes:
-            for viewed in viewed_by(node):
+            for viewed in () if node in as_pure else viewed_by(node):
                 self._parents[self._root(node)] = self._root(viewed)
         self._members: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         self._writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in graph.nodes:
             self._members[self._root(node)].append(node)
-            for written in written_by(node) if node.op == "call_function" else ():
+            for written in written_by(node) if node.op == "call_function" and node not in as_pure else ():
                 self._writers[self._root(written)].append(node)
         self._returned = {self._root(node) for node in graph.output_node().all_input_nodes}
 

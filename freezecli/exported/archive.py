@@ -1,13 +1,10 @@
-"""Read a .pt2 archive: its graph from JSON, and its weights mapped from the file."""
+"""Load a .pt2 archive: its graph from JSON, and its weights mapped from the file."""
 
 import functools
 import io
-import json
 import mmap
 import re
-import struct
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,71 +12,70 @@ import torch
 from torch.export import ExportedProgram
 
 from freezecli._torch import pytree
-from freezecli.errors import UnsupportedError, UsageError, cause_of
-from freezecli.exported import _torch
+from freezecli.archives import FETCH_AGAIN
+from freezecli.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
+from freezecli.exported import _torch, screening
+from freezecli.exported.document import Document, Json, graphs_in
 from freezecli.exported.structure import register_missing_types
-from freezecli.formats import FETCH_AGAIN, archive_records
+from freezecli.mapping import data_offset, map_privately, release_pages
 
-# torch joins a node's module stack with these, and cannot split it again if a module's name holds one.
-STACK_ENTRY = re.compile(r"(?P<key>.*?),(?P<path>.*?),(?P<cls>[\w.<>]+)(?:;|$)")
-LOOKALIKES = str.maketrans(",;", "\uff0c\uff1b")
+ADD_TRUST = "Loading that can run any code. If you trust the file's author, add --trust."
 
 
 class Archive:
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, *, trust: bool = False) -> None:
         self.path = path
         self.device = device
-        with zipfile.ZipFile(path) as archive:
-            self._records = archive_records(archive)
-        names = [name[7:-5] for name in self._records if name.startswith("models/") and name.endswith(".json")]
-        if len(names) > 1:
-            raise UnsupportedError(f"{path} holds several programs: {', '.join(names)}", "Save each to its own file.")
-        self._name = names[0]
+        self.document = Document(path)
+        self.has_unread_examples = False
+        self._trust = trust
+        self._payloads = {folder: self.document.payload(folder) for folder in ("weights", "constants")}
 
-    @functools.cached_property
-    def program(self) -> ExportedProgram:
-        """The program as saved. Its tensors are shared by all who use it, so it is never run."""
+    def load(self) -> ExportedProgram:
+        """The program as saved, with tensors that show shapes and ties but stay in the file. It is never run."""
+        program = self.document.read_program()
+        with self.document.understood():
+            if not self._trust:
+                if finding := next(screening.findings(program), None):
+                    raise UsageError(f"{self.path} holds {finding}", ADD_TRUST)
+                screening.drop_unusual_provenance(program)
+            register_missing_types(program)
+            _move_devices(program, self.device)
         try:
-            document = json.loads(self._read(f"models/{self._name}.json"))
-            register_missing_types(document)
-            _move_devices(document, self.device)
-            _mend_module_stacks(document)
-            return _torch.deserialize(document, *self.tensors(), self._example_inputs())
-        except (UnsupportedError, ImportError, AttributeError):
-            raise
+            tensors = self.tensors(torch.device("cpu"), stays_unchanged=True)
+            return _torch.deserialize(program, *tensors, self._example_inputs())
         except Exception as error:
+            if isinstance(error, FreezeError) or is_out_of_memory(error):
+                raise
             if missing := re.search(r"resolve (torch\.ops\.\S+)", str(error)):
                 hint = "Export the model again without it, or import its library and call freezecli from Python."
                 raise UnsupportedError(f"{self.path} uses the unknown operator {missing[1]}", hint) from error
             hint = f"{FETCH_AGAIN} If a newer torch than {torch.__version__} wrote it, use that one."
             raise UsageError(f"cannot load {self.path}: {cause_of(error)}", hint) from error
 
-    def tensors(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-        """The state dict and the constants, on a private mapping: writing to them changes no other load."""
-        with self.path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return self._payload("weights", mapping), self._payload("constants", mapping)
+    def tensors(
+        self, device: torch.device, *, stays_unchanged: bool
+    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """The state dict and the constants, on a mapping of their own: writing to them changes no other load."""
+        mapping = map_privately(self.path, stays_unchanged=stays_unchanged or device.type != "cpu")
+        return self._payload("weights", mapping, device), self._payload("constants", mapping, device)
 
-    def extra_files(self) -> dict[str, bytes]:
-        return {name[6:]: self._read(name) for name in self._records if name.startswith("extra/")}
-
-    def _read(self, name: str) -> bytes:
-        with zipfile.ZipFile(self.path) as archive:
-            return archive.read(self._records[name].filename)
-
-    def _payload(self, folder: str, mapping: mmap.mmap) -> dict[str, torch.Tensor]:
-        if (pickled := f"data/{folder}/{self._name}.pt") in self._records:
-            return dict(self._unpickle(pickled))  # the layout of torch 2.8
-        config = json.loads(self._read(f"data/{folder}/{self._name}_{folder}_config.json"))["config"]
-        flat = functools.cache(lambda record, dtype: self._flat(record, dtype, mapping))
+    def _payload(self, folder: str, mapping: mmap.mmap, device: torch.device) -> dict[str, torch.Tensor]:
+        config = self._payloads[folder]
+        if config is None:
+            return dict(self._unpickle(f"data/{folder}/{self.document.name}.pt", f"its {folder}", device))
+        flat = functools.cache(lambda record, dtype: self._flat(record, dtype, mapping, device))
         tensors = {}
         for name, entry in config.items():
-            if entry["use_pickle"]:
+            record, meta = f"data/{folder}/{entry['path_name']}", entry["tensor_meta"]
+            if entry["use_pickle"] and meta is None:
                 hint = "Export the model with plain tensors in its place."
-                raise UnsupportedError(f"'{name}' in {self.path} is a pickled object or tensor subclass", hint)
-            meta = entry["tensor_meta"]
+                raise UnsupportedError(f"'{name}' in {self.path} is a pickled object, not a tensor", hint)
+            if entry["use_pickle"]:
+                tensors[name] = self._unpickle(record, f"'{name}'", device)
+                continue
             sizes, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
-            buffer = flat(f"data/{folder}/{entry['path_name']}", _torch.dtype_from_code(meta["dtype"]))
+            buffer = flat(record, _torch.dtype_from_code(meta["dtype"]))
             if 0 in sizes:
                 tensor = buffer.new_empty(sizes)
             else:
@@ -87,64 +83,53 @@ class Archive:
             tensors[name] = torch.nn.Parameter(tensor, meta["requires_grad"]) if entry["is_param"] else tensor
         return tensors
 
-    def _flat(self, record: str, dtype: torch.dtype, mapping: mmap.mmap) -> torch.Tensor:
-        entry = self._records[record]
-        name_length, extra_length = struct.unpack_from("<HH", mapping, entry.header_offset + 26)
-        start = entry.header_offset + 30 + name_length + extra_length
+    def _flat(self, record: str, dtype: torch.dtype, mapping: mmap.mmap, device: torch.device) -> torch.Tensor:
+        entry = self.document.records.entries[record]
+        start = data_offset(mapping, entry)
         if not entry.file_size:
             flat = torch.empty(0, dtype=dtype)
         elif entry.compress_type != zipfile.ZIP_STORED or start % dtype.itemsize:
-            flat = torch.frombuffer(bytearray(self._read(record)), dtype=dtype)
+            flat = torch.frombuffer(bytearray(self.document.records.read(record)), dtype=dtype)
         else:
             flat = torch.frombuffer(mapping, dtype=dtype, count=entry.file_size // dtype.itemsize, offset=start)
-        return flat.to(self.device)
+        if device.type != "cpu":
+            flat = flat.to(device)
+            release_pages()
+        return flat
 
-    def _unpickle(self, record: str) -> Any:
-        return torch.load(io.BytesIO(self._read(record)), map_location=self.device, weights_only=True)
+    def _unpickle(self, record: str, what: str, device: torch.device) -> Any:
+        data = self.document.records.read(record)
+        try:
+            return torch.load(io.BytesIO(data), map_location=device, weights_only=True)
+        except Exception as error:
+            if not self._trust:
+                raise UsageError(f"{self.path} holds {what} as a pickle of more than tensors", ADD_TRUST) from error
+        return torch.load(io.BytesIO(data), map_location=device, weights_only=False)
 
     def _example_inputs(self) -> Any:
-        """None if there are none, or if they are of classes that only the author has."""
-        try:
-            examples = self._unpickle(f"data/sample_inputs/{self._name}.pt")
-        except Exception:
+        """None if there are none, or if they cannot be read. The graph's own shapes then stand in for them."""
+        record = f"data/sample_inputs/{self.document.name}.pt"
+        if not getattr(self.document.records.entries.get(record), "file_size", 0):
             return None
-        return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, examples)
+        try:
+            args, kwargs = self._unpickle(record, "its example inputs", self.device)
+            examples = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (tuple(args), dict(kwargs)))
+            keys = [getattr(key, "key", 0) for path, _ in pytree.tree_leaves_with_path(examples) for key in path]
+            if self._trust or all(map(screening.is_plain_key, keys)):
+                return examples
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+        self.has_unread_examples = True
+        return None
 
 
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict):
-            yield value
-        pending.extend(
-            part for part in (value.values() if isinstance(value, dict) else value) if type(part) in (dict, list)
-        )
-
-
-def _move_devices(document: dict[str, Any], device: torch.device) -> None:
+def _move_devices(program: Json, device: torch.device) -> None:
     """Move what was on the model's own device; a GPU model's deliberate CPU tensors stay on the CPU."""
-    devices = [
-        each[key] for each in _objects(document) for key in ("device", "as_device") if "type" in each.get(key, ())
-    ]
+    devices = []
+    for graph in graphs_in(program["graph_module"]["graph"]):
+        devices += [tensor["device"] for tensor in graph["tensor_values"].values()]
+        arguments = (argument["arg"] for node in graph["nodes"] for argument in node["inputs"])
+        devices += [argument["as_device"] for argument in arguments if "as_device" in argument]
     for saved in [each for each in devices if each["type"] != "cpu"] or devices:
         saved.update(type=device.type, index=device.index)
-
-
-def _mend_module_stacks(document: dict[str, Any]) -> None:
-    @functools.cache
-    def mended(stack: str) -> str:
-        if all(entry.count(",") == 2 for entry in stack.split(";")):
-            return stack
-        return ";".join(_mended_entry(entry[0].removesuffix(";")) for entry in STACK_ENTRY.finditer(stack))
-
-    for metadata in _objects(document["graph_module"]["graph"]):
-        if isinstance(metadata.get("nn_module_stack"), str):
-            metadata["nn_module_stack"] = mended(metadata["nn_module_stack"])
-
-
-def _mended_entry(entry: str) -> str:
-    """`key,path,class`, where the key repeats the path and so holds as many commas."""
-    *words, cls = entry.split(",")
-    key, path = ",".join(words[: len(words) // 2]), ",".join(words[len(words) // 2 :])
-    return ",".join([key.translate(LOOKALIKES), path.translate(LOOKALIKES), cls])

@@ -64,11 +64,12 @@ def signature(module: fx.GraphModule) -> list[list[str]]:
     ]
 
 
-def structural_problems(module: fx.GraphModule) -> Iterator[str]:
+def structural_problems(module: fx.GraphModule, *, recompile: bool) -> Iterator[str]:
     for each in graph_modules(module):
         try:
             each.graph.lint()
-            each.recompile()
+            if recompile:
+                each.recompile()
         except Exception as error:
             yield f"the graph is malformed: {cause_of(error)}"
         for node in [*each.graph.find_nodes(op="call_method"), *each.graph.find_nodes(op="call_module")]:

@@ -9,6 +9,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from freezecli.errors import UsageError
 from freezecli.exported import checks, running
+from freezecli.exported.editor import ProgramEditor
 from freezecli.exported.graph import fetch, replace
 from freezecli.exported.passes import PASSES
 from freezecli.exported.program import Program
@@ -16,6 +17,7 @@ from freezecli.exported.weights import store, weight_nodes, weights_of
 from freezecli.model import Observation, Runner, Sample
 from freezecli.pipeline import check_options
 from freezecli.recipe.schema import PassStep
+from freezecli.rewrites.passes import SHARED_PASSES
 
 
 class ProgramDraft:
@@ -24,12 +26,17 @@ class ProgramDraft:
         self.device = device
         self._signature = checks.signature(program.module)
         self._findings: list[str] = []
+        self._is_checked = False
+        self._ran_custom_pass = False
 
     def apply(self, step: PassStep, custom: Callable[..., Any] | None) -> int:
+        if rewrite := SHARED_PASSES.get(step.name):
+            return self._edit(step, rewrite)
         function = custom or PASSES[step.name]
         check_options(step, function)
         module = self.program.module
-        module.recompile()
+        if custom:
+            module.recompile()
         before = checks.snapshot(module)
         result = function(module, **step.options)
         replacement = result.graph_module if isinstance(result, PassResult) else result
@@ -38,6 +45,9 @@ class ProgramDraft:
         elif not isinstance(result, int | None):
             message = f"pass '{step.name}' returned a {type(result).__name__}"
             raise UsageError(message, "A pass returns nothing, a count, an fx.GraphModule or a PassResult.")
+        if not custom and not result:
+            return 0
+        self._is_checked, self._ran_custom_pass = False, self._ran_custom_pass or bool(custom)
         after = checks.snapshot(self.program.module)
         changed = checks.changed_nodes(before, after)
         self._findings += checks.refresh_metadata(self.program.module, checks.retyped_nodes(before, changed))
@@ -45,6 +55,15 @@ class ProgramDraft:
         if isinstance(result, int) and not isinstance(result, bool):
             return result
         return sum(node.op != "output" for node in changed) + max(len(before) - len(after), 0)
+
+    def _edit(self, step: PassStep, rewrite: Callable[..., int]) -> int:
+        """An editor keeps the metadata up to date itself."""
+        check_options(step, rewrite)
+        editor = ProgramEditor(self.program.module)
+        changed = rewrite(editor, **step.options)
+        editor.finish()
+        self._is_checked = False
+        return changed
 
     def _adopt(self, module: fx.GraphModule) -> None:
         """A new module has only the attributes that its graph reads; preserved weights must come along."""
@@ -69,8 +88,10 @@ class ProgramDraft:
                 replace(node, first[node.target])
 
     def problems(self) -> list[str]:
-        problems = [*checks.structural_problems(self.program.module), *self._findings]
-        self._findings = []
+        if self._is_checked:
+            return []
+        problems = [*checks.structural_problems(self.program.module, recompile=self._ran_custom_pass), *self._findings]
+        self._findings, self._is_checked, self._ran_custom_pass = [], True, False
         signature = checks.signature(self.program.module)
         for side, old, new in zip(("inputs", "outputs"), self._signature, signature, strict=True):
             if old != new:
@@ -86,3 +107,8 @@ class ProgramDraft:
 
     def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation:
         return running.observe(self.program, self.device, [sample for _, sample in calls], outputs=outputs)
+
+
+def program_of(draft: object) -> Program:
+    assert isinstance(draft, ProgramDraft)
+    return draft.program

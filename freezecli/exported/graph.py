@@ -3,14 +3,14 @@
 import functools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from freezecli._torch import schema_of
 from freezecli.exported._torch import expression_of
+from freezecli.exported.document import NO_MODULE
 from freezecli.names import module_label
 
 SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -18,12 +18,9 @@ SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 ARGUMENT_OF = "argument_of"
 # Likewise [call key, position] for each module call that returns it.
 RESULT_OF = "result_of"
-# torch's stand-in for the module of a node that it added itself.
-NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 
 
-@dataclass(frozen=True)
-class ModuleCall:
+class ModuleCall(NamedTuple):
     """One call of a module. A module that is called twice has two keys."""
 
     key: str
@@ -33,8 +30,12 @@ class ModuleCall:
 
 def scope_of(node: fx.Node) -> tuple[ModuleCall, ...]:
     """The module calls that a node lies in, outermost first, without the top module."""
-    stack = node.meta.get("nn_module_stack") or {}
-    return tuple(ModuleCall(key, path, cls) for key, (path, cls) in stack.items() if path and path != NO_MODULE)
+    return _scope(tuple((node.meta.get("nn_module_stack") or {}).items()))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _scope(stack: tuple[tuple[str, tuple[str, str]], ...]) -> tuple[ModuleCall, ...]:
+    return tuple(ModuleCall(key, path, cls) for key, (path, cls) in stack if path and path != NO_MODULE)
 
 
 def module_path(node: fx.Node) -> str:
@@ -55,11 +56,14 @@ def operator_name(node: fx.Node) -> str:
 
 def arguments_of(node: fx.Node) -> dict[str, Any]:
     """An operator's arguments by name, defaults included."""
-    schema = schema_of(node.target)
-    if schema is None:
-        return {}
-    defaults = {each.name: each.default_value for each in schema.arguments}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    defaults = _defaults(node.target)
+    return defaults and defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+@functools.cache
+def _defaults(target: Any) -> dict[str, Any]:
+    schema = schema_of(target)
+    return {each.name: each.default_value for each in schema.arguments} if schema else {}
 
 
 def set_argument(node: fx.Node, name: str, value: Any) -> None:

@@ -66,7 +66,7 @@ def empty_module(fake_mode: _torch.FakeMode) -> fx.GraphModule:
 
 
 def unlift(exported: ExportedProgram) -> fx.GraphModule:
-    """A module with a copy of the program's graph, over the program's own tensors."""
+    """A module with a copy of the program's graph, over the program's own tensors. It is not compiled yet."""
     module = empty_module(_torch.fake_mode_of(exported.graph))
     module.meta.update({key: value for key, value in exported.graph_module.meta.items() if key not in module.meta})
     _copy_bodies(exported.graph_module, module)
@@ -80,7 +80,7 @@ def unlift(exported: ExportedProgram) -> fx.GraphModule:
             copies[node] = by_target[node.name] = graph.node_copy(node)
             copies[node].meta.setdefault("val", getattr(input_spec.arg, "value", None))
         else:
-            weight = _weight(input_spec)
+            weight = weight_for(input_spec)
             tensor = exported.state_dict.get(weight.name, exported.constants.get(weight.name))
             copies[node] = by_target[weight.name] = add_weight(module, weight, tensor, node.meta["val"])
     outputs: Any = graph.graph_copy(exported.graph, copies)
@@ -95,11 +95,10 @@ def unlift(exported: ExportedProgram) -> fx.GraphModule:
             raise UnsupportedError(f"the program has a {output_spec.kind.name} output", "Export it for inference.")
     graph.output(tuple(results))
     _record_signatures(exported, {node.name: copied for node, copied in copies.items()})
-    module.recompile()
     return module
 
 
-def _weight(input_spec: spec.InputSpec) -> Weight:
+def weight_for(input_spec: spec.InputSpec) -> Weight:
     name = str(input_spec.target)
     if input_spec.kind is spec.InputKind.PARAMETER:
         return Weight(name, "parameter")
@@ -149,7 +148,7 @@ def to_exported(program: Program) -> ExportedProgram:
     user_inputs = [copies.setdefault(node, graph.node_copy(node)) for node in program.placeholders]
     with graph.inserting_before(user_inputs[0] if user_inputs else None):
         input_specs, state_dict, constants = _lift_weights(module, graph, copies)
-    input_specs += [spec.InputSpec(spec.InputKind.USER_INPUT, _argument(node), None) for node in user_inputs]
+    input_specs += [spec.InputSpec(spec.InputKind.USER_INPUT, argument_for(node), None) for node in user_inputs]
     results = tuple(graph.graph_copy(module.graph, copies))  # type: ignore[arg-type]
     graph.output(results)
     root = fx.GraphModule(module, graph)
@@ -157,7 +156,7 @@ def to_exported(program: Program) -> ExportedProgram:
     root.meta.update({key: module.meta[key] for key in ("custom", "treespec_namedtuple_fields") if key in module.meta})
     _drop_provenance(root)
     signature = ModuleCallSignature([], [], program.in_spec, program.out_spec, program.argument_names)
-    output_specs = [spec.OutputSpec(spec.OutputKind.USER_OUTPUT, _argument(value), None) for value in results]
+    output_specs = [spec.OutputSpec(spec.OutputKind.USER_OUTPUT, argument_for(value), None) for value in results]
     return _torch.assemble(
         program.guards,
         root=root,
@@ -205,7 +204,7 @@ def _padded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten().repeat(2)[:1].view(tensor.shape)
 
 
-def _argument(value: Any) -> Any:
+def argument_for(value: Any) -> Any:
     if not isinstance(value, fx.Node):
         return spec.ConstantArgument("", value)
     example = value.meta["val"]

@@ -6,39 +6,15 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
 
 from freezecli._torch import pytree
 from freezecli.exported import _torch
 from freezecli.exported.graph import all_calls, fetch, place_of, scope_of
 from freezecli.exported.program import Program
-from freezecli.exported.structure import leaf_names
 from freezecli.exported.weights import weights_of
 from freezecli.model import Observation, Results, Sample
-from freezecli.names import join
 from freezecli.rewrites.memory import storage_key
 from freezecli.verify.results import fresh_copy, snapshot
-
-
-class ExportedRunner:
-    """Calls a program as its users do, through `module()`, which checks the inputs."""
-
-    def __init__(self, exported: ExportedProgram, input_names: Sequence[str], device: torch.device) -> None:
-        self._module = exported.module()
-        self._call_spec = exported.call_spec
-        self._input_names = input_names
-        self._device = device
-
-    def call(self, method: str, sample: Sample) -> Results:
-        values = fresh_copy(sample, self._device)
-        args, kwargs = pytree.tree_unflatten([values.get(name) for name in self._input_names], self._call_spec.in_spec)
-        with torch.no_grad():
-            leaves = pytree.tree_leaves(self._module(*args, **kwargs))
-        return snapshot(zip(leaf_names(self._call_spec.out_spec), leaves, strict=True))
-
-    def tensors(self) -> Mapping[str, torch.Tensor]:
-        modules = self._module.named_modules(remove_duplicate=False)
-        return {join(path, name): each for path, module in modules for name, each in _torch.own_tensors(module).items()}
 
 
 class ProgramRunner:

@@ -20,6 +20,11 @@ def _recurrent(sequence: Tensor, hidden: Any, *settings: Any) -> tuple[Tensor, .
     return output.transpose(0, 1) if batch_first else output, *(state.new_empty(state.shape) for state in states)
 
 
+def _cudnn_convolution(batch: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    return torch.conv2d(batch, weight, None, *settings[-4:])
+
+
 BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),
+    **dict.fromkeys((aten.cudnn_convolution_relu.default, aten.cudnn_convolution_add_relu.default), _cudnn_convolution),
 }

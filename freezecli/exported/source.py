@@ -1,6 +1,7 @@
 """A .pt2 file as the source of a job, and as its output."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,15 @@ from torch.export.graph_signature import InputKind
 from freezecli._torch import pytree
 from freezecli.exported import _torch
 from freezecli.exported.archive import Archive
+from freezecli.exported.calling import ExportedRunner, LiftedRunner, input_checker
 from freezecli.exported.freeze import refuse_training_mode
-from freezecli.exported.graph import all_calls, is_getitem, operator_name, scope_of
+from freezecli.exported.graph import all_calls, graph_modules, is_getitem, operator_name, scope_of
 from freezecli.exported.program import Program, to_exported, unlift
-from freezecli.exported.running import ExportedRunner
 from freezecli.exported.structure import leaf_names
 from freezecli.exported.wrappers import inline_wrappers
 from freezecli.formats import Format
 from freezecli.inputs.samples import axis_symbol
+from freezecli.mapping import release_pages
 from freezecli.model import Argument, FreeAxes, Hints, Runner
 from freezecli.report.data import Summary
 from freezecli.rewrites.memory import element_count
@@ -30,11 +32,12 @@ from freezecli.rewrites.memory import element_count
 class ExportedSource:
     format = Format.EXPORTED
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, *, trust: bool = False) -> None:
         self.path = path
         self.device = device
-        self.archive = Archive(path, device)
-        self.exported = self.archive.program
+        self.archive = Archive(path, device, trust=trust)
+        self.exported = self.archive.load()
+        self._is_compiled = False
         self._inputs = _user_inputs(self.exported)
         self._free_axes = _free_axes(self._inputs)
 
@@ -66,27 +69,42 @@ class ExportedSource:
         return Hints(sample, self._free_axes, candidates)
 
     def runner(self) -> Runner:
-        return ExportedRunner(self._separate_load(), list(self._inputs), self.device)
+        for module in () if self._is_compiled else graph_modules(self.exported.graph_module):
+            module.recompile()
+        self._is_compiled = True
+        return LiftedRunner(self._separate_load(stays_unchanged=False), list(self._inputs), self.checker(), self.device)
+
+    def checker(self) -> ExportedRunner:
+        return input_checker(self.exported, list(self._inputs), self.device)
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        return {**self.exported.state_dict, **self.exported.constants}
 
     def summary(self) -> Summary:
         return summarize(self.exported)
 
     def module_classes(self) -> dict[str, str]:
         """By path. The file names a module's class only on the operators that ran inside it."""
+        return dict(self._module_classes)
+
+    @functools.cached_property
+    def _module_classes(self) -> dict[str, str]:
         classes = dict.fromkeys((entry.fqn for entry in self.exported.module_call_graph if "@" not in entry.fqn), "")
         for node in all_calls(self.exported.graph_module):
-            classes |= {call.path: call.cls for call in scope_of(node)}
+            classes.update((call.path, call.cls) for call in scope_of(node))
         return classes
 
     def extra_files(self) -> dict[str, bytes]:
-        return self.archive.extra_files()
+        return self.archive.document.records.extra_files()
 
     def check_mode(self, warn: Callable[[str], None]) -> None:
         refuse_training_mode(self.exported.graph_module, self.path)
+        if self.archive.has_unread_examples:
+            warn("the file's example inputs were not read: they are more than tensors, and need --trust")
 
-    def program(self) -> Program:
-        """A copy to work on."""
-        module = unlift(self._separate_load())
+    def program(self, *, for_custom_passes: bool = False) -> Program:
+        """A copy to work on. Built-in passes replace weights; only a custom one may write to them."""
+        module = unlift(self._separate_load(stays_unchanged=not for_custom_passes))
         inline_wrappers(module)
         signature = self.exported.module_call_graph[0].signature
         assert signature is not None
@@ -103,8 +121,8 @@ class ExportedSource:
             guards=_torch.guards_of(self.exported),
         )
 
-    def _separate_load(self) -> ExportedProgram:
-        return _torch.with_tensors(self.exported, *self.archive.tensors())
+    def _separate_load(self, *, stays_unchanged: bool) -> ExportedProgram:
+        return _torch.with_tensors(self.exported, *self.archive.tensors(self.device, stays_unchanged=stays_unchanged))
 
 
 def _on_cpu(value: Any) -> Any:
@@ -160,10 +178,11 @@ def write_program(program: Program, extra_files: Mapping[str, bytes], path: Path
     # Given a path, torch would name the folder inside the archive after it, and the bytes would depend on -o.
     with path.open("wb") as file:
         torch.export.save(exported, file, extra_files={name: data.decode() for name, data in extra_files.items()})
+    release_pages()
     return summarize(exported)
 
 
 def open_written(path: Path, input_names: list[str], device: torch.device) -> Runner:
     """Load an output with torch's own loader, as its users will."""
     with path.open("rb") as file:
-        return ExportedRunner(torch.export.load(file), input_names, device)
+        return ExportedRunner(_torch.load_with_torch(file), input_names, device)

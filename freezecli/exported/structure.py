@@ -2,12 +2,13 @@
 
 import collections
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from freezecli._torch import TreeSpec, pytree
 from freezecli.exported import _torch
+from freezecli.exported.document import Json, containers_in, signatures_in
 from freezecli.verify.results import named_leaves
 
 
@@ -19,27 +20,18 @@ class StandIn:
     context: Any
 
 
-def register_missing_types(document: Mapping[str, Any]) -> None:
-    module = document["graph_module"]
-    fields = module.get("treespec_namedtuple_fields", {})
-    signatures = [entry["signature"] for entry in module["module_call_graph"] if entry.get("signature")]
-    for signature in signatures:
-        for node in _walk(json.loads(signature["in_spec"])[1], json.loads(signature["out_spec"])[1]):
-            is_namedtuple = node["type"] == "collections.namedtuple"
-            name = node["context"] if is_namedtuple else node["type"]
-            if name is None or _torch.is_type_registered(name):
-                continue
-            if is_namedtuple:
-                names = fields.get(name, {}).get("field_names") or ["_"] * len(node["children_spec"])
-                _torch.register_namedtuple(collections.namedtuple("Fields", names, rename=True), name)
-            else:
-                _register_stand_in(name)
-
-
-def _walk(*nodes: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    for node in nodes:
-        yield node
-        yield from _walk(*node["children_spec"])
+def register_missing_types(program: Json) -> None:
+    fields = program["graph_module"].get("treespec_namedtuple_fields", {})
+    for node in (node for signature in signatures_in(program) for node in containers_in(signature)):
+        is_namedtuple = node["type"] == "collections.namedtuple"
+        name = node["context"] if is_namedtuple else node["type"]
+        if name is None or _torch.is_type_registered(name):
+            continue
+        if is_namedtuple:
+            names = fields.get(name, {}).get("field_names") or ["_"] * len(node["children_spec"])
+            _torch.register_namedtuple(collections.namedtuple("Fields", names, rename=True), name)
+        else:
+            _register_stand_in(name)
 
 
 def _register_stand_in(name: str) -> None:

@@ -53,7 +53,7 @@ def add_weight(
 
 def add_constant(module: fx.GraphModule, name: str, tensor: torch.Tensor, *, named: bool) -> fx.Node:
     taken = {weight.name for weight in weights_of(module).values()}
-    taken |= {each.partition(".")[0] for each in taken}
+    taken |= {each.partition(".")[0] for each in taken} if "." not in name else set()
     return add_weight(module, Weight(unused(name, taken), "constant", live=False, named=named), tensor)
 
 

@@ -9,8 +9,9 @@ import numpy
 import sympy
 import torch
 
+from freezecli.archives import DAMAGE, checked_entries
 from freezecli.errors import UsageError, cause_of
-from freezecli.inputs.samples import belongs_to, describe, dtype_name, generate, resized
+from freezecli.inputs.samples import belongs_to, check_size, describe, dtype_name, generate, resized
 from freezecli.model import Argument, FreeAxes, Hints, Sample
 from freezecli.names import did_you_mean
 from freezecli.recipe.input_spec import ScalarSpec, TensorSpec
@@ -28,10 +29,12 @@ def argument_named(name: str, arguments: Sequence[Argument], where: str) -> Argu
 
 
 def read_input_file(path: Path, arguments: Sequence[Argument]) -> Sample:
+    if zipfile.is_zipfile(path):
+        checked_entries(path)
     try:
         with path.open("rb") as file, numpy.lib.npyio.NpzFile(file) as archive:
             arrays = {name: numpy.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except DAMAGE as error:
         hint = 'Write it with numpy.savez("inputs.npz", NAME=array, ...), one array per argument.'
         raise UsageError(f"cannot read the input file {path}: {cause_of(error)}", hint) from error
     return {
@@ -70,6 +73,7 @@ def value_for(spec: TensorSpec | ScalarSpec, argument: Argument, hints: Hints) -
         raise UsageError(f"input '{spec.name}' is one {argument.kind}, not a tensor", f"Write {spec.name}=VALUE.")
     example = hints.sample.get(spec.name)
     dtype = getattr(torch, spec.dtype) if spec.dtype else _likely_dtype(spec.name, argument, hints)
+    check_size(spec.name, spec.sizes, dtype)
     if isinstance(example, torch.Tensor) and example.dim() == len(spec.sizes) and example.dtype == dtype:
         return resized(spec.name, example, dict(enumerate(spec.sizes))), False
     return generate(spec.name, spec.sizes, dtype), True

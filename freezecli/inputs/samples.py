@@ -1,5 +1,6 @@
 """Make, resize, describe and try the arguments of a call."""
 
+import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 import sympy
 import torch
 
-from freezecli.errors import cause_of
+from freezecli import limits
+from freezecli.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.model import Argument, FreeAxes, Runner, Sample, Source
 
 # Integer inputs are often indices into a table of unknown size: the widest range that the model accepts is used.
@@ -19,8 +21,17 @@ def generator_for(name: str) -> torch.Generator:
     return torch.Generator().manual_seed(zlib.crc32(name.encode()))
 
 
+def check_size(name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if (size := math.prod(max(each, 1) for each in shape) * dtype.itemsize) > limits.GENERATED_INPUT_BYTES:
+        raise UsageError(
+            f"input '{name}' would take {size:,} bytes; the limit is {limits.GENERATED_INPUT_BYTES:,}",
+            "Give smaller sizes with --input (a named axis stays free), or real inputs with --input-file.",
+        )
+
+
 def generate(name: str, shape: Sequence[int], dtype: torch.dtype, integer_range: int = 0) -> torch.Tensor:
     """Seeded values. Without a range, integers are all 1, which is a valid index, length and mask."""
+    check_size(name, shape, dtype)
     generator = generator_for(name)
     if dtype is torch.bool or "mask" in name.lower():
         return _mask(name, shape, dtype)
@@ -110,8 +121,9 @@ class Trial:
     signatures: Mapping[str, Sequence[Argument]]
 
     @classmethod
-    def of(cls, source: Source, methods: Sequence[str]) -> "Trial":
-        return cls(source.runner(), {method: source.signature(method) or [] for method in methods})
+    def of(cls, source: Source, methods: Sequence[str], *, may_skip_running: bool = False) -> "Trial":
+        runner = (source.checker() if may_skip_running else None) or source.runner()
+        return cls(runner, {method: source.signature(method) or [] for method in methods})
 
     def objection(self, sample: Sample) -> str | None:
         """Why the model rejects the sample; None if every method that it can feed runs."""
@@ -120,6 +132,8 @@ class Trial:
                 try:
                     self.runner.call(method, sample)
                 except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
                     return cause_of(error)
         return None
 

@@ -29,13 +29,13 @@ def print_facts(facts: Facts, console: Console) -> None:
         for each in facts["classes"]
     ]
     functions = [(each["name"], each["domain"]) for each in facts["functions"]]
-    _print_table(console, ["method", "input", "type"], methods)
+    print_table(console, ["method", "input", "type"], methods)
     console.print()
     has_modules = any(module["path"] for module in facts["modules"])
     print_trimmed(_ModuleTree(facts["modules"]).tree() if has_modules else Text("no module hierarchy"), console)
-    _print_table(console, ["class", "count", "worth selecting"], classes)
-    _print_table(console, ["function", "domain"], functions)
-    _print_table(console, ["attribute", "kind", "type or value", "size"], _attribute_rows(facts["attributes"]))
+    print_table(console, ["class", "count", "worth selecting"], classes)
+    print_table(console, ["function", "domain"], functions)
+    print_table(console, ["attribute", "kind", "type or value", "size"], _attribute_rows(facts["attributes"]))
 
 
 def _input(argument: Facts | None) -> tuple[str, str]:
@@ -44,7 +44,7 @@ def _input(argument: Facts | None) -> tuple[str, str]:
     )
 
 
-def _print_table(console: Console, header: list[str], rows: Sequence[tuple[str, ...]]) -> None:
+def print_table(console: Console, header: Sequence[str], rows: Sequence[tuple[str, ...]]) -> None:
     if rows:
         table = Table(box=None, pad_edge=False, header_style="dim")
         for title in header:

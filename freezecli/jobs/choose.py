@@ -21,10 +21,21 @@ def device_named(name: str) -> torch.device:
         )
     if (device.index or 0) >= torch.cuda.device_count():
         raise UsageError(f"--device {name}: there is no such GPU", f"This machine has {torch.cuda.device_count()}.")
+    # Code that says only `cuda` means the current one.
+    torch.cuda.set_device(device.index or 0)
     return torch.device("cuda", device.index or 0)
 
 
-def load_source(path: Path, source_format: Format, device: torch.device) -> Any:
+def shared_source(path: Path, source_format: Format, recipe: Recipe, loaded: dict[Any, Any]) -> Any:
+    """The source that the last job used, if this one reads the same. Only one is kept."""
+    key = path.resolve(), recipe.device, recipe.trust
+    if key not in loaded:
+        loaded.clear()
+        loaded[key] = load_source(path, source_format, device_named(recipe.device), trust=recipe.trust)
+    return loaded[key]
+
+
+def load_source(path: Path, source_format: Format, device: torch.device, *, trust: bool = False) -> Any:
     if source_format is Format.TORCHSCRIPT:
         from freezecli.torchscript.source import ScriptSource
 
@@ -32,14 +43,14 @@ def load_source(path: Path, source_format: Format, device: torch.device) -> Any:
     if source_format is Format.EXPORTED:
         from freezecli.exported.source import ExportedSource
 
-        return ExportedSource(path, device)
+        return ExportedSource(path, device, trust=trust)
     from freezecli.onnx.flat import OnnxSource
 
     return OnnxSource(path, device)
 
 
-def new_job(command: str, path: Path, source_format: Format, recipe: Recipe) -> Job:
-    source = load_source(path, source_format, device_named(recipe.device))
+def new_job(command: str, source: Any, recipe: Recipe) -> Job:
+    source_format = source.format
     if command == "export-onnx":
         from freezecli.jobs.export_onnx import ExportOnnx, ExtractFunctions
 

@@ -1,8 +1,9 @@
 """`convert`: TorchScript to an exported program."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from freezecli.exported.draft import ProgramDraft
+from freezecli.exported.draft import ProgramDraft, program_of
 from freezecli.exported.source import open_written, write_program
 from freezecli.formats import Format
 from freezecli.jobs.base import Job
@@ -22,16 +23,26 @@ class Convert(Job):
         super().__init__(recipe)
         self.source = source
 
+    @property
+    def dtype(self) -> None:
+        return None
+
+    def check_settings(self, warn: Callable[[str], None]) -> None:
+        super().check_settings(warn)
+        if self.recipe.dtype:
+            warn("dtype: not applied, since `convert` keeps the parameters as they are; freeze the result to apply it")
+
     def draft(self, inputs: Inputs | None, report: Report) -> Draft:
         assert inputs is not None
-        self._program = lift(self.source.for_passes(), inputs, report.warn, for_onnx=False)
-        for name, node in zip(self._program.input_names, self._program.placeholders, strict=True):
+        program = lift(self.source.for_passes(self.recipe.has_custom_passes), inputs, report.warn, for_onnx=False)
+        self._input_names = program.input_names
+        for name, node in zip(program.input_names, program.placeholders, strict=True):
             if isinstance(node.meta["val"], bool | int | float | str):
                 report.warn(f"input '{name}' is fixed to {node.meta['val']}; the file rejects any other value")
-        return ProgramDraft(self._program, self.source.device)
+        return ProgramDraft(program, self.source.device)
 
     def write(self, path: Path, report: Report) -> Summary:
-        return write_program(self._program, self.source.extra_files(), path)
+        return write_program(program_of(self.latest), self.source.extra_files(), path)
 
     def open(self, path: Path, report: Report) -> Runner:
-        return open_written(path, self._program.input_names, self.source.device)
+        return open_written(path, self._input_names, self.source.device)

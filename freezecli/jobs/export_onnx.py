@@ -11,7 +11,7 @@ import torch
 
 from freezecli.errors import UnsupportedError, UsageError
 from freezecli.exported import running
-from freezecli.exported.draft import ProgramDraft
+from freezecli.exported.draft import ProgramDraft, program_of
 from freezecli.exported.freeze import freeze_weights
 from freezecli.exported.functional import make_functional
 from freezecli.exported.graph import all_calls, graph_modules, scope_of
@@ -73,6 +73,8 @@ class ExportOnnx(OnnxJob):
         self.first_step = "lifting the TorchScript code" if isinstance(source, ScriptSource) else "freezing the weights"
         self._selection = Selection(recipe.functions, source.module_classes(), source.path)
         self._free_axes: FreeAxes = {}
+        if recipe.dtype == "bfloat16":
+            raise UsageError("ONNX files cannot be verified in bfloat16: onnxruntime lacks the kernels", "Use float16.")
         if not OLDEST_OPSET <= recipe.opset <= (newest := onnx.defs.onnx_opset_version()):
             raise UsageError(f"opset {recipe.opset} is not supported", f"Choose one from {OLDEST_OPSET} to {newest}.")
 
@@ -82,17 +84,17 @@ class ExportOnnx(OnnxJob):
         recipe = self.recipe
         if isinstance(self.source, ScriptSource):
             recipe = _for_lifted(self.source, recipe, report)
-            self._program = lift(self.source.for_passes(), inputs, report.warn, for_onnx=True)
+            program = lift(self.source.for_passes(recipe.has_custom_passes), inputs, report.warn, for_onnx=True)
         else:
-            self._program = self.source.program()
-        report.attributes = freeze_weights(self._program, recipe, self.source.path)
+            program = self.source.program(for_custom_passes=recipe.has_custom_passes)
+        report.attributes = freeze_weights(program, recipe, self.source.path)
         # Passes leave the borders of functions where they are.
-        for node in all_calls(self._program.module):
+        for node in all_calls(program.module):
             node.meta["function"] = self._selection.within(scope_of(node))
-        return ProgramDraft(self._program, self.source.device)
+        return ProgramDraft(program, self.source.device)
 
     def write(self, path: Path, report: Report) -> Summary:
-        program = make_functional(self._program)
+        program = make_functional(program_of(self.latest))
         for module in graph_modules(program.module):
             localize_sizes(module.graph, lambda node: self._selection.within(scope_of(node)))
         translation = translate_program(program, self._free_axes, self.recipe.opset, report.warn)
@@ -101,7 +103,7 @@ class ExportOnnx(OnnxJob):
 
     def blame_writing(self, path: Path, reference: Reference, tolerance: Tolerance) -> Blame:
         """Translate again without functions, with each module's result as a further output."""
-        program = make_functional(self._program)
+        program = make_functional(program_of(self.latest))
         translation = translate_program(program, self._free_axes, self.recipe.opset, lambda _: None)
         model, flat_path = translation.model, path.with_name("flat.onnx")
         tidy(model)
@@ -142,11 +144,15 @@ class ExtractFunctions(OnnxJob):
             raise UsageError(f"{source.path} is ONNX already", "Add --functions to say which modules to extract.")
         self._selection = Selection(recipe.functions, source.module_classes(), source.path)
 
+    @property
+    def dtype(self) -> None:
+        return None
+
     def source_files(self) -> Sequence[Path]:
-        return [self.source.path, *flat.data_files(self.source.model)]
+        return self.source.files
 
     def draft(self, inputs: Inputs | None, report: Report) -> None:
-        if ignored := {"opset", "passes", "preserve", "preserve_parameters"} & self.recipe.model_fields_set:
+        if ignored := {"dtype", "opset", "passes", "preserve", "preserve_parameters"} & self.recipe.model_fields_set:
             report.warn(f"{', '.join(sorted(ignored))}: not applied, since an ONNX source only has functions extracted")
 
     def write(self, path: Path, report: Report) -> Summary:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from freezecli.exported.draft import ProgramDraft
+from freezecli.exported.draft import ProgramDraft, program_of
 from freezecli.exported.freeze import copy_returned_constants, freeze_weights
 from freezecli.exported.source import ExportedSource, open_written, write_program
 from freezecli.exported.weights import weights_of
@@ -25,7 +25,8 @@ class FreezeScript(Job):
     source: ScriptSource
     output_format = Format.TORCHSCRIPT
     first_step = "freezing the attributes"
-    needs_inputs = False
+    keeps_axes_free = False
+    may_tune = True
 
     def __init__(self, source: ScriptSource, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -35,19 +36,20 @@ class FreezeScript(Job):
     def methods(self) -> Sequence[str]:
         return self._selection.callable
 
-    def editable(self, report: Report) -> Sequence[str]:
+    def editable(self) -> Sequence[str]:
         tensors = [slot for slot in self._selection.slots if isinstance(slot.value, torch.Tensor)]
         return [slot.path for slot in tensors if slot.kind != "attribute"]
 
     def draft(self, inputs: Inputs | None, report: Report) -> Draft:
-        self._draft = ScriptDraft(self.source, self._selection, self.recipe, inputs.samples[0] if inputs else {})
-        report.attributes = self._draft.fates.records()
+        draft = ScriptDraft(self.source, self._selection, self.recipe, inputs.samples[0] if inputs else {})
+        report.attributes = draft.fates.records()
         if any(_torch.hooks(self.source.loaded.module)):
             report.warn("the top module's hooks are now part of `forward`, also for callers that skipped them")
-        return self._draft
+        return draft
 
     def write(self, path: Path, report: Report) -> Summary:
-        return self._draft.write(path)
+        assert isinstance(self.latest, ScriptDraft)
+        return self.latest.write(path)
 
     def open(self, path: Path, report: Report) -> Runner:
         return ScriptRunner(_torch.load(path, self.source.device)[0], self.source.device)
@@ -57,24 +59,29 @@ class FreezeExported(Job):
     source: ExportedSource
     output_format = Format.EXPORTED
     first_step = "freezing the weights"
-    needs_inputs = False
+    keeps_axes_free = False
+    may_tune = True
 
     def __init__(self, source: ExportedSource, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.source = source
+        self._editable: list[str] = []
 
-    def editable(self, report: Report) -> Sequence[str]:
-        live = {weight.name for weight in weights_of(self._program.module).values() if weight.live}
-        return [record.name for record in report.attributes if record.fate == "preserved" and record.name in live]
+    def editable(self) -> Sequence[str]:
+        return self._editable
 
     def draft(self, inputs: Inputs | None, report: Report) -> Draft:
-        self._program = self.source.program()
-        report.attributes = freeze_weights(self._program, self.recipe, self.source.path)
-        return ProgramDraft(self._program, self.source.device)
+        program = self.source.program(for_custom_passes=self.recipe.has_custom_passes)
+        report.attributes = freeze_weights(program, self.recipe, self.source.path)
+        live = {weight.name for weight in weights_of(program.module).values() if weight.live}
+        self._editable = [each.name for each in report.attributes if each.fate == "preserved" and each.name in live]
+        self._input_names = program.input_names
+        return ProgramDraft(program, self.source.device)
 
     def write(self, path: Path, report: Report) -> Summary:
-        copy_returned_constants(self._program.module)
-        return write_program(self._program, self.source.extra_files(), path)
+        program = program_of(self.latest)
+        copy_returned_constants(program.module)
+        return write_program(program, self.source.extra_files(), path)
 
     def open(self, path: Path, report: Report) -> Runner:
-        return open_written(path, self._program.input_names, self.source.device)
+        return open_written(path, self._input_names, self.source.device)

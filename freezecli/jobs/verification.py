@@ -1,6 +1,9 @@
 """Verify a job's staged file, and put the evidence in the report."""
 
+from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from freezecli.errors import VerificationError
 from freezecli.formats import Format
@@ -9,7 +12,9 @@ from freezecli.inputs.samples import Trial, describe
 from freezecli.jobs.base import Job
 from freezecli.model import Draft, Inputs
 from freezecli.names import listing, module_label
+from freezecli.recipe.schema import PRECISION_PASS
 from freezecli.report.data import Blame, OutputRecord, Report
+from freezecli.rewrites.precision import advice_on_overflow
 from freezecli.verify.blame import blame_pipeline
 from freezecli.verify.check import Reference, all_pass, differences, record_reference, repeatable
 from freezecli.verify.compare import Tolerance
@@ -19,30 +24,55 @@ from freezecli.verify.plan import Plan, plan_calls
 ROUNDING_CAN_REACH = 10
 
 
-def verify_output(job: Job, draft: Draft | None, inputs: Inputs | None, stage: Path, report: Report) -> None:
+@dataclass(frozen=True)
+class Evidence:
+    """The calls that an output must answer as the source did."""
+
+    plan: Plan
+    reference: Reference
+    tolerance: Tolerance
+
+
+def gather_evidence(job: Job, inputs: Inputs) -> Evidence:
+    plan = plan_calls(inputs, Trial.of(job.source, job.methods()), job.editable())
+    job.reclaim_memory()
+    reference = record_reference(job.source, plan.calls, shares_generator=job.output_format is not Format.ONNX)
+    job.reclaim_memory()
+    precision = getattr(torch, job.dtype) if job.dtype else None
+    return Evidence(plan, reference, Tolerance(job.recipe.rtol, job.recipe.atol, precision))
+
+
+def verify_output(job: Job, inputs: Inputs | None, stage: Path, report: Report) -> None:
     verification = report.verification
     if not job.recipe.verify:
         verification.reason = "--no-verify was given"
         return
+    # On a CPU, onnxruntime computes most float16 operators in float32, which hides overflow that a GPU would show.
+    hides_overflow = job.output_format is Format.ONNX and job.dtype == "float16"
+    if job.latest and not (hides_overflow or job.latest.has_branches()):
+        job.forget_draft()
     if inputs is None:
         job.open(stage, report)
         verification.reason = f"there are no inputs. {flags_to_add(job.source.signature(job.methods()[0]) or [])}"
         return
-    plan = plan_calls(inputs, Trial.of(job.source, job.methods()), job.editable(report))
-    reference = record_reference(job.source, plan.calls, shares_generator=job.output_format is not Format.ONNX)
-    tolerance = Tolerance(job.recipe.rtol, job.recipe.atol)
+    evidence = gather_evidence(job, inputs)
+    reference, tolerance = evidence.reference, evidence.tolerance
     verification.outputs = differences(job.open(stage, report), reference, tolerance, report.warn)
-    _record_evidence(inputs, plan, reference, report)
+    if hides_overflow and job.latest and all_pass(verification.outputs):
+        in_torch = differences(job.latest.runner(), reference, tolerance)
+        verification.outputs = verification.outputs if all_pass(in_torch) else in_torch
+    verification.dtype = job.dtype
+    _record_evidence(inputs, evidence.plan, reference, report)
     worst = verification.worst
     if worst is None:
         verification.reason = "the model is random by design" if reference.unchecked else "the model returns nothing"
     elif all_pass(verification.outputs):
         verification.status = "passed"
-        _record_branches(draft, plan, report)
+        _record_branches(job.latest, evidence.plan, report)
     else:
         verification.status = "failed"
-        verification.blame = _blame(job, draft, inputs, stage, reference, tolerance)
-        raise _failure(worst, verification.blame)
+        verification.blame = _blame(job, inputs, stage, reference, tolerance)
+        raise _failure(worst, verification.blame, job.dtype)
 
 
 def _record_evidence(inputs: Inputs, plan: Plan, reference: Reference, report: Report) -> None:
@@ -75,23 +105,25 @@ def _record_branches(draft: Draft | None, plan: Plan, report: Report) -> None:
         report.warn(f"no input reached {listing(missed, 1)}; add an --input-file that does")
 
 
-def _blame(
-    job: Job, draft: Draft | None, inputs: Inputs, stage: Path, reference: Reference, tolerance: Tolerance
-) -> Blame:
-    def new_draft() -> Draft:
-        fresh = job.draft(inputs, Report("replay"))
-        assert fresh is not None
-        return fresh
-
-    in_pipeline = draft and blame_pipeline(new_draft, job.first_step, job.recipe, reference, tolerance)
+def _blame(job: Job, inputs: Inputs, stage: Path, reference: Reference, tolerance: Tolerance) -> Blame:
+    job.forget_draft()
+    draft = job.latest = job.draft(inputs, Report("replay"))
+    in_pipeline = draft and blame_pipeline(draft, job.first_step, job.steps(), job.recipe.folder, reference, tolerance)
     return in_pipeline or job.blame_writing(stage, reference, tolerance)
 
 
-def _failure(worst: OutputRecord, blame: Blame) -> VerificationError:
+def _failure(worst: OutputRecord, blame: Blame, dtype: str | None) -> VerificationError:
     tolerance = f"rtol {worst.rtol:g}, atol {worst.atol:g}"
     figures = worst.mismatch or f"error {worst.error:.2e}, where the tolerance ({tolerance}) allows {worst.allowed:.2e}"
     where = "" if blame.module is None else f", first in {module_label(blame.module)}"
-    if blame.step.startswith("pass"):
+    is_precision = blame.step == f"pass '{PRECISION_PASS}'"
+    if is_precision and blame.overflow:
+        advice = f"Its values overflow {dtype}. {advice_on_overflow(blame.module)}"
+    elif is_precision:
+        advice = (
+            f"{dtype} rounds too coarsely there. Add --keep-float32 for it or, if that is acceptable, raise --atol."
+        )
+    elif blame.step.startswith("pass"):
         advice = "Mend that pass or leave it out of the recipe's `passes`."
     elif worst.severity < ROUNDING_CAN_REACH:
         advice = "Rounding alone can do that much in a deep model. If it is acceptable, raise --atol."

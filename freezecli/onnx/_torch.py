@@ -17,6 +17,11 @@ FUSED_ATTENTION = torch.ops.aten._native_multi_head_attention.default
 FUSED_ENCODER_LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
 
 
+@functools.cache
+def library_for(opset: int) -> "Library":
+    return Library(opset)
+
+
 class Library:
     """onnxscript's operators for one opset, and torch's decompositions for all others."""
 

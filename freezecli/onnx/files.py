@@ -14,7 +14,8 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from freezecli.errors import UnsupportedError, VerificationError, cause_of
+from freezecli.archives import DAMAGE, FETCH_AGAIN, checked_entries
+from freezecli.errors import UnsupportedError, UsageError, VerificationError, cause_of
 from freezecli.formats import data_path, state_path
 from freezecli.model import Results, Sample
 from freezecli.onnx.copying import subgraphs
@@ -109,5 +110,9 @@ class OnnxRunner:
 def read_state(path: Path) -> dict[str, Any]:
     if not state_path(path).exists():
         return {}
-    with numpy.load(state_path(path)) as arrays:
-        return dict(arrays)
+    checked_entries(state_path(path))
+    try:
+        with numpy.load(state_path(path)) as arrays:
+            return dict(arrays)
+    except DAMAGE as error:
+        raise UsageError(f"cannot read {state_path(path)}: {cause_of(error)}", FETCH_AGAIN) from error

@@ -12,13 +12,14 @@ import torch
 from onnx_ir.passes import common
 from onnx_ir.tensor_adapters import to_torch_dtype
 
-from freezecli.errors import UsageError, cause_of
+from freezecli.errors import UsageError
 from freezecli.exported.graph import ModuleCall
-from freezecli.formats import FETCH_AGAIN, Format
+from freezecli.formats import Format, state_path
 from freezecli.inputs.samples import axis_symbol
 from freezecli.model import Argument, FreeAxes, Hints, Runner
 from freezecli.names import join
 from freezecli.onnx.files import OnnxRunner, read_state, summarize
+from freezecli.onnx.loading import as_torch, load_model
 from freezecli.onnx.model import IR_VERSION, LARGEST_LITERAL
 from freezecli.report.data import Summary
 
@@ -35,17 +36,12 @@ class OnnxSource:
         self.device = device
         self.model = self.load()
         self.state = read_state(path)
+        self.files = [path, *self._data_files, *([state_path(path)] if self.state else [])]
         graph = self.model.graph
         self._inputs = [each for each in graph.inputs if not each.is_initializer() and each.name not in self.state]
 
     def load(self) -> ir.Model:
-        try:
-            model = ir.load(self.path, "protobuf")
-        except Exception as error:
-            raise UsageError(f"{self.path} is truncated or damaged: {cause_of(error)}", FETCH_AGAIN) from error
-        for path in data_files(model):
-            if not (path.is_file() and path.resolve().is_relative_to(self.path.resolve().parent)):
-                raise UsageError(f"{self.path} needs its weights file {path}", "Put that in the model's folder.")
+        model, self._data_files = load_model(self.path)
         return model
 
     def signature(self, method: str) -> list[Argument] | None:
@@ -72,6 +68,17 @@ class OnnxSource:
     def runner(self) -> Runner:
         return OnnxRunner(self.path, self.device)
 
+    def checker(self) -> None:
+        return None
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        tensors = {name: value.const_value for name, value in self.model.graph.initializers.items()}
+        return {
+            name: as_torch(each)
+            for name, each in tensors.items()
+            if each is not None and each.dtype is not ir.DataType.STRING
+        }
+
     def summary(self) -> Summary:
         return summarize(self.model)
 
@@ -80,11 +87,6 @@ class OnnxSource:
 
     def check_mode(self, warn: Callable[[str], None]) -> None:
         """An ONNX file has no training mode to leave."""
-
-
-def data_files(model: ir.Model) -> set[Path]:
-    tensors = (value.const_value for value in model.graph.initializers.values())
-    return {Path(each.base_dir, each.location) for each in tensors if isinstance(each, ir.ExternalTensor)}
 
 
 def _dtype(value: ir.Value) -> torch.dtype:

@@ -36,7 +36,7 @@ class NoTranslation(Exception):
 class Lowering:
     def __init__(self, opset: int, mode: exported.FakeMode, free_sizes: dict[str, torch.SymInt]) -> None:
         self.opset_imports = {"": opset}
-        self._library = _torch.Library(opset)
+        self._library = _torch.library_for(opset)
         self._mode = mode
         self._free_sizes = free_sizes
         self._cache: dict[Hashable, Lowered] = {}
@@ -172,7 +172,7 @@ def _alone(node: fx.Node) -> fx.GraphModule:
         placeholder.meta["val"] = _blank(original.meta["val"])
     call = graph.node_copy(node, inputs.__getitem__)
     value = node.meta["val"]
-    call.meta = {"val": value}
+    call.meta = {"val": value, "nn_module_stack": {}}
     results = [call]
     if isinstance(value, list | tuple):
         results = [graph.call_function(operator.getitem, (call, index)) for index in used_results(node)]

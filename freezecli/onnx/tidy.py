@@ -13,7 +13,7 @@ def attribute_key(attribute: ir.Attr) -> Hashable:
     if attribute.is_ref():
         return attribute.ref_attr_name
     if attribute.type is ir.AttributeType.TENSOR:
-        tensor = attribute.as_tensor()
+        tensor: ir.TensorProtocol = attribute.value  # as_tensor() checks the protocol, which is slow
         return tensor.dtype, tensor.shape.numpy(), tensor.tobytes()
     return attribute.type, repr(attribute.value)
 
@@ -33,7 +33,7 @@ def _merge_constants(graph: ir.Graph) -> None:
         if node.op_type == "Constant" and not node.domain and not node.outputs[0].is_graph_output():
             [attribute] = node.attributes.values()
             if attribute.type is ir.AttributeType.TENSOR and not attribute.is_ref():
-                attribute.as_tensor().name = None
+                attribute.value.name = None
             earlier = first.setdefault((attribute.name, attribute_key(attribute)), node.outputs[0])
             if earlier is not node.outputs[0]:
                 node.outputs[0].replace_all_uses_with(earlier)

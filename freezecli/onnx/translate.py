@@ -22,17 +22,29 @@ from freezecli.exported.graph import (
     place_of,
     scope_of,
 )
+from freezecli.mapping import release_pages
 from freezecli.onnx.copying import Copier, constant_node, with_nested
 from freezecli.onnx.expansions import dtype_of_number
 from freezecli.onnx.lowering import Lowering, NoTranslation, used_results
 from freezecli.onnx.sizes import is_size_arithmetic
 
 Values = dict[fx.Node, Any]
+PIECE_BYTES = 64 << 20
+
+
+class StreamedTensor(TorchTensor):
+    """Written piece by piece, so that a mapped weight is never in memory whole."""
+
+    def tofile(self, file: Any) -> None:
+        rows = max(1, len(self.raw) * PIECE_BYTES // max(self.nbytes, 1)) if self.raw.dim() else 0
+        for piece in self.raw.split(rows) if rows else [self.raw]:
+            TorchTensor(piece).tofile(file)
+            release_pages()
 
 
 def as_onnx_tensor(tensor: torch.Tensor, name: str | None = None) -> ir.TensorProtocol:
     """A view of the same memory. The library holds complex numbers as pairs of reals."""
-    return TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor.detach(), name=name)
+    return StreamedTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor.detach(), name=name)
 
 
 class Translator:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from freezecli import limits
 from freezecli.errors import UsageError
 from freezecli.names import did_you_mean
 
@@ -42,6 +43,8 @@ def parse_input_spec(text: str) -> TensorSpec | ScalarSpec:
         sizes.append(int(axis["size"]))
         if axis["name"]:
             free_axes[position] = axis["name"]
+    if len(sizes) > limits.INPUT_AXES:
+        raise UsageError(f"input '{name}' has {len(sizes)} axes; the limit is {limits.INPUT_AXES}", FORMS)
     return TensorSpec(name, tuple(sizes), free_axes, _dtype(dtype.strip(), text))
 
 

@@ -1,6 +1,6 @@
 """Find the recipe and the model when the command line names neither."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,13 @@ def gather_settings(recipe_path: Path | None, options: Mapping[str, Any]) -> Rec
     return with_options(read_recipe(recipe_path) if recipe_path else Recipe(), options)
 
 
-def find_model(recipe: Recipe) -> Path:
+def find_model(recipe: Recipe, folder: Path = Path(), outputs: Sequence[Path] = ()) -> Path:
+    """`outputs` are the files that the recipe writes, which are not its model."""
     if recipe.model:
         return recipe.model
-    files = [path for path in sorted(Path().iterdir()) if path.is_file() and not _is_set_aside(path)]
+    files = [
+        path for path in sorted(folder.iterdir()) if path.is_file() and not _is_set_aside(path) and path not in outputs
+    ]
     models = [path for path in files if _is_model(path)]
     # With no sound model here, take a file that looks like one: loading it will say what is wrong with it.
     models = models or [path for path in files if path.suffix in MODEL_SUFFIXES]

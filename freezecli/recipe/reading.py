@@ -11,25 +11,33 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from freezecli import limits
 from freezecli.errors import UsageError
 from freezecli.names import did_you_mean
-from freezecli.recipe.schema import Checks, FunctionRule, PassStep, Recipe, Settings
+from freezecli.recipe.schema import Checks, FunctionRule, Gates, PassStep, Recipe, Settings, Target
 
 Location = tuple[str | int, ...]
-MOST_VALUES = 100_000
-DEEPEST_NESTING = 32
 KEY_ALIASES = {"input": "inputs", "input_file": "input_files"}
 NEGATED_KEYS = {"no_verify": "verify", "no_freeze_interfaces": "freeze_interfaces"}
-SECTIONS: dict[str | int, type[Settings]] = {"functions": FunctionRule, "passes": PassStep, "checks": Checks}
+SECTIONS: dict[str | int, type[Settings]] = {
+    "functions": FunctionRule,
+    "passes": PassStep,
+    "checks": Checks,
+    "gates": Gates,
+    "targets": Target,
+}
+LIST_KEYS = ("targets", "functions", "passes")
 
 
 def read_recipe(path: Path) -> Recipe:
     reader = _Reader(path)
     try:
-        return Recipe.model_validate(reader.read()).placed_in(path.parent)
+        recipe = Recipe.model_validate(reader.read())
     except ValidationError as error:
         location, message, hint = _first_problem(error)
         raise reader.error(reader.line_of(location), message, hint) from error
+    places = [f"{path}:{reader.line_of(('targets', index))}" for index in range(len(recipe.targets))]
+    return recipe.placed_in(path.parent, places)
 
 
 def with_options(recipe: Recipe, options: Mapping[str, Any]) -> Recipe:
@@ -46,14 +54,16 @@ def _first_problem(error: ValidationError) -> tuple[Location, str, str]:
     location = problem["loc"]
     key = ".".join(part for part in location if isinstance(part, str))
     if problem["type"] == "extra_forbidden":
-        known = (SECTIONS[location[0]] if len(location) > 1 else Recipe).model_fields
+        known = next((SECTIONS[part] for part in reversed(location[:-1]) if part in SECTIONS), Recipe).model_fields
         return location, f"unknown key '{key}'", f"{did_you_mean(str(location[-1]), known)}Keys: {', '.join(known)}."
     if problem["type"] == "value_error":
         message, _, hint = str(problem["ctx"]["error"]).partition("\n")
         return location, message, hint
+    if "inputs" in location and isinstance(problem["input"], dict):
+        return location, "an input is one piece of text", 'Write it without a space after the colon, as in "x:1,3".'
     if problem["type"] == "missing":
         return location, f"'{key}' is missing", "Add it."
-    return location, f"'{key}' cannot be {problem['input']!r}", problem["msg"].replace("Input", "It", 1) + "."
+    return location, f"'{key}' cannot be {problem['input']!r:.80}", problem["msg"].replace("Input", "It", 1) + "."
 
 
 class _Reader:
@@ -75,13 +85,19 @@ class _Reader:
         settings = self._value(root, (), 0) if root else None
         if not isinstance(settings, dict | None):
             raise self.error(1, "a recipe is a mapping of keys to values", "Write lines such as `model: model.pt`.")
-        return {key: value for key, value in (settings or {}).items() if value is not None}
+        return settings or {}
 
     def _compose(self) -> yaml.Node | None:
         try:
-            root: yaml.Node | None = yaml.compose(self.path.read_bytes(), yaml.SafeLoader)
+            with self.path.open("rb") as file:
+                data = file.read(limits.RECIPE_BYTES + 1)
+            if len(data) > limits.RECIPE_BYTES:
+                hint = "Check that this is the recipe, and not the model."
+                raise self.error(1, f"a recipe may have at most {limits.RECIPE_BYTES:,} bytes", hint)
+            self._check_nesting(data)
+            root: yaml.Node | None = yaml.compose(data, yaml.SafeLoader)
         except OSError as error:
-            raise UsageError(f"cannot read {self.path}: {error.strerror}", "Check the path after --recipe.") from error
+            raise UsageError(f"cannot read {self.path}: {error.strerror}", "Check the recipe's path.") from error
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             hint = "Check the indentation, and quote values that start with * or hold a colon and a space."
@@ -90,40 +106,81 @@ class _Reader:
             raise self.error(1, "not readable as YAML text", "Save it as UTF-8.") from error
         return root
 
+    def _check_nesting(self, data: bytes) -> None:
+        """While parsing, so that a deep recipe is refused before it is built."""
+        depth = 0
+        for count, event in enumerate(yaml.parse(data, yaml.SafeLoader)):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > limits.RECIPE_NESTING or count > limits.RECIPE_VALUES:
+                raise self._too_large(event.start_mark.line + 1 if event.start_mark else 1)
+
+    def _too_large(self, line: int) -> UsageError:
+        hint = f"The limits are {limits.RECIPE_VALUES:,} values and {limits.RECIPE_NESTING} levels, aliases expanded."
+        return self.error(line, "the recipe is too large or too deeply nested", hint)
+
     def _value(self, node: yaml.Node, location: Location, depth: int) -> Any:
         self.lines.setdefault(location, node.start_mark.line + 1)
         self.visited += 1
-        if depth > DEEPEST_NESTING or self.visited > MOST_VALUES:
-            raise self.error(self.lines[location], "the recipe is too large or too deeply nested", "Check its aliases.")
+        if depth > limits.RECIPE_NESTING or self.visited > limits.RECIPE_VALUES:
+            raise self._too_large(self.lines[location])
+        key = _within_job(location)
+        if len(key) == 1 and key[0] in LIST_KEYS and isinstance(node, yaml.MappingNode):
+            return [self._value(node, (*location, 0), depth + 1)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, location, depth)
         if isinstance(node, yaml.SequenceNode):
-            items = self._flattened(node, depth) if location == ("passes",) else node.value
+            items = self._flattened(node, depth) if key == ("passes",) else node.value
             return [self._value(item, (*location, index), depth + 1) for index, item in enumerate(items)]
         if node.tag.endswith(":null"):
             return None
         is_plain = isinstance(node, yaml.ScalarNode) and node.style is None
-        return _option_value(node.value) if is_plain and _is_pass_option(location) else node.value
+        return _option_value(node.value) if is_plain and _is_pass_option(key) else node.value
 
     def _flattened(self, node: yaml.Node, depth: int) -> list[yaml.Node]:
         self.visited += 1
-        if not isinstance(node, yaml.SequenceNode) or depth > DEEPEST_NESTING or self.visited > MOST_VALUES:
+        if (
+            not isinstance(node, yaml.SequenceNode)
+            or depth > limits.RECIPE_NESTING
+            or self.visited > limits.RECIPE_VALUES
+        ):
             return [node]
         return [entry for item in node.value for entry in self._flattened(item, depth + 1)]
 
     def _mapping(self, node: yaml.MappingNode, location: Location, depth: int) -> dict[str, Any]:
+        is_job = not _within_job(location)
         mapping: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
         for key_node, value_node in node.value:
             line = key_node.start_mark.line + 1
-            written = str(key_node.value).replace("-", "_")
-            key = written if location else (KEY_ALIASES | NEGATED_KEYS).get(written, written)
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self.error(line, "a key must be a plain name", "Check the brackets and the indentation.")
+            if key_node.tag.endswith(":merge"):
+                merged = self._merged(value_node, location, depth) | merged
+                continue
+            written = key_node.value.replace("-", "_")
+            key = (KEY_ALIASES | NEGATED_KEYS).get(written, written) if is_job else written
             if key in mapping:
                 first = self.lines[(*location, key)]
                 raise self.error(line, f"the key '{key}' is repeated", f"Merge it with the one on line {first}.")
             self.lines[(*location, key)] = line
             value = self._value(value_node, (*location, key), depth + 1)
-            mapping[key] = _negated(value) if not location and written in NEGATED_KEYS else value
-        return mapping
+            mapping[key] = _negated(value) if is_job and written in NEGATED_KEYS else value
+        # Among a job's settings, a key that is left empty counts as left out.
+        return {key: value for key, value in (merged | mapping).items() if value is not None or not is_job}
+
+    def _merged(self, node: yaml.Node, location: Location, depth: int) -> dict[str, Any]:
+        """What YAML's `<<` brings in. Of several mappings, the first wins."""
+        merged: dict[str, Any] = {}
+        for part in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            if not isinstance(part, yaml.MappingNode):
+                raise self.error(part.start_mark.line + 1, "`<<` takes a mapping", "Point it at an anchor of one.")
+            merged = self._value(part, location, depth + 1) | merged
+        return merged
+
+
+def _within_job(location: Location) -> Location:
+    """A place in a target as if it were at the top."""
+    return location[2:] if location[:1] == ("targets",) and len(location) > 1 else location
 
 
 def _negated(value: Any) -> Any:

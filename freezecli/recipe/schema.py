@@ -1,10 +1,12 @@
 """The settings of a job. Flags, recipe keys and API arguments all end up here."""
 
+import os
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 from freezecli.errors import UsageError
 from freezecli.names import did_you_mean
@@ -19,6 +21,17 @@ BUILT_IN_PASSES = {
     "fold_arithmetic": "Fold a constant add, subtract, multiply or divide into the layer before it.",
     "remove_dead_code": "Remove work whose result nothing reads.",
 }
+# Whether these help depends on the device and the inputs. --tune tries them, in this order.
+TUNING_PASSES = {
+    "fold_padding": "Let a convolution do the zero padding that comes before it.",
+    "channels_last": "Keep convolutions' weights and results with the channels innermost.",
+    "fuse_conv_activation": "Compute a convolution, a residual sum and an activation in one call of oneDNN or cuDNN.",
+    "merge_linears": "Compute linear layers that read one input as one.",
+    "reuse_memory": "Let an activation overwrite an input that nothing else reads.",
+}
+PATH_KEYS = ("model", "output", "input_files", "report")
+PRECISION_PASS = "set_precision"
+DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
 def _as_list(value: Any) -> Any:
@@ -47,7 +60,18 @@ def _device(text: str) -> str:
     return text
 
 
+def _dtype(value: Any) -> Any:
+    return DTYPE_SPELLINGS.get(name := value.removeprefix("torch."), name) if isinstance(value, str) else value
+
+
+def _path(path: Path) -> Path:
+    if "\0" in str(path) or not path.name:
+        raise ValueError(f"{str(path)!r} is not the name of a file\nGive a file's path.")
+    return path
+
+
 Several = Annotated[list[Item], BeforeValidator(_as_list)]
+File = Annotated[Path, AfterValidator(_path)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -89,54 +113,108 @@ class PassStep(Settings):
 
     @model_validator(mode="after")
     def _is_known(self) -> "PassStep":
-        if ":" not in self.name and self.name not in BUILT_IN_PASSES:
+        if ":" not in self.name and self.name not in BUILT_IN_PASSES | TUNING_PASSES:
             raise ValueError(
-                f"unknown pass '{self.name}'\n{did_you_mean(self.name, BUILT_IN_PASSES)}"
+                f"unknown pass '{self.name}'\n{did_you_mean(self.name, BUILT_IN_PASSES | TUNING_PASSES)}"
                 "`freezecli passes` lists them; name your own as package.module:function."
             )
         return self
 
 
 class Checks(Settings):
+    """When the graph is checked while passes run, and what a failed check does."""
+
     when: Literal["each", "end"] = "each"
     on_failure: Literal["error", "warn"] = "error"
 
 
-class Recipe(Settings):
-    model: Path | None = None
-    output: Path | None = None
-    inputs: Several[Annotated[str, AfterValidator(_input_spec)]] = []
-    input_files: Several[Path] = []
-    preserve: Several[str] = []
-    preserve_parameters: bool = False
-    freeze_interfaces: bool = True
-    functions: Several[FunctionRule] = []
-    passes: Annotated[list[PassStep], BeforeValidator(lambda value: _flattened(_as_list(value)))] = [
-        PassStep(name=name) for name in BUILT_IN_PASSES
-    ]
+class Gates(Settings):
+    """Conditions on an output. One that fails exits 1, and nothing is written."""
+
+    max_size: Annotated[ByteSize, Field(gt=0)] | None = Field(
+        default=None, description="With companion files, as in 50MB."
+    )
+    forbid_operators: Several[str] = Field(default=[], description="Names or globs, as the report lists operators.")
+    require_verification: bool = Field(default=False, description="Fail rather than write a file that is NOT VERIFIED.")
+
+
+class Target(Settings):
+    """The settings of one job."""
+
+    model: File | None = Field(default=None, description="The source: a TorchScript, torch.export or ONNX file.")
+    output: File | None = Field(default=None, description="Where to write. In a target, its extension picks the job.")
+    inputs: Several[Annotated[str, AfterValidator(_input_spec)]] = Field(
+        default=[], description="As in x:batch=2,3:float32."
+    )
+    input_files: Several[File] = Field(default=[], description=".npz files of real inputs, by argument name.")
+    preserve: Several[str] = Field(
+        default=[], description="Attributes, submodules and methods to keep live. Globs allowed."
+    )
+    preserve_parameters: bool = Field(default=False, description="Keep every parameter and buffer.")
+    freeze_interfaces: bool = Field(default=True, description="Inline calls through module interfaces, or refuse them.")
+    functions: Several[FunctionRule] = Field(default=[], description="Modules to keep as ONNX functions.")
+    passes: Annotated[list[PassStep], BeforeValidator(lambda value: _flattened(_as_list(value)))] = Field(
+        default=[PassStep(name=name) for name in BUILT_IN_PASSES],
+        description="Passes in order. Nested lists are flattened.",
+    )
     checks: Checks = Checks()
-    device: Annotated[str, AfterValidator(_device)] = "cpu"
-    verify: bool = True
-    rtol: Tolerance | None = None
-    atol: Tolerance | None = None
-    opset: Annotated[int, Field(ge=1)] = 20
-    report: Several[Path] = []
+    gates: Gates = Gates()
+    device: Annotated[str, AfterValidator(_device)] = Field(default="cpu", description="cpu, cuda or cuda:N.")
+    dtype: Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)] = Field(
+        default=None, description="The precision of convolutions and matrix products. By default, the source's."
+    )
+    keep_float32: Several[str] = Field(default=[], description="Modules that dtype leaves alone. Globs allowed.")
+    tune: bool = Field(default=False, description="Time candidate rewrites, and keep those that win and verify.")
+    verify: bool = Field(default=True, description="Compare the output with the source before publishing it.")
+    rtol: Tolerance | None = Field(default=None, description="Relative tolerance.")
+    atol: Tolerance | None = Field(default=None, description="Tolerance as a share of the output's typical size.")
+    opset: Annotated[int, Field(ge=1)] = Field(default=20, description="The ONNX opset.")
+    trust: bool = Field(
+        default=False, description="Allow a .pt2 that loads only by unpickling objects or evaluating text."
+    )
+    report: Several[File] = Field(default=[], description=".json or .md files for the report.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_output(cls, value: Any) -> Any:
+        return {"output": value} if isinstance(value, str) else value
+
+    def paths_in(self, folder: Path) -> dict[str, Any]:
+        """The keys that hold paths, with those taken as relative to `folder`."""
+
+        def placed(value: Any) -> Any:
+            return list(map(placed, value)) if isinstance(value, list) else folder / os.path.expanduser(value)  # noqa: PTH111 (Path's raises on an unknown user)
+
+        return {key: placed(getattr(self, key)) for key in PATH_KEYS if getattr(self, key)}
+
+
+class Recipe(Target):
+    """Settings for freezecli. Flags override them, and paths are relative to this file."""
+
+    targets: Several[Target] = Field(
+        default=[], description="What `build` writes. A target's keys override those above."
+    )
     # Where the recipe file lies, and so where its own passes are looked for first. Not a key.
     _folder: Path = Path()
+    # `file.yaml:LINE` for each target.
+    _places: tuple[str, ...] = ()
 
     @property
     def folder(self) -> Path:
         return self._folder
 
-    def placed_in(self, folder: Path) -> "Recipe":
-        """The recipe with its paths taken as relative to `folder`."""
-        placed = self.model_copy(
-            update={
-                "model": self.model and folder / self.model.expanduser(),
-                "output": self.output and folder / self.output.expanduser(),
-                "input_files": [folder / path.expanduser() for path in self.input_files],
-                "report": [folder / path.expanduser() for path in self.report],
-            }
-        )
-        placed._folder = folder
+    @property
+    def has_custom_passes(self) -> bool:
+        return any(":" in step.name for step in self.passes)
+
+    def placed_in(self, folder: Path, places: Sequence[str] = ()) -> "Recipe":
+        targets = [target.model_copy(update=target.paths_in(folder)) for target in self.targets]
+        placed = self.model_copy(update=self.paths_in(folder) | {"targets": targets})
+        placed._folder, placed._places = folder, tuple(places)
         return placed
+
+    def each_target(self) -> Iterator[tuple[str, "Recipe"]]:
+        """Where each target stands, and its settings. The output and report at the top are not handed down."""
+        for place, target in zip(self._places, self.targets, strict=True):
+            own = {key: getattr(target, key) for key in target.model_fields_set}
+            yield place, self.model_copy(update={"targets": [], "output": None, "report": []} | own)

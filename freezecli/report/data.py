@@ -1,10 +1,11 @@
 """The report. Its fields are the keys of the JSON file, so later versions only add to them."""
 
 import dataclasses
-import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+from freezecli.digests import sha256_of
 
 Fate = Literal["folded", "preserved", "kept", "removed"]
 
@@ -19,9 +20,7 @@ class FileRecord:
 
     @classmethod
     def of(cls, path: Path, format: str) -> "FileRecord":
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return cls(str(path), str(format), path.stat().st_size, digest)
+        return cls(str(path), str(format), path.stat().st_size, sha256_of(path))
 
     @property
     def total_bytes(self) -> int:
@@ -88,6 +87,7 @@ class OutputRecord:
 class Blame:
     step: str
     module: str | None = None
+    overflow: bool = False  # that module's result was finite before the step, and is not after it
 
 
 @dataclass
@@ -104,10 +104,33 @@ class Verification:
     reached_branches: list[str] = field(default_factory=list)
     unreached_branches: list[str] = field(default_factory=list)
     blame: Blame | None = None
+    dtype: str | None = None  # the --dtype that the default tolerance follows
 
     @property
     def worst(self) -> OutputRecord | None:
         return max(self.outputs, key=lambda output: output.severity, default=None)
+
+
+@dataclass
+class Candidate:
+    """Passes that --tune tried on top of those that it had kept before. The timings are medians, per call."""
+
+    passes: list[str]
+    nodes_changed: int = 0
+    kept: bool = False
+    reason: str = ""
+    milliseconds_before: float | None = None
+    milliseconds_after: float | None = None
+    speedup: float | None = None
+    interval: list[float] | None = None
+
+
+@dataclass
+class Tuning:
+    device: str
+    inputs: list[str]
+    candidates: list[Candidate] = field(default_factory=list)
+    recipe: list[str] = field(default_factory=list)  # the lines that pin the choice
 
 
 @dataclass
@@ -121,7 +144,7 @@ class ErrorRecord:
 class Report:
     command: str
     schema_version: int = 1
-    status: Literal["written", "failed"] = "failed"
+    status: Literal["written", "failed", "up_to_date", "stale"] = "failed"
     source: FileRecord | None = None
     output: FileRecord | None = None
     before: Summary | None = None
@@ -132,6 +155,11 @@ class Report:
     verification: Verification = field(default_factory=Verification)
     warnings: list[str] = field(default_factory=list)
     error: ErrorRecord | None = None
+    tuning: Tuning | None = None
+    # For `build`: a report for each target, and in each of those its output's path and why it was stale.
+    targets: list["Report"] = field(default_factory=list)
+    target: str | None = None
+    stale_reason: str | None = None
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

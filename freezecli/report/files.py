@@ -5,10 +5,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from freezecli.errors import UsageError
+from freezecli.names import printable
 from freezecli.report import phrases
 from freezecli.report.data import Report
-from freezecli.staging import publish, staged
+from freezecli.staging import write_text
 
 
 def check_report_path(path: Path) -> Path:
@@ -18,38 +21,66 @@ def check_report_path(path: Path) -> Path:
 
 
 def write_report(report: Report, path: Path) -> None:
-    text = markdown(report) if path.suffix.lower() == ".md" else json.dumps(report.as_dict(), indent=2) + "\n"
-    with staged(path) as stage:
-        stage.write_text(text, encoding="utf-8")
-        publish(stage, path)
+    write_text(path, markdown(report) if is_markdown(path) else json.dumps(report.as_dict(), indent=2) + "\n")
+
+
+def is_markdown(path: Path) -> bool:
+    return path.suffix.lower() == ".md"
 
 
 def markdown(report: Report) -> str:
+    if not report.targets:
+        return _job(report, "###")
+    rows = [
+        (
+            each.target,
+            phrases.outcome(each),
+            decimal(each.output.total_bytes) if each.output else "",
+            phrases.verdict(each.verification)[0] if each.status != "stale" else "",
+        )
+        for each in report.targets
+    ]
+    blocks = [f"### {plain(phrases.headline(report))}", table(["target", "status", "size", "verification"], rows)]
+    return (
+        "\n\n".join([*blocks, *(_job(each, "####").rstrip() for each in report.targets if each.status != "stale")])
+        + "\n"
+    )
+
+
+def _job(report: Report, heading: str) -> str:
     word, figures = phrases.verdict(report.verification)
-    blocks = [f"### {_plain(phrases.headline(report))}"]
+    blocks = [f"{heading} {plain(phrases.headline(report))}"]
     if report.error:
-        blocks.append(f"**Error:** {_plain(report.error.message)}. {_plain(report.error.hint)}")
-    blocks.append(f"**{word}:** {_plain(figures)}")
+        blocks.append(f"**Error:** {plain(report.error.message)}. {plain(report.error.hint)}")
+    blocks.append(f"**{word}:** {plain(figures)}")
     notes = phrases.evidence(report.verification) + [f"warning: {warning}" for warning in report.warnings]
-    blocks.append("\n".join(f"- {_plain(note)}" for note in notes))
-    blocks.append(_table(["", "before", "after"], [*phrases.totals(report), *phrases.changed_operators(report)]))
+    blocks.append("\n".join(f"- {plain(note)}" for note in notes))
+    blocks.append(table(["", "before", "after"], [*phrases.totals(report), *phrases.changed_operators(report)]))
     functions = [(each.name, each.domain, each.calls, each.variant_reason or "") for each in report.functions]
-    blocks.append(_table(["function", "domain", "calls", "why a variant"], functions))
+    blocks.append(table(["function", "domain", "calls", "why a variant"], functions))
     passes = [(step.name, step.skipped or step.nodes_changed, f"{step.seconds:.2f}") for step in report.passes]
-    blocks.append(_table(["pass", "nodes changed", "seconds"], passes))
+    blocks.append(table(["pass", "nodes changed", "seconds"], passes))
+    if report.tuning:
+        timings = [(" + ".join(each.passes), phrases.timing(each)) for each in report.tuning.candidates]
+        blocks.append(table(["candidate", plain(f"on {report.tuning.device}")], timings))
+        blocks.append(
+            "To pin this choice, put in the recipe:\n\n" + "\n".join(f"    {line}" for line in report.tuning.recipe)
+        )
     for fate, records in phrases.attributes_by_fate(report).items():
-        table = _table(["attribute", "reason"], [(record.name, record.reason) for record in records])
-        blocks.append(f"<details><summary>{len(records)} {fate}</summary>\n\n{table}\n\n</details>")
+        rows = table(["attribute", "reason"], [(record.name, record.reason) for record in records])
+        blocks.append(f"<details><summary>{len(records)} {fate}</summary>\n\n{rows}\n\n</details>")
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     if not rows:
         return ""
-    lines = [header, ["---"] * len(header), *([_plain(str(cell)) for cell in row] for row in rows)]
+    lines = [header, ["---"] * len(header), *([plain(str(cell)) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Names come from the model file, and must not act as Markdown or HTML."""
-    return re.sub(r"([\\`*_\[\]<>|~&#@!$])", r"\\\1", " ".join(text.split()))
+    escaped = re.sub(r"([\\`*_\[\]<>|~&#@!$])", r"\\\1", printable(" ".join(text.split())))
+    # GitHub would link a bare address, and show :name: as an emoji.
+    return re.sub(r"(?<=\w):(?=//)|(?<=www)\.|(?<!\w):(?=[\w+-]+:)", r"\\\g<0>", escaped)

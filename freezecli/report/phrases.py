@@ -1,15 +1,20 @@
 """The sentences and rows that the terminal and Markdown views share."""
 
+import collections
+
 from rich.filesize import decimal
 
 from freezecli.names import counted
-from freezecli.report.data import AttributeRecord, Fate, Report, Verification
+from freezecli.report.data import AttributeRecord, Candidate, Fate, Report, Verification
 
 FATES: tuple[Fate, ...] = ("preserved", "kept", "folded", "removed")
 
 
 def headline(report: Report) -> str:
     source = report.source.path if report.source else "no model"
+    if report.targets:
+        states = collections.Counter(target.status.replace("_", " ") for target in report.targets)
+        return f"{report.command}: {', '.join(f'{count} {state}' for state, count in states.items())}"
     if report.output is None:
         return f"{report.command} {source}: nothing written"
     written = " + ".join(file.path for file in [report.output, *report.output.companions])
@@ -57,7 +62,24 @@ def evidence(verification: Verification) -> list[str]:
     sizes = ", ".join(f"{axis}={size}" for axis, size in verification.second_sizes.items())
     tolerance = ", ".join(f"{name} {value:g}" for name, value in verification.tolerance.items())
     return [
-        f"{counted(verification.calls, 'call')} at {tolerance}",
+        f"{counted(verification.calls, 'call')} at {tolerance}"
+        + (f", computing in {verification.dtype}" if verification.dtype else ""),
         f"inputs {verification.inputs_from}: {' '.join(verification.inputs) or 'none'}",
         *([f"second size: {sizes}"] if sizes else []),
     ]
+
+
+def timing(candidate: Candidate) -> str:
+    if candidate.speedup is None or candidate.interval is None:
+        return candidate.reason
+    low, high = candidate.interval
+    times = f"{candidate.milliseconds_before:.3g} -> {candidate.milliseconds_after:.3g} ms"
+    return (
+        f"{times}, {candidate.speedup:.2f}x ({low:.2f} to {high:.2f}): {'kept' if candidate.kept else candidate.reason}"
+    )
+
+
+def outcome(target: Report) -> str:
+    """What `build` did about a target, and why."""
+    state = target.status.replace("_", " ")
+    return f"{state} ({target.stale_reason})" if target.stale_reason else state

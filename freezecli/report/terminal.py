@@ -6,7 +6,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from freezecli.names import counted, listing
+from freezecli.names import counted, listing, printable
 from freezecli.report import phrases
 from freezecli.report.data import AttributeRecord, Report
 
@@ -17,16 +17,32 @@ VERDICT_STYLES = {"VERIFIED": "bold green", "FAILED": "bold red", "NOT VERIFIED"
 
 
 def print_report(report: Report, console: Console) -> None:
-    console.print(Text(phrases.headline(report), style="bold"), soft_wrap=True)
+    console.print(Text(printable(phrases.headline(report)), style="bold"), soft_wrap=True)
     for block in (_comparison(report), _sections(report)):
         console.print()
         print_trimmed(block, console)
+    if report.tuning:
+        # Unwrapped, to be pasted.
+        console.print(
+            Text("\n".join(["\nTo pin this choice, put in the recipe:", *report.tuning.recipe])), soft_wrap=True
+        )
+
+
+def print_target(report: Report, console: Console) -> None:
+    """One target of `build`. Failures are left to the error at the end."""
+    line = Text.assemble((f"{report.target}: ", "bold"), phrases.outcome(report))
+    if report.status == "up_to_date" and report.verification.status != "passed":
+        line.append(", NOT VERIFIED", VERDICT_STYLES["NOT VERIFIED"])
+    console.print(line, soft_wrap=True)
+    if report.status == "written":
+        print_report(report, console)
+        console.print()
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:
     """Tables pad their rows with spaces, which logs and diffs can do without."""
     for segments in console.render_lines(block, pad=False):
-        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line = Text.assemble(*((printable(segment.text), segment.style or "") for segment in segments))
         line.rstrip()
         console.print(line, soft_wrap=True)
 
@@ -75,6 +91,9 @@ def _section_lines(report: Report) -> Iterator[tuple[str, str, list[str]]]:
         f"{step.name} {step.nodes_changed} ({step.seconds:.2f}s)" for step in report.passes if step.nodes_changed
     ]
     yield "passes", "bold", [", ".join(changes)] if changes else []
+    if report.tuning:
+        timings = [f"{' + '.join(each.passes)}: {phrases.timing(each)}" for each in report.tuning.candidates]
+        yield "tuning", "bold", [f"on {report.tuning.device}", *timings]
     for warning in report.warnings:
         yield "warning", "yellow", [warning]
     word, figures = phrases.verdict(report.verification)

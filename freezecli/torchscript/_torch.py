@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,6 +24,9 @@ Module: TypeAlias = Any
 Function: TypeAlias = Any
 
 INT, STRING = _C.IntType.get(), _C.StringType.get()
+DRAFT_MARK = rb"(___torch_mangle_\d+)_draft\d+"
+_marks = itertools.count()
+OPTIONAL_NUMBERS = _C.ListType(_C.OptionalType(_C.NumberType.get()))
 
 
 def load(origin: Path | bytes, device: torch.device) -> tuple[Module, dict[str, Function]]:
@@ -56,6 +61,10 @@ def type_of(module: Module) -> Type:
 
 def is_module(value: object) -> bool:
     return isinstance(value, _C.ScriptModule)
+
+
+def is_value(value: object) -> bool:
+    return isinstance(value, _C.Value)
 
 
 def submodules(module: Module) -> dict[str, Module]:
@@ -118,6 +127,22 @@ def remove_dead_nodes(graph: Graph) -> None:
     _C._jit_pass_dce(graph)
 
 
+def class_namer(taken: Iterable[str]) -> Callable[[str], str]:
+    """Names for new classes that are the same in every process.
+
+    torch would number a class by what else the process has defined. These names are unique in the process through a
+    mark, which `save` removes.
+    """
+    used = [int(number) for name in taken for number in re.findall(r"___torch_mangle_(\d+)", name)]
+    numbers, mark = itertools.count(max(used, default=-1) + 1), next(_marks)
+
+    def qualified(name: str) -> str:
+        *package, cls = name.removeprefix("__main__.").split(".")
+        return ".".join(["__torch__", *package, f"___torch_mangle_{next(numbers)}_draft{mark}", cls])
+
+    return qualified
+
+
 def new_module(name: str, attributes: Sequence[tuple[str, Type, bool, bool]], children: Mapping[str, Module]) -> Module:
     """A module of a class of its own. `attributes` are (name, type, is_parameter, is_buffer), and are left unset."""
     builder = _C.ConcreteModuleTypeBuilder(type("Frozen", (torch.nn.Module,), {"_jit_override_qualname": name}))
@@ -158,6 +183,8 @@ def save(module: Module, extra_files: Mapping[str, bytes], path: Path) -> None:
     for name in reader.get_all_records():
         if not name.endswith((".debug_pkl", ".data/serialization_id")):
             data = reader.get_record(name)
+            if name.startswith("code/") or name in ("data.pkl", "constants.pkl"):
+                name, data = re.sub(DRAFT_MARK, rb"\1", name.encode()).decode(), re.sub(DRAFT_MARK, rb"\1", data)
             writer.write_record(name, data, len(data))
     writer.write_end_of_file()
     del reader, writer

@@ -5,14 +5,13 @@ import functools
 import io
 import pickle
 import re
-import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from freezecli.formats import archive_records
+from freezecli.archives import Records
 
 CLASS = re.compile(r"class (\w+)(?:\((\w+)\))?:")
 FIELD = re.compile(r'  (?:__annotations__\["(?P<quoted>.*)"\] =|(?P<name>\w+) :) (?P<type>.*)')
@@ -36,17 +35,11 @@ class Declaration:
 
 class Archive:
     def __init__(self, path: Path) -> None:
-        with zipfile.ZipFile(path) as archive:
-            records = archive_records(archive)
-            self.code = {
-                name: archive.read(entry).decode().splitlines()
-                for name, entry in records.items()
-                if name.startswith("code/") and name.endswith(".py")
-            }
-            self.extra_files = {
-                name[6:]: archive.read(entry) for name, entry in records.items() if name[:6] == "extra/"
-            }
-            self._traced_inputs = archive.read(records["traced_inputs.pkl"]) if "traced_inputs.pkl" in records else None
+        records = Records(path)
+        code = records.read_all([name for name in records.entries if name.startswith("code/") and name.endswith(".py")])
+        self.code = {name: data.decode(errors="replace").splitlines() for name, data in code.items()}
+        self.extra_files = records.extra_files()
+        self._traced_inputs = records.read("traced_inputs.pkl") if "traced_inputs.pkl" in records.entries else None
 
     @functools.cached_property
     def declarations(self) -> dict[str, Declaration]:
@@ -76,7 +69,7 @@ class Archive:
             return None
         try:
             arguments: list[Any] | None = _ShapeReader(io.BytesIO(self._traced_inputs)).load().get(method)
-        except (pickle.UnpicklingError, KeyError, TypeError, EOFError):
+        except Exception:  # a damaged pickle can raise anything, and the shapes can still be guessed
             return None
         return arguments
 

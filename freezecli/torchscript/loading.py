@@ -1,14 +1,15 @@
 """Load a TorchScript file for inference on one device, and call it."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from freezecli.archives import FETCH_AGAIN
 from freezecli.errors import UnsupportedError, UsageError, cause_of
-from freezecli.formats import FETCH_AGAIN
 from freezecli.model import Results, Sample
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Function, Module, Type
@@ -25,7 +26,7 @@ class Loaded:
 def load(path: Path, device: torch.device) -> Loaded:
     try:
         module, functions = _torch.load(path, device)
-    except RuntimeError as error:
+    except Exception as error:  # a damaged file raises many kinds
         if "Unknown builtin op" in str(error) or "Unknown type name" in str(error):
             hint = "Save the model again without it, or import its library and call freezecli from Python."
             raise UnsupportedError(f"{path} needs an extension: {cause_of(error)}", hint) from error
@@ -106,12 +107,16 @@ class ScriptRunner:
         self._python_module = _torch.as_python_module(module)
         self._device = device
 
-    def call(self, method: str, sample: Sample) -> Results:
+    def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
         function = find_method(self._module, method)
         arguments = call_arguments(function, fresh_copy(sample, self._device))
+        return functools.partial(
+            self._python_module if method == "forward" or function is None else function, *arguments
+        )
+
+    def call(self, method: str, sample: Sample) -> Results:
         with torch.no_grad():
-            result = (self._python_module if method == "forward" or function is None else function)(*arguments)
-        return snapshot(named_leaves(result))
+            return snapshot(named_leaves(self.prepare(method, sample)()))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return self._python_module.state_dict()

@@ -8,20 +8,22 @@ from typing import Any
 
 import torch
 
+from freezecli import mapping
 from freezecli.errors import UnsupportedError
 from freezecli.formats import Format
 from freezecli.model import Argument, Hints, Runner
 from freezecli.names import module_label
 from freezecli.report.data import Summary
 from freezecli.rewrites.effects import follows_training_mode, training_operator
-from freezecli.rewrites.memory import element_count
+from freezecli.rewrites.memory import element_count, view_key
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Graph, Type
 from freezecli.torchscript.archive import Archive
 from freezecli.torchscript.first_layers import suggest_shapes
-from freezecli.torchscript.graph import FORMALITIES, constants_by_name, module_path, walk
+from freezecli.torchscript.graph import FORMALITIES, constant_of, constants_by_name, module_path, walk
 from freezecli.torchscript.loading import Loaded, ScriptRunner, find_method, load
-from freezecli.torchscript.tree import Holder, read_tree
+from freezecli.torchscript.paging import page_out
+from freezecli.torchscript.tree import Holder, read_tree, tensors_of
 
 ARGUMENT_KINDS = {
     "TensorType": "tensor",
@@ -36,7 +38,7 @@ TRAINING_OPERATORS = ("dropout", "batch_norm")
 class ScriptSource:
     format = Format.TORCHSCRIPT
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, *, stays_unchanged: bool = True) -> None:
         self.path = path
         self.device = device
         # Jobs read this load and build on its tensors, but never run it.
@@ -44,7 +46,8 @@ class ScriptSource:
         self.archive = Archive(path)
         self.root: Holder = read_tree(self.loaded.module, self.archive)
         self._inlined: dict[str, Graph] = {}
-        self._is_lent = False
+        if stays_unchanged and device.type == "cpu" and path.stat().st_size >= mapping.LARGE_MODEL_BYTES:
+            page_out(tensors_of(self.root), path)
 
     def signature(self, method: str) -> list[Argument] | None:
         function = find_method(self.loaded.module, method)
@@ -68,9 +71,8 @@ class ScriptSource:
         return ScriptRunner(load(self.path, self.device).module, self.device)
 
     def summary(self) -> Summary:
-        methods = ["forward"] if self.signature("forward") is not None else list(_torch.methods(self.loaded.module))
         parameters = [slot.value for _, slot in self.root.attributes() if slot.kind == "parameter"]
-        return summarize(map(self.inlined, methods), parameters)
+        return summarize(map(self.inlined, self._entry_methods()), parameters)
 
     def module_classes(self) -> dict[str, str]:
         """Freezing leaves modules only to hold attributes. Without methods they are no hierarchy."""
@@ -78,12 +80,27 @@ class ScriptSource:
         is_frozen = not any(_torch.methods(holder.handle) for path, holder in modules.items() if path)
         return {path: holder.class_name for path, holder in modules.items() if not (path and is_frozen)}
 
-    def for_passes(self) -> "ScriptSource":
-        """A load whose tensors a custom pass may change: this one the first time, then new ones."""
-        if self._is_lent:
-            return ScriptSource(self.path, self.device)
-        self._is_lent = True
-        return self
+    def for_passes(self, may_write: bool) -> "ScriptSource":
+        """A custom pass may write to tensors, so it gets a load of its own."""
+        return ScriptSource(self.path, self.device, stays_unchanged=False) if may_write else self
+
+    def checker(self) -> None:
+        return None
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The constants in the code have no names, and are numbered."""
+        named = {
+            f"{name}.{index}" if index else name: tensor
+            for name, slot in self.root.attributes()
+            for index, tensor in enumerate(tensors_of(slot.value))
+        }
+        graphs = map(self.inlined, self._entry_methods())
+        constants = (constant_of(node.output()) for each in graphs for node in each.findAllNodes("prim::Constant"))
+        distinct = {view_key(each): each for each in constants if isinstance(each, torch.Tensor)}
+        return named | {f"constant {index}": tensor for index, tensor in enumerate(distinct.values())}
+
+    def _entry_methods(self) -> list[str]:
+        return ["forward"] if self.signature("forward") is not None else list(_torch.methods(self.loaded.module))
 
     def extra_files(self) -> dict[str, bytes]:
         return self.archive.extra_files

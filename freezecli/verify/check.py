@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from freezecli.errors import UsageError, cause_of
+from freezecli.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.model import Results, Runner, Source
 from freezecli.report.data import OutputRecord
 from freezecli.rewrites.memory import storage_key
@@ -60,6 +60,8 @@ def differences(
         try:
             actual, _ = next(answers)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             if call.may_be_refused:
                 warn(f"the file rejects {call.label}, which the source accepts: {cause_of(error)}")
                 break

@@ -15,6 +15,8 @@ from freezecli.report.data import OutputRecord
 
 DEFAULT_TOLERANCE = 1e-4
 LOW_PRECISION_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# With --dtype, every layer rounds differently from the source's, and the errors add up through the model.
+TOLERANCES_FOR_DTYPE: dict[torch.dtype | None, float] = {torch.float16: 2e-2, torch.bfloat16: 1.6e-1}
 MOST_VALUES_FOR_MAGNITUDE = 1 << 16
 
 
@@ -22,9 +24,13 @@ MOST_VALUES_FOR_MAGNITUDE = 1 << 16
 class Tolerance:
     rtol: float | None = None
     atol: float | None = None
+    # What the layers compute in, if that is not the source's own dtype.
+    precision: torch.dtype | None = None
 
     def for_dtype(self, dtype: torch.dtype) -> tuple[float, float]:
-        default = LOW_PRECISION_TOLERANCES.get(dtype, DEFAULT_TOLERANCE)
+        default = max(
+            LOW_PRECISION_TOLERANCES.get(dtype, 0), TOLERANCES_FOR_DTYPE.get(self.precision, DEFAULT_TOLERANCE)
+        )
         return default if self.rtol is None else self.rtol, default if self.atol is None else self.atol
 
 

@@ -181,7 +181,7 @@ def test_a_failure_to_publish_puts_the_earlier_files_back(monkeypatch):
 
 def test_a_private_name_that_a_newer_torch_has_dropped(monkeypatch):
     save(nn.Tanh(), "export", [X])
-    monkeypatch.delattr(_torch.serialize, "_dict_to_dataclass")
+    monkeypatch.delattr(_torch.serialize, "ExportedProgramDeserializer")
 
     assert "freezecli is tested with torch 2.11 to 2.16" in refusal(2, "freeze")
 

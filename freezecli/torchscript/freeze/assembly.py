@@ -1,6 +1,7 @@
 """Build the frozen module: a new class for each instance, with only what that instance keeps."""
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +11,16 @@ from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Graph, Module
 from freezecli.torchscript.freeze.methods import Method
 from freezecli.torchscript.graph import add_node, graph_taking, walk
+from freezecli.torchscript.source import ScriptSource
 from freezecli.torchscript.tree import Holder, Slot, holders_in
 
 
-def assemble(root: Holder, methods: Sequence[Method], slots: Mapping[Slot, str], whole: Collection[Holder]) -> Module:
+@contextlib.contextmanager
+def assembled(
+    source: ScriptSource, methods: Sequence[Method], slots: Mapping[Slot, str], whole: Collection[Holder]
+) -> Iterator[Module]:
     """`slots` are the attributes to keep, each with the kind that it is to have."""
+    root, names = source.root, _torch.class_namer(source.archive.declarations)
     needed = {method.owner for method in methods} | {root}
     needed |= {holder for method in methods for holder in method.holders.values()}
     built: dict[Holder, Module | None] = {holder: holder.handle for holder in whole}
@@ -24,20 +30,25 @@ def assemble(root: Holder, methods: Sequence[Method], slots: Mapping[Slot, str],
             modules = {name: build(slot.module) for name, slot in holder.slots.items() if slot.module}
             children = {name: module for name, module in modules.items() if module is not None}
             own = {name: slot for name, slot in holder.slots.items() if slot in slots and name != "training"}
-            built[holder] = _new_module(holder, own, slots, children) if own or children or holder in needed else None
+            built[holder] = (
+                _new_module(names(holder.class_name), holder, own, slots, children)
+                if own or children or holder in needed
+                else None
+            )
         return built[holder]
 
     frozen = build(root)
-    for method in methods:
-        _add_method(method, built)
-    return frozen
+    with contextlib.ExitStack() as cleanup:
+        # torch never frees a class, so the weights in its methods would stay in memory for good.
+        for method in methods:
+            cleanup.callback(_empty, _add_method(method, built))
+        yield frozen
 
 
 def _new_module(
-    holder: Holder, own: Mapping[str, Slot], kinds: Mapping[Slot, str], children: Mapping[str, Module]
+    class_name: str, holder: Holder, own: Mapping[str, Slot], kinds: Mapping[Slot, str], children: Mapping[str, Module]
 ) -> Module:
     attributes = [(name, slot.type, kinds[slot] == "parameter", kinds[slot] == "buffer") for name, slot in own.items()]
-    class_name = "__torch__." + holder.class_name.removeprefix("__main__.")
     module = _torch.new_module(class_name, attributes, children)
     # Copied inside TorchScript: a trip through Python would need the author's classes, and would untie containers.
     graph, [new, old] = graph_taking([_torch.type_of(module), holder.type])
@@ -48,7 +59,7 @@ def _new_module(
     return module
 
 
-def _add_method(method: Method, built: Mapping[Holder, Module]) -> None:
+def _add_method(method: Method, built: Mapping[Holder, Module]) -> Graph:
     body = method.graph.copy()
     holders = holders_in(body, method.owner)
     for value in [next(body.inputs()), *(node.output() for node in walk(body) if node.kind() == "prim::GetAttr")]:
@@ -69,15 +80,16 @@ def _add_method(method: Method, built: Mapping[Holder, Module]) -> None:
     except RuntimeError as error:
         message = f"cannot freeze `{method.path}`: a default value in its signature cannot be written again"
         raise UnsupportedError(message, "Script the model without that default.") from error
-    _fill(graph, body)
+    _empty(graph)
+    [result] = graph.insertGraph(body, list(graph.inputs()))
+    graph.registerOutput(result)
+    return graph
 
 
-def _fill(graph: Graph, body: Graph) -> None:
+def _empty(graph: Graph) -> None:
     graph.eraseOutput(0)
     for node in reversed(list(graph.nodes())):
         node.destroy()
-    [result] = graph.insertGraph(body, list(graph.inputs()))
-    graph.registerOutput(result)
 
 
 def _default(value: Any) -> str:

@@ -1,6 +1,7 @@
 """A TorchScript module under the pass pipeline."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from freezecli.model import Observation, Runner, Sample
 from freezecli.pipeline import check_options
 from freezecli.recipe.schema import PassStep, Recipe
 from freezecli.report.data import Summary
+from freezecli.rewrites.passes import SHARED_PASSES
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Module
 from freezecli.torchscript.freeze import watching
-from freezecli.torchscript.freeze.assembly import assemble
+from freezecli.torchscript.freeze.assembly import assembled
+from freezecli.torchscript.freeze.editor import editors_for
 from freezecli.torchscript.freeze.evaluation import copy_returned_constants
 from freezecli.torchscript.freeze.fates import Fates
 from freezecli.torchscript.freeze.methods import Method, inlined_method
@@ -37,6 +40,13 @@ class ScriptDraft:
     def apply(self, step: PassStep, custom: Callable[..., Any] | None) -> int | None:
         if custom:
             return None
+        if rewrite := SHARED_PASSES.get(step.name):
+            check_options(step, rewrite)
+            editors = editors_for(self._methods)
+            changed = sum(rewrite(editor, **step.options) for editor in editors)
+            for editor in editors:
+                editor.finish()
+            return changed
         check_options(step, PASSES[step.name])
         return PASSES[step.name](self._methods, **step.options)
 
@@ -59,7 +69,8 @@ class ScriptDraft:
         return watching.observe(self._methods, self._reloaded, calls, self._source.device, outputs=outputs)
 
     def write(self, path: Path) -> Summary:
-        _torch.save(self._assembled(self._methods), self._source.archive.extra_files, path)
+        with self._assembled(self._methods) as module:
+            _torch.save(module, self._source.archive.extra_files, path)
         parameters = [slot.value for slot, kind in self._kinds().items() if kind == "parameter"]
         return summarize([method.graph for method in self._methods], parameters)
 
@@ -68,8 +79,9 @@ class ScriptDraft:
         kinds = {slot: slot.kind if slot in self.fates.written else "attribute" for slot in self.fates.kept}
         return kinds | {slot: slot.kind for slot in self._selection.slots}
 
-    def _assembled(self, methods: Sequence[Method]) -> Module:
-        return assemble(self._source.root, methods, self._kinds(), self._selection.whole_modules)
+    def _assembled(self, methods: Sequence[Method]) -> AbstractContextManager[Module]:
+        return assembled(self._source, methods, self._kinds(), self._selection.whole_modules)
 
     def _reloaded(self, methods: Sequence[Method]) -> Module:
-        return _torch.load(_torch.to_bytes(self._assembled(methods)), self._source.device)[0]
+        with self._assembled(methods) as module:
+            return _torch.load(_torch.to_bytes(module), self._source.device)[0]

@@ -6,7 +6,7 @@ holds for any sequence of calls and errs towards "written".
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 
 from freezecli._torch import has_kernel
 from freezecli.rewrites.effects import aliased_arguments, written_arguments
@@ -22,7 +22,8 @@ INERT = {"prim::Constant", "prim::CreateObject", "prim::Uninitialized"}
 
 
 class Effects:
-    def __init__(self, methods: Sequence[Method]) -> None:
+    def __init__(self, methods: Sequence[Method], as_pure: Container[tuple[Method, int]] = ()) -> None:
+        """`as_pure` has the results of in-place operators that are to be taken as if they returned a new tensor."""
         self.writers: dict[Location, tuple[Method, Node]] = {}
         self.assigners: dict[Slot, tuple[Method, Node]] = {}
         self.read: set[Slot] = set()
@@ -31,6 +32,10 @@ class Effects:
         self._contents: dict[Location, set[Location]] = defaultdict(set)
         self._growth = 0
         graphs = [(method, method.holders, list(walk(method.graph))) for method in methods]
+        for method, _, nodes in graphs if as_pure else ():
+            nodes[:] = [
+                node for node in nodes if not any((method, each.unique()) in as_pure for each in node.outputs())
+            ]
         settled = -1
         while settled != self._growth:
             settled = self._growth

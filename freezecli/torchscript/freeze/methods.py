@@ -1,5 +1,6 @@
 """The graph of a kept method, with every call inlined."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -23,6 +24,8 @@ class Method:
     example_ranks: dict[int, int]
     # Results of the branches that passes added, which are not the model's to cover.
     added_branches: set[int] = field(default_factory=set)
+    # Ranks that a batch norm insisted on before it was folded away, by value id.
+    proven_ranks: dict[int, int] = field(default_factory=dict)
 
     @property
     def holders(self) -> dict[int, Holder]:
@@ -31,12 +34,12 @@ class Method:
     def place_of(self, node: Node) -> str:
         return f"{module_label(self.module_of(node))}, at `{source_line(node)}`"
 
-    def module_of(self, node: Node) -> str:
+    def module_of(self, node: Node, paths: Sequence[str] = ()) -> str:
         """torch notes no module on an assignment, and only the last part of the path for code behind an interface."""
         if node.kind() == "prim::SetAttr" and (holder := self.holders.get(node.inputsAt(0).unique())):
             return holder.path
         noted = module_path(anchor_of(node))
-        paths = [path for path, _ in self.owner.modules()]
+        paths = paths or [path for path, _ in self.owner.modules()]
         found = noted if noted in paths else next((path for path in paths if path.endswith(f".{noted}")), noted)
         return join(self.owner.path, found).rstrip(".")
 

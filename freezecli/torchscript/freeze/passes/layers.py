@@ -91,6 +91,8 @@ class _Folder:
                 if layer and step:
                     is_open = is_norm and node.output().unique() not in self._ranks
                     result = self._corrected(follower, node.output(), layer, step) if is_open else node.output()
+                    if is_norm and not is_open:
+                        self._method.proven_ranks[node.output().unique()] = self._ranks[node.output().unique()]
                     self._set_layer(node, layer)
                     follower.output().replaceAllUsesWith(result)
                     follower.destroy()

@@ -1,0 +1,54 @@
+"""The `build` command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from freezecli.cli.options import DEVICE, FILE, REPORT, TRUST, VERIFY, given, with_options
+from freezecli.cli.terminal import debug_option, running
+from freezecli.report.data import Report
+
+
+@click.command()
+@click.argument("recipe", required=False, type=FILE)
+@click.option("--recipe", "named_recipe", type=FILE, hidden=True)
+@click.option("--force", is_flag=True, help="Build targets that are up to date too.")
+@click.option("--check", is_flag=True, help="Build nothing, and exit 1 if a target is stale.")
+@click.option("--only", multiple=True, metavar="OUTPUT", help="Only the targets with this output. Globs allowed.")
+@with_options(DEVICE, VERIFY, REPORT, TRUST, debug_option)
+def build(
+    recipe: Path | None,
+    named_recipe: Path | None,
+    force: bool,
+    check: bool,
+    only: tuple[str, ...],
+    debug: bool,
+    **options: Any,
+) -> None:
+    """Write a recipe's targets, skipping those that are up to date.
+
+    RECIPE is freezecli.yaml by default.
+    """
+    from rich.console import Console
+
+    from freezecli.report.terminal import print_target
+    from freezecli.targets.building import build_recipe
+
+    finished: list[Report] = []
+
+    def show() -> None:
+        for report in finished:
+            print_target(report, Console(highlight=False))
+
+    with running(debug, then=show) as progress:
+        settings = given(options)
+        build_recipe(
+            recipe or named_recipe,
+            settings,
+            force=force,
+            check=check,
+            only=only,
+            progress=progress,
+            finished=finished.append,
+        )

@@ -1,0 +1,62 @@
+"""The `diff` command."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from freezecli.cli.options import DEVICE, FILE, INPUTS, REPORT, TOLERANCES, TRUST, dtype_option, given, with_options
+from freezecli.cli.terminal import debug_option, running
+from freezecli.errors import UsageError
+
+
+@click.command()
+@click.argument("a", type=FILE)
+@click.argument("b", type=FILE)
+@click.option("--recipe", type=FILE, help="Take inputs and tolerances from this recipe.")
+@click.option("--verify/--no-verify", default=True, help="Run both files, or compare their structure only.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
+@with_options(*INPUTS, *TOLERANCES, dtype_option("Use the default tolerances for this precision."))
+@with_options(DEVICE, REPORT, TRUST, debug_option)
+def diff(
+    a: Path, b: Path, recipe: Path | None, as_json: bool, report: tuple[Path, ...], debug: bool, **options: Any
+) -> None:
+    """Compare two model files. Exits 1 if their outputs differ.
+
+    A and B may have different formats.
+    """
+    from rich.console import Console
+
+    from freezecli.comparison.view import markdown, print_difference
+    from freezecli.destination import refuse_overwriting
+    from freezecli.formats import detect_format
+    from freezecli.recipe.reading import read_recipe, with_options
+    from freezecli.recipe.schema import Recipe
+    from freezecli.report.files import check_report_path, is_markdown
+    from freezecli.runs import Run
+    from freezecli.staging import write_text
+
+    with running(debug) as progress, (run := Run(progress)).guarded():
+        settings = with_options(read_recipe(recipe) if recipe else Recipe(), given(options))
+        refuse_overwriting(list(map(check_report_path, report)), [a, b])
+        for path in (a, b):
+            detect_format(path)
+        run.enter("importing torch")
+        from freezecli.comparison.files import compare_files
+
+        difference = compare_files(a, b, settings, run.enter)
+        data = json.dumps(dataclasses.asdict(difference), indent=2)
+        for path in report:
+            write_text(path, markdown(difference) if is_markdown(path) else data + "\n")
+    if as_json:
+        click.echo(data)
+    else:
+        print_difference(difference, Console(highlight=False))
+    if difference.outputs.status == "skipped" and settings.verify:
+        with running(debug):
+            hint = "Exit 0 would say that they agree. Add --no-verify to compare the structure only."
+            raise UsageError(f"the outputs were not compared: {difference.outputs.reason}", hint)
+    sys.exit(int(difference.outputs.status == "failed"))

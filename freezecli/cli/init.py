@@ -1,0 +1,50 @@
+"""The `init` command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from freezecli.cli.options import FILE, INPUTS, TRUST, given, with_options
+from freezecli.cli.terminal import debug_option, running
+from freezecli.errors import UnsupportedError, UsageError
+from freezecli.names import printable
+
+
+@click.command()
+@click.argument("model", required=False, type=FILE)
+@click.option("-o", "--output", type=FILE, default="freezecli.yaml", show_default=True, help="Where to write.")
+@click.option("--force", is_flag=True, help="Replace a recipe that is there.")
+@click.option("--verify/--no-verify", default=True, help="Try each target, and comment out one that fails.")
+@with_options(*INPUTS, TRUST, debug_option)
+def init(output: Path, force: bool, debug: bool, **options: Any) -> None:
+    """Write a commented recipe for a model, ready for `build`."""
+    from freezecli.destination import refuse_overwriting
+    from freezecli.recipe.locate import find_model
+    from freezecli.recipe.reading import with_options
+    from freezecli.recipe.schema import Recipe
+    from freezecli.runs import Run
+    from freezecli.staging import check_writable, write_text
+
+    with running(debug) as progress, (run := Run(progress)).guarded():
+        settings = with_options(Recipe(), given(options))
+        model = find_model(settings)
+        refuse_overwriting([output], [model, *settings.input_files])
+        if output.exists() and not force:
+            raise UsageError(f"{output} exists already", "Add --force to replace it, or name another with -o.")
+        check_writable(output)
+        run.enter("importing torch")
+        from freezecli.starter import plan_recipe, recipe_text
+
+        starter = plan_recipe(model, settings, run)
+        if all(starter.targets.values()):
+            reasons = "\n".join(f"{name}: {problem}" for name, problem in starter.targets.items())
+            raise UnsupportedError(
+                f"no target works for {model}", f"{reasons}\nAdd --no-verify to write a recipe anyway."
+            )
+        write_text(output, recipe_text(starter, output.parent))
+    click.echo(f"wrote {output}")
+    for name, problem in starter.targets.items():
+        state = f"left out, since {problem}" if problem else "works" if settings.verify else "not tried"
+        click.echo(printable(f"  dist/{name}: {state}"))
+    click.echo("Next: freezecli build" + (f" {output}" if str(output) != "freezecli.yaml" else ""))

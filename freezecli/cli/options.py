@@ -1,0 +1,91 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+FILE = click.Path(path_type=Path)
+
+
+def offering(*words: str) -> Callable[..., list[str]]:
+    """Shell completion for a value that the recipe's schema checks."""
+    return lambda _context, _option, typed: [word for word in words if word.startswith(typed)]
+
+
+def offering_from_model(table: str, column: str) -> Callable[..., list[str]]:
+    """Shell completion with a model's own names. Only a .pt2 can be read quickly enough."""
+
+    def offer(context: click.Context, _option: click.Parameter, typed: str) -> list[str]:
+        from freezecli.errors import FreezeError
+        from freezecli.formats import Format, detect_format
+        from freezecli.inspection.exported import exported_facts
+        from freezecli.recipe.locate import find_model, gather_settings
+
+        try:
+            named = context.params.get("model") or next(iter(context.args), None)
+            model = Path(named) if named else find_model(gather_settings(context.params.get("recipe"), {}))
+            rows = exported_facts(model)[table] if detect_format(model) is Format.EXPORTED else []
+        except FreezeError:
+            return []
+        return [row[column] for row in rows if row[column].startswith(typed) and row[column].isprintable()]
+
+    return offer
+
+
+INPUTS: list[Decorator] = [
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="SPEC",
+        help="As in ids:batch=2,9:int64 or sr=16000. Named axes stay free.",
+    ),
+    click.option(
+        "--input-file", "input_files", multiple=True, type=FILE, help="An .npz file of real inputs, by argument name."
+    ),
+]
+TOLERANCES: list[Decorator] = [
+    click.option("--rtol", type=float, help="Relative tolerance. [default: 1e-4, more with --dtype]"),
+    click.option("--atol", type=float, help="Tolerance as a share of the output's typical size. [default: as --rtol]"),
+]
+DEVICE: Decorator = click.option(
+    "--device",
+    metavar="cpu|cuda[:N]",
+    shell_complete=offering("cpu", "cuda"),
+    help="Where to work, and where the output's tensors live. [default: cpu]",
+)
+VERIFY: Decorator = click.option(
+    "--verify/--no-verify", default=True, help="Compare the output with the source before publishing it."
+)
+REPORT: Decorator = click.option(
+    "--report", multiple=True, type=FILE, help="Also write the report to a .json or .md file."
+)
+TRUST: Decorator = click.option(
+    "--trust", is_flag=True, help="Allow a .pt2 that loads only by unpickling objects or evaluating text."
+)
+
+
+def dtype_option(help_text: str) -> Decorator:
+    dtypes = ("float32", "float16", "bfloat16")
+    return click.option("--dtype", metavar="|".join(dtypes), shell_complete=offering(*dtypes), help=help_text)
+
+
+def with_options(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the user typed, which override the recipe."""
+    context = click.get_current_context()
+    return {
+        key: each for key, each in options.items() if context.get_parameter_source(key) is not ParameterSource.DEFAULT
+    }

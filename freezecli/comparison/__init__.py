@@ -1,0 +1,1 @@
+"""`diff`: how two model files differ, in any two formats."""

@@ -1,0 +1,39 @@
+"""Weights mapped from a file, which take memory only from when they are read until their pages are released."""
+
+import gc
+import mmap
+import struct
+import weakref
+import zipfile
+from pathlib import Path
+
+LARGE_MODEL_BYTES = 256 << 20
+_UNCHANGED: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def map_privately(path: Path, *, stays_unchanged: bool) -> mmap.mmap:
+    """Writes reach neither the file nor another mapping. Releasing pages would undo them, hence `stays_unchanged`."""
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    if stays_unchanged and hasattr(mmap, "MADV_DONTNEED"):
+        _UNCHANGED.add(mapping)
+    return mapping
+
+
+def release_pages() -> None:
+    """Give back the memory of the weights that have been read. They are read from the file again if needed."""
+    for mapping in list(_UNCHANGED):
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def data_offset(mapping: mmap.mmap, entry: zipfile.ZipInfo) -> int:
+    """Where an archive entry's bytes begin, after its local header."""
+    name_length, extra_length = struct.unpack_from("<HH", mapping, entry.header_offset + 26)
+    return int(entry.header_offset + 30 + name_length + extra_length)
+
+
+def reclaim_memory(model_bytes: int) -> None:
+    """Free loads that are no longer used. Searching for their cycles is worth the time for a large model only."""
+    if model_bytes >= LARGE_MODEL_BYTES:
+        gc.collect()
+    release_pages()

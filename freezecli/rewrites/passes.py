@@ -1,0 +1,13 @@
+"""The passes that are written once for both formats, over an Editor."""
+
+from collections.abc import Callable
+
+from freezecli.rewrites.convolutions import channels_last, fold_padding, fuse_conv_activation
+from freezecli.rewrites.linears import merge_linears
+from freezecli.rewrites.precision import set_precision
+from freezecli.rewrites.reuse import reuse_memory
+
+SHARED_PASSES: dict[str, Callable[..., int]] = {
+    function.__name__: function
+    for function in (set_precision, fold_padding, channels_last, fuse_conv_activation, merge_linears, reuse_memory)
+}

@@ -1,0 +1,76 @@
+"""Time two models against each other, and say how sure the result is."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# TorchScript profiles the first calls and compiles after them, and cuDNN and oneDNN choose their kernels.
+WARM_UP_CALLS = 4
+SHORTEST_TIMING = 0.02
+FEWEST_ROUNDS, MOST_ROUNDS = 11, 41
+SECONDS_FOR_ROUNDS = 12
+# The chance that a rewrite which changes nothing seems to win.
+FALSE_WIN = 0.01
+LEAST_GAIN = 1.02
+
+
+@dataclass(frozen=True)
+class Race:
+    """The seconds per call in each round."""
+
+    before: Sequence[float]
+    after: Sequence[float]
+
+    @property
+    def speedup(self) -> float:
+        return statistics.median(self._ratios)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Where the true speedup lies, by the sign test, which assumes nothing about the shape of the noise."""
+        ratios = self._ratios
+        rounds, beyond = len(ratios), 0
+        while sum(math.comb(rounds, count) for count in range(beyond + 2)) <= FALSE_WIN * 2**rounds:
+            beyond += 1
+        return ratios[beyond], ratios[-1 - beyond]
+
+    @property
+    def is_won(self) -> bool:
+        return self.interval[0] > 1 and self.speedup >= LEAST_GAIN
+
+    @property
+    def _ratios(self) -> list[float]:
+        return sorted(old / new for old, new in zip(self.before, self.after, strict=True))
+
+
+def race(before: Callable[[], Any], after: Callable[[], Any], device: torch.device) -> Race:
+    """The two take turns at going first, so that neither drift nor a warm cache favours one."""
+    with torch.no_grad():
+        warm = [[_seconds(call, 1, device) for _ in range(WARM_UP_CALLS)][-1] for call in (before, after)]
+        repeats = math.ceil(SHORTEST_TIMING / max(*warm, 1e-6))
+        rounds = min(max(int(SECONDS_FOR_ROUNDS / (sum(warm) * repeats)), FEWEST_ROUNDS), MOST_ROUNDS)
+        timings: tuple[list[float], list[float]] = [], []
+        for number in range(rounds):
+            for side in (0, 1) if number % 2 else (1, 0):
+                timings[side].append(_seconds((before, after)[side], repeats, device))
+    return Race(*timings)
+
+
+def _seconds(call: Callable[[], Any], repeats: int, device: torch.device) -> float:
+    _wait_for(device)
+    started = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    _wait_for(device)
+    return (time.perf_counter() - started) / repeats
+
+
+def _wait_for(device: torch.device) -> None:
+    """A GPU call returns once its work is queued."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
