@@ -16,13 +16,15 @@ class Regions:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._raw: dict[tuple[Value, Hashable], Value] = {}
+        # Found before any edit, since a restorer hides that a call owns its operand.
+        self._consuming = {editor.result(call) for call in editor.calls() if editor.consumes(call)}
 
     def raw(self, value: Value, reader: Call) -> Value | None:
         return self._raw.get((value, self._editor.region(reader)))
 
     def can_change(self, call: Call) -> bool:
         """A write that others can see must go to the memory that they read."""
-        return not self._editor.writes(call) or self._editor.consumes(call)
+        return not self._editor.writes(call) or self._editor.result(call) in self._consuming
 
     def restore(self, call: Call, operator: str, *settings: Any, may_continue: bool = True) -> Value:
         editor = self._editor

@@ -7,7 +7,7 @@ import torch
 
 from freezecli.rewrites.affine import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from freezecli.torchscript._torch import Graph, Node, Value
-from freezecli.torchscript.graph import SHAPE_READERS, inputs_by_name, walk
+from freezecli.torchscript.graph import SHAPE_READERS, blocks_of, inputs_by_name, inputs_of, outputs_of, walk
 from freezecli.torchscript.tree import Holder, holders_in, slot_at, tensors_of
 
 Shape = tuple[int, ...]
@@ -54,18 +54,18 @@ def _weighted_readers(
     derived = {argument.unique()}
     weights: dict[int, torch.Tensor] = {}
     for node in nodes:
-        inputs = [value.unique() for value in node.inputs()]
+        inputs = [value.unique() for value in inputs_of(node)]
         slot = slot_at(node, holders) if node.kind() == "prim::GetAttr" else None
         held = slot.value if slot and not slot.module else [weights.get(each) for each in inputs]
         if node.kind() == "prim::Constant" and node.output().type().kind() == "TensorType":
             held = node.output().toIValue()
         weight = next((tensor for tensor in tensors_of(held) if tensor.dim()), None)
-        outputs = [value.unique() for value in node.outputs()]
+        outputs = [value.unique() for value in outputs_of(node)]
         if node.kind() in SHAPE_READERS:
             continue
         if derived.intersection(inputs) or (node.kind() == "prim::If" and _returns_derived(node, derived)):
             derived.update(outputs)
-            derived.update(value.unique() for block in node.blocks() for value in block.inputs())
+            derived.update(value.unique() for block in blocks_of(node) for value in block.inputs())
             if weight is not None and node.kind().startswith("aten::"):
                 yield node, weight
         elif weight is not None and (slot or not inputs or node.kind() in WEIGHT_PREPARATION):
@@ -73,7 +73,9 @@ def _weighted_readers(
 
 
 def _returns_derived(node: Node, derived: set[int]) -> bool:
-    read = (value for block in node.blocks() for each in [*walk(block), block.returnNode()] for value in each.inputs())
+    read = (
+        value for block in blocks_of(node) for each in [*walk(block), block.returnNode()] for value in each.inputs()
+    )
     return any(value.unique() in derived for value in read)
 
 

@@ -1,5 +1,6 @@
 """Questions about TorchScript graphs, and small edits."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from freezecli.torchscript._torch import Block, Graph, Node, Type, Value
 # Operators that look at a tensor's shape or type but not at its values.
 SHAPE_READERS = {"aten::dim", "aten::size", "aten::numel", "aten::len", "prim::dtype", "prim::device"}
 MUTABLE_KINDS = {"TensorType", "ListType", "DictType", "ClassType", "InterfaceType", "AnyType", "FutureType"}
+BLOCK_COUNTS = {"prim::If": 2, "prim::Loop": 1, "prim::RaiseException": 0, "prim::unchecked_cast": 0}
 FORMALITIES = {"prim::Constant", "prim::GetAttr", "prim::ListConstruct", "prim::TupleConstruct"}
 
 
@@ -18,10 +20,26 @@ class Unknown:
     """The value of an argument that is not a constant."""
 
 
+# torch's iterators end with a C++ exception, which costs many times more than all else that is done with a node.
+def inputs_of(node: Node) -> list[Value]:
+    return [node.inputsAt(index) for index in range(node.inputsSize())]
+
+
+def outputs_of(node: Node) -> list[Value]:
+    return [node.outputsAt(index) for index in range(node.outputsSize())]
+
+
+def blocks_of(node: Node) -> list[Block]:
+    kind = node.kind()
+    if kind in FORMALITIES or kind.startswith("aten::"):
+        return []
+    return list(itertools.islice(node.blocks(), BLOCK_COUNTS.get(kind)))
+
+
 def walk(block: Graph | Block) -> Iterator[Node]:
     """Every node in order, each before those in its blocks. The node just yielded may be destroyed if it has none."""
     for node in list(block.nodes()):
-        blocks = list(node.blocks())
+        blocks = blocks_of(node)
         yield node
         for inner in blocks:
             yield from walk(inner)
@@ -33,7 +51,7 @@ def schema_of(node: Node) -> Schema | None:
 
 def inputs_by_name(node: Node) -> dict[str, Value]:
     schema = schema_of(node)
-    return {each.name: value for each, value in zip(schema.arguments, node.inputs(), strict=False)} if schema else {}
+    return {each.name: value for each, value in zip(schema.arguments, inputs_of(node), strict=False)} if schema else {}
 
 
 def constant_of(value: Value) -> Any:
@@ -61,7 +79,8 @@ def is_mutable(script_type: Type) -> bool:
 
 def always_raises(block: Block) -> bool:
     return any(
-        node.kind() == "prim::RaiseException" or (node.kind() == "prim::If" and all(map(always_raises, node.blocks())))
+        node.kind() == "prim::RaiseException"
+        or (node.kind() == "prim::If" and all(map(always_raises, blocks_of(node))))
         for node in block.nodes()
     )
 
@@ -82,7 +101,7 @@ def graph_taking(types: Sequence[Type]) -> tuple[Graph, list[Value]]:
 
 def as_function(node: Node) -> Callable[..., list[Any]]:
     """One node as a Python function, with TorchScript's own meaning."""
-    graph, inputs = graph_taking([value.type() for value in node.inputs()])
+    graph, inputs = graph_taking([value.type() for value in inputs_of(node)])
     remaining = iter(inputs)
     clone = graph.insertNode(graph.createClone(node, lambda _: next(remaining)))
     outputs = list(clone.outputs())
@@ -99,7 +118,7 @@ def anchor_of(node: Node) -> Node:
     """
     if node.kind() not in ("prim::If", "prim::SetAttr"):
         return node
-    operand = list(node.inputs())[-1].node()
+    operand = inputs_of(node)[-1].node()
     return operand if operand.kind().startswith(("aten::", "prim::GetAttr")) else node
 
 

@@ -15,7 +15,16 @@ from freezecli.torchscript.freeze.evaluation import remove_dead_nodes
 from freezecli.torchscript.freeze.literals import insert_literal
 from freezecli.torchscript.freeze.methods import Method
 from freezecli.torchscript.freeze.passes.ranks import infer_ranks
-from freezecli.torchscript.graph import Unknown, add_node, constant_of, inputs_by_name, schema_of, walk
+from freezecli.torchscript.graph import (
+    Unknown,
+    add_node,
+    blocks_of,
+    constant_of,
+    inputs_by_name,
+    outputs_of,
+    schema_of,
+    walk,
+)
 from freezecli.torchscript.tree import slot_at
 
 SIZE_READERS = {"aten::dim", "aten::size", "aten::numel"}
@@ -41,8 +50,8 @@ def editors_for(methods: Sequence[Method]) -> list["MethodEditor"]:
     }
     effects = Effects(methods, as_pure)
     for editor in editors:
-        blocks = [editor.method.graph, *(block for node in walk(editor.method.graph) for block in node.blocks())]
-        values = [value for node in walk(editor.method.graph) for value in node.outputs()]
+        blocks = [editor.method.graph, *(block for node in walk(editor.method.graph) for block in blocks_of(node))]
+        values = [value for node in walk(editor.method.graph) for value in outputs_of(node)]
         values += [value for block in blocks for value in block.inputs()]
         editor.written = {value.unique() for value in values if effects.is_written(editor.method, value)}
     return editors

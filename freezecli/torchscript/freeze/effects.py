@@ -12,7 +12,17 @@ from freezecli._torch import has_kernel
 from freezecli.rewrites.effects import aliased_arguments, written_arguments
 from freezecli.torchscript._torch import Node, Value
 from freezecli.torchscript.freeze.methods import Method
-from freezecli.torchscript.graph import constants_by_name, holds, inputs_by_name, is_mutable, schema_of, walk
+from freezecli.torchscript.graph import (
+    blocks_of,
+    constants_by_name,
+    holds,
+    inputs_by_name,
+    inputs_of,
+    is_mutable,
+    outputs_of,
+    schema_of,
+    walk,
+)
 from freezecli.torchscript.tree import Holder, Slot, slot_at
 
 Location = Hashable
@@ -34,7 +44,7 @@ class Effects:
         graphs = [(method, method.holders, list(walk(method.graph))) for method in methods]
         for method, _, nodes in graphs if as_pure else ():
             nodes[:] = [
-                node for node in nodes if not any((method, each.unique()) in as_pure for each in node.outputs())
+                node for node in nodes if not any((method, each.unique()) in as_pure for each in outputs_of(node))
             ]
         settled = -1
         while settled != self._growth:
@@ -88,7 +98,7 @@ class Effects:
         return {location for value in values for location in self._of(method, value)}
 
     def _visit(self, method: Method, holders: dict[int, Holder], node: Node) -> None:
-        kind, inputs = node.kind(), list(node.inputs())
+        kind, inputs = node.kind(), inputs_of(node)
         if kind in INERT:
             return
         if slot := slot_at(node, holders):
@@ -99,9 +109,9 @@ class Effects:
             self._grow(self._contents[method, node.output().unique()], self._all(method, inputs))
         elif kind in ("prim::SetAttr", "prim::Enter", "prim::Exit", "prim::CallMethod"):
             self._write(method, node, inputs[0], inputs[1:])
-            self._flow(method, node.outputs(), self._reach(self._all(method, inputs)))
+            self._flow(method, outputs_of(node), self._reach(self._all(method, inputs)))
         elif (schema := schema_of(node)) is None:
-            self._flow(method, node.outputs(), self._reach(self._all(method, inputs)))
+            self._flow(method, outputs_of(node), self._reach(self._all(method, inputs)))
         else:
             named, constants = inputs_by_name(node), constants_by_name(node)
             for name in written_arguments(schema, constants):
@@ -109,7 +119,7 @@ class Effects:
             # Built-ins move things in and out of containers in ways that their schemas do not describe.
             is_builtin = not has_kernel(schema) and any(holds(value.type(), CONTAINERS) for value in inputs)
             viewed = inputs if is_builtin else [named[name] for name in aliased_arguments(schema, constants)]
-            self._flow(method, node.outputs(), self._reach(self._all(method, viewed)))
+            self._flow(method, outputs_of(node), self._reach(self._all(method, viewed)))
 
     def _visit_attribute(self, method: Method, node: Node, slot: Slot) -> None:
         if slot.module:
@@ -117,18 +127,18 @@ class Effects:
         self._types[slot] = slot.type
         if node.kind() == "prim::GetAttr":
             self.read.add(slot)
-            self._flow(method, node.outputs(), self._reach([slot]))
+            self._flow(method, outputs_of(node), self._reach([slot]))
         else:
             self.assigners.setdefault(slot, (method, node))
             self._grow(self._contents[slot], self._of(method, node.inputsAt(1)))
 
     def _visit_blocks(self, method: Method, node: Node) -> None:
-        for block in node.blocks():
+        for block in blocks_of(node):
             if node.kind() == "prim::If":
-                pairs = list(zip(node.outputs(), block.outputs(), strict=True))
+                pairs = list(zip(outputs_of(node), inputs_of(block.returnNode()), strict=True))
             else:
-                origins = zip(list(node.inputs())[2:], list(block.outputs())[1:], strict=True)
-                targets = zip(node.outputs(), list(block.inputs())[1:], strict=True)
+                origins = zip(inputs_of(node)[2:], inputs_of(block.returnNode())[1:], strict=True)
+                targets = zip(outputs_of(node), outputs_of(block.paramNode())[1:], strict=True)
                 pairs = [(t, o) for ts, os in zip(targets, origins, strict=True) for t in ts for o in os]
             for target, origin in pairs:
                 self._flow(method, [target], set(self._of(method, origin)))

@@ -9,7 +9,16 @@ from freezecli.torchscript._torch import Node, Value
 from freezecli.torchscript.freeze.effects import Effects
 from freezecli.torchscript.freeze.literals import insert_literal, why_not_literal
 from freezecli.torchscript.freeze.methods import Method
-from freezecli.torchscript.graph import Unknown, as_function, constant_of, holds, schema_of, walk
+from freezecli.torchscript.graph import (
+    Unknown,
+    as_function,
+    constant_of,
+    holds,
+    inputs_of,
+    outputs_of,
+    schema_of,
+    walk,
+)
 from freezecli.torchscript.tree import Slot, slot_at
 
 # Built-ins that only pick from what they are given. Python does them, since their arguments may hold helper objects.
@@ -56,22 +65,22 @@ def is_structure(node: Node) -> bool:
 
 def makes_tensors(node: Node) -> bool:
     is_computation = node.kind() not in SELECTIONS and not is_structure(node)
-    return is_computation and any(holds(value.type(), {"TensorType"}) for value in node.outputs())
+    return is_computation and any(holds(value.type(), {"TensorType"}) for value in outputs_of(node))
 
 
 def evaluate(method: Method, node: Node, effects: Effects, known: dict[int, Any]) -> list[Any] | None:
     """A node's results if they are the same in every call, which are then added to `known`."""
-    kind, arguments = node.kind(), [known.get(value.unique(), Unknown) for value in node.inputs()]
+    kind, arguments = node.kind(), [known.get(value.unique(), Unknown) for value in inputs_of(node)]
     if any(each is Unknown for each in arguments) or not (is_structure(node) or kind in SELECTIONS or _is_pure(node)):
         return None
-    if any(effects.is_written(method, value) for value in node.outputs()):
+    if any(effects.is_written(method, value) for value in outputs_of(node)):
         return None
     try:
         if is_structure(node):
             results = [CONSTRUCTIONS[kind](arguments) if kind in CONSTRUCTIONS else constant_of(node.output())]
         else:
             results = SELECTIONS[kind](node, *arguments) if kind in SELECTIONS else as_function(node)(*arguments)
-        pairs = list(zip(results, node.outputs(), strict=True))
+        pairs = list(zip(results, outputs_of(node), strict=True))
     except Exception:
         return None  # the source fails here too, and should go on doing so if a call gets this far
     if any(why_not_literal(result, value.type()) for result, value in pairs):
@@ -82,7 +91,7 @@ def evaluate(method: Method, node: Node, effects: Effects, known: dict[int, Any]
 
 def replace(method: Method, node: Node, results: list[Any], known: dict[int, Any]) -> bool:
     with method.graph.insert_point_guard(node):
-        for output, result in zip(node.outputs(), results, strict=True):
+        for output, result in zip(outputs_of(node), results, strict=True):
             if _fits(result, output):
                 literal = insert_literal(method.graph, result, output.type())
                 output.replaceAllUsesWith(literal)
@@ -103,9 +112,9 @@ def copy_returned_constants(methods: Sequence[Method]) -> None:
         constant: set[int] = set()
         for node in walk(method.graph):
             is_plain = is_structure(node) or _is_pure(node)
-            if not is_plain or any(value.unique() not in constant for value in node.inputs()):
+            if not is_plain or any(value.unique() not in constant for value in inputs_of(node)):
                 continue
-            for value in node.outputs():
+            for value in outputs_of(node):
                 if effects.is_written(method, value):
                     continue
                 if value.type().kind() == "TensorType" and effects.escapes(method, value):

@@ -10,7 +10,16 @@ from freezecli.model import Sample
 from freezecli.names import join, module_label
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Function, Graph, Node, Value
-from freezecli.torchscript.graph import add_node, anchor_of, graph_taking, module_path, source_line, walk
+from freezecli.torchscript.graph import (
+    add_node,
+    anchor_of,
+    blocks_of,
+    graph_taking,
+    inputs_of,
+    module_path,
+    source_line,
+    walk,
+)
 from freezecli.torchscript.tree import Holder, holders_in, slot_at
 
 
@@ -106,12 +115,12 @@ def inline_interfaces(method: Method, *, allowed: bool) -> bool:
 def refuse_dynamic_modules(method: Method) -> None:
     """Once calls are inlined, a module may only be a source of attributes: no other use has one right answer."""
     holders = method.holders
-    blocks = [method.graph.block(), *(block for node in walk(method.graph) for block in node.blocks())]
+    blocks = [method.graph.block(), *(block for node in walk(method.graph) for block in blocks_of(node))]
     for node in [*walk(method.graph), *(block.returnNode() for block in blocks)]:
         slot = slot_at(node, holders)
         if slot and slot.module and node.kind() == "prim::SetAttr":
             _refuse(method, node, f"the module in '{slot.path}' is replaced at run time")
-        for value in list(node.inputs())[1 if slot else 0 :]:
+        for value in inputs_of(node)[1 if slot else 0 :]:
             if holder := holders.get(value.unique()):
                 _refuse_use(method, node, module_label(holder.path), value)
 

@@ -11,16 +11,24 @@ from freezecli.model import Observation, Sample
 from freezecli.torchscript import _torch
 from freezecli.torchscript._torch import Graph, Module, Node
 from freezecli.torchscript.freeze.methods import Method
-from freezecli.torchscript.graph import add_node, always_raises, is_torch_code, module_path, walk
+from freezecli.torchscript.graph import (
+    add_node,
+    always_raises,
+    blocks_of,
+    is_torch_code,
+    module_path,
+    outputs_of,
+    walk,
+)
 from freezecli.torchscript.loading import call_arguments, find_method
 from freezecli.verify.results import fresh_copy
 
 
 def is_models_branch(method: Method, node: Node) -> bool:
     """Not an assertion, not torch's own argument handling, and not one that a pass added."""
-    if node.kind() != "prim::If" or any(map(always_raises, node.blocks())) or is_torch_code(node):
+    if node.kind() != "prim::If" or any(map(always_raises, blocks_of(node))) or is_torch_code(node):
         return False
-    return not any(value.unique() in method.added_branches for value in node.outputs())
+    return not any(value.unique() in method.added_branches for value in outputs_of(node))
 
 
 def observe(

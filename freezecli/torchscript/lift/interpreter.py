@@ -17,7 +17,10 @@ from freezecli.torchscript._torch import Block, Graph, Node
 from freezecli.torchscript.graph import (
     always_raises,
     as_function,
+    blocks_of,
+    inputs_of,
     is_torch_code,
+    outputs_of,
     plain_class_name,
     schema_of,
     source_line,
@@ -110,7 +113,7 @@ class Interpreter:
                 results = self._node(node, frame)
             except CannotLift as error:
                 raise self._explain(node, str(error)) from error
-            frame.update(zip((value.unique() for value in node.outputs()), results, strict=False))
+            frame.update(zip((value.unique() for value in outputs_of(node)), results, strict=False))
         return [frame[value.unique()] for value in block.outputs()]
 
     def _explain(self, node: Node, problem: str) -> UnsupportedError:
@@ -124,7 +127,7 @@ class Interpreter:
 
     def _node(self, node: Node, frame: Frame) -> Any:
         kind = node.kind()
-        arguments = [frame[value.unique()] for value in node.inputs()]
+        arguments = [frame[value.unique()] for value in inputs_of(node)]
         if kind == "prim::If":
             return self._if(node, frame, _usable(arguments[0]))
         if kind == "prim::Loop":
@@ -176,7 +179,7 @@ class Interpreter:
 
     def _built_in(self, node: Node, arguments: list[Any]) -> Any:
         """Let TorchScript itself do an operation on constants."""
-        key = (node.kind(), *(value.type().annotation_str for value in [*node.inputs(), *node.outputs()]))
+        key = (node.kind(), *(value.type().annotation_str for value in [*inputs_of(node), *outputs_of(node)]))
         try:
             if key not in self._built_ins:
                 self._built_ins[key] = as_function(node)
@@ -272,7 +275,7 @@ class Interpreter:
         return branches.Site(source_line(node), not is_torch_code(node), lambda problem: self._explain(node, problem))
 
     def _if(self, node: Node, frame: Frame, condition: Any) -> list[Any]:
-        if_true, if_false = node.blocks()
+        if_true, if_false = blocks_of(node)
         arms = (lambda: self._block(if_true, frame, []), lambda: self._block(if_false, frame, []))
         if isinstance(condition, bool):
             return arms[not condition]()
@@ -282,7 +285,7 @@ class Interpreter:
         return branches.branch(self.builder, World([self.root, *frame.values()]), condition, arms, self._site(node))
 
     def _loop(self, node: Node, frame: Frame, turns: Any, goes_on: Any, carried: list[Any]) -> list[Any]:
-        [block] = node.blocks()
+        [block] = blocks_of(node)
 
         def body(index: Any, values: list[Any]) -> tuple[Any, list[Any]]:
             again, *results = self._block(block, frame, [index, *values])

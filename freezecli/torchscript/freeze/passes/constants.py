@@ -11,7 +11,7 @@ from freezecli.torchscript._torch import Node
 from freezecli.torchscript.freeze.effects import Effects
 from freezecli.torchscript.freeze.evaluation import evaluate, makes_tensors, propagate, remove_dead_nodes, replace
 from freezecli.torchscript.freeze.methods import Method
-from freezecli.torchscript.graph import walk
+from freezecli.torchscript.graph import inputs_of, outputs_of, walk
 
 
 def fold_constants(methods: Sequence[Method], max_growth: int = DEFAULT_MAX_GROWTH) -> int:
@@ -49,13 +49,13 @@ class _Survey:
         # For each known value, the stored constants and steps whose tensors it holds.
         origins: dict[int, frozenset[Hashable]] = {}
         for node in walk(method.graph):
-            read = frozenset().union(*(origins.get(value.unique(), ()) for value in node.inputs()))
+            read = frozenset().union(*(origins.get(value.unique(), ()) for value in inputs_of(node)))
             is_step = makes_tensors(node)
-            is_returned = is_step and any(effects.escapes(method, value) for value in node.outputs())
+            is_returned = is_step and any(effects.escapes(method, value) for value in outputs_of(node))
             results = None if is_returned else evaluate(method, node, effects, known)
             if results is None or not is_storable(results):
                 self._needed |= read
-                for value in node.outputs():
+                for value in outputs_of(node):
                     known.pop(value.unique(), None)
                 continue
             if node.kind() == "prim::Constant":
@@ -66,7 +66,7 @@ class _Survey:
                 self._steps.append(Step((method, len(self._steps)), read, total_bytes(tensors_in(results))))
                 self._results.append((method, node, results))
                 read = frozenset([self._steps[-1].key])
-            for value in node.outputs():
+            for value in outputs_of(node):
                 origins[value.unique()] = read if any(True for _ in tensors_in(known[value.unique()])) else frozenset()
                 if any(use.user.kind() == "prim::Return" for use in value.uses()):
                     self._needed |= read

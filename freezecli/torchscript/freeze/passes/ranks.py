@@ -7,7 +7,7 @@ import torch
 
 from freezecli.rewrites.affine import LAYERS
 from freezecli.torchscript._torch import Graph, Node, Value
-from freezecli.torchscript.graph import always_raises, constant_of, walk
+from freezecli.torchscript.graph import always_raises, blocks_of, constant_of, inputs_of, walk
 
 SAME_RANK = {kind.removeprefix("aten::") for kind in LAYERS} | {
     *("batch_norm", "layer_norm", "group_norm", "instance_norm", "dropout", "softmax", "log_softmax", "pad"),
@@ -52,7 +52,7 @@ def _declared_rank(norm: Node) -> int | None:
 def _asserted_rank(node: Node) -> dict[int, int]:
     """`if x.dim() != 4: raise`, in the block that computes x."""
     test = node.input().node()
-    if test.kind() != "aten::ne" or not always_raises(next(node.blocks())):
+    if test.kind() != "aten::ne" or not always_raises(blocks_of(node)[0]):
         return {}
     reader, rank = test.inputsAt(0).node(), constant_of(test.inputsAt(1))
     if reader.kind() != "aten::dim" or not isinstance(rank, int):
@@ -64,7 +64,7 @@ def _result_rank(node: Node, ranks: Mapping[int, int]) -> int | None:
     def rank_of(value: Value) -> int | None:
         return 0 if value.type().kind() in ("IntType", "FloatType") else ranks.get(value.unique())
 
-    name, inputs = node.kind().partition("::")[2].removesuffix("_"), list(node.inputs())
+    name, inputs = node.kind().partition("::")[2].removesuffix("_"), inputs_of(node)
     if name == "Constant":
         return tensor.dim() if isinstance(tensor := constant_of(node.output()), torch.Tensor) else None
     if name in ("_convolution", "convolution"):
