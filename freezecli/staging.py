@@ -21,7 +21,7 @@ if sys.platform != "win32":
     import fcntl
 
 PREFIX = ".freezecli-"
-NEARLY_NO_SPACE = 1 << 20
+PROBE_BYTES = 1 << 16
 NO_SPACE_HINT = "Free some space, or name another place with -o."
 
 
@@ -141,18 +141,31 @@ def _failed_writes_explained(folder: Path) -> Iterator[None]:
     except (FreezeError, OSError):
         raise
     except Exception as error:
-        if shutil.disk_usage(folder).free < NEARLY_NO_SPACE:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
-        causes = [error, error.__context__]
-        if any(
-            isinstance(each, OSError) or "failed writing" in str(each) or "unexpected pos" in str(each)
-            for each in causes
-        ):
-            raise OSError(errno.EIO, "writing failed part of the way; the disk or a quota may be full") from error
+        if failure := _failure_to_grow(folder):
+            raise failure from error
         raise
 
 
-def _cannot_write(output: Path, error: OSError) -> UsageError:
+def failed_write(folder: Path) -> UsageError | None:
+    """After a crash: why a file that was being staged here cannot grow, if it cannot. torch aborts on that."""
+    for abandoned in folder.glob(PREFIX + "*"):
+        with _locked(abandoned, wait=False) as is_ours:
+            if is_ours and (error := _failure_to_grow(abandoned)):
+                return _cannot_write(f"in {folder}", error)
+    return None
+
+
+def _failure_to_grow(folder: Path) -> OSError | None:
+    largest = max((path for path in folder.rglob("*") if path.is_file()), key=os.path.getsize, default=folder / "new/0")
+    try:
+        with largest.open("ab") as file:
+            file.write(bytes(PROBE_BYTES))
+    except OSError as error:
+        return error if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else None
+    return None
+
+
+def _cannot_write(output: Path | str, error: OSError) -> UsageError:
     is_access = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
     hint = "Make the folder writable, or name another place with -o." if is_access else NO_SPACE_HINT
     return UsageError(f"cannot write {output}: {error.strerror or error}", hint)

@@ -93,16 +93,20 @@ def _explain_death(code: int, facts: list[dict[str, Any]], stops: list[int]) -> 
     from freezecli.errors import FreezeError
     from freezecli.report.data import ErrorRecord, Report
     from freezecli.report.files import write_report
-    from freezecli.staging import recover
+    from freezecli.staging import failed_write, recover
 
-    for folder in {each["folder"] for each in facts if "folder" in each}:
-        recover(Path(folder))
+    folders = {Path(each["folder"]) for each in facts if "folder" in each}
+    full_disk = next(filter(None, map(failed_write, folders)), None) if code == -signal.SIGABRT else None
+    for folder in folders:
+        recover(folder)
     if sys.stderr.isatty():
         sys.stderr.write("\r\x1b[2K\x1b[?25h")  # the spinner's line and the hidden cursor
     if stops or -code in [getattr(signal, name) for name in STOP_SIGNALS]:
         return 128 + (stops[0] if stops else -code)
     stage = next((each["stage"] for each in reversed(facts) if "stage" in each), "starting")
-    if code == -signal.SIGKILL:
+    if full_disk:
+        error = ErrorRecord(full_disk.exit_code, full_disk.message, full_disk.hint)
+    elif code == -signal.SIGKILL:
         error = ErrorRecord(128 + signal.SIGKILL, f"the process was killed while {stage}", KILL_HINT)
     else:
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"

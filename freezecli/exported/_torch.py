@@ -43,6 +43,8 @@ BLANK_RESULTS = shapes.BLANK_RESULTS | {
     # torch 2.11 has no rule for it.
     torch.ops.aten._transformer_encoder_layer_fwd.default: lambda source, *_: source.new_empty(source.shape),
 }
+if torch.backends.mkldnn.is_available():
+    BLANK_RESULTS[torch.ops.mkldnn._convolution_pointwise.binary] = lambda _, summand, *__: torch.empty_like(summand)
 
 
 def dtype_from_code(code: int) -> torch.dtype:

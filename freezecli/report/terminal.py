@@ -30,6 +30,8 @@ def print_report(report: Report, console: Console) -> None:
 
 def print_target(report: Report, console: Console) -> None:
     """One target of `build`. Failures are left to the error at the end."""
+    if report.status == "failed":
+        return
     line = Text.assemble((f"{report.target}: ", "bold"), phrases.outcome(report))
     if report.status == "up_to_date" and report.verification.status != "passed":
         line.append(", NOT VERIFIED", VERDICT_STYLES["NOT VERIFIED"])

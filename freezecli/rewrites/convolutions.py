@@ -16,7 +16,6 @@ ANY_LAYOUT = POINTWISE | {
     *("pad", "constant_pad_nd", "cat", "mean", "to"),
 }
 CONTIGUOUS = "aten::contiguous"
-ONEDNN_NAMES = {"relu": "relu", "hardtanh": "hardtanh", "relu6": "hardtanh", "hardswish": "hardswish", "silu": "swish"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,10 @@ class Convolution:
     def pair(self, name: str) -> list[int] | None:
         setting = self.settings[name]
         return [*setting, *setting][:2] if isinstance(setting, list | tuple) and setting else None
+
+    @property
+    def has_fixed_geometry(self) -> bool:
+        return all(map(self.pair, ("stride", "padding", "dilation"))) and self.settings["groups"] is not Varies
 
     @property
     def is_channels_last(self) -> bool:
@@ -92,96 +95,3 @@ def channels_last(editor: Editor) -> int:
             editor.update(call, raw)
             regions.restore(call, CONTIGUOUS)
     return changed
-
-
-def fuse_conv_activation(editor: Editor) -> int:
-    """relu(conv(x) + z)    ->    one call of oneDNN on a CPU, or of cuDNN on a GPU. The sum is optional.
-
-    1. The input is known to be a batch, and nothing but the next step reads each result.
-    2. `z` comes from a convolution with as many channels, so that it is not broadcast.
-    3. Nothing writes to `x` or `z`, since the fused call reads them later.
-    """
-    fused = 0
-    channels = _channels(editor)
-    chains = [chain for call in editor.calls() if (chain := _chain(editor, call, channels))]
-    # Where two convolutions meet in a sum, the later takes it.
-    for call, addition, activation in {editor.result(chain[2]): chain for chain in chains}.values():
-        convolution = Convolution.of(editor, call)
-        assert convolution is not None
-        residual = _other_operand(editor, addition, call) if addition else None
-        fuse = _with_cudnn if _backend(convolution.tensor) == "cudnn" else _with_onednn
-        result = fuse(editor, convolution, residual, activation)
-        if not convolution.is_channels_last:
-            result = editor.insert(activation, CONTIGUOUS, result)
-        for replaced in filter(None, (activation, addition, call)):
-            editor.replace(replaced, result)
-        fused += 1
-    return fused
-
-
-def _backend(weight: torch.Tensor) -> str | None:
-    if weight.is_cuda:
-        return "cudnn" if weight.dtype in (torch.float32, torch.float16) else None
-    return "onednn" if weight.dtype is torch.float32 and torch.backends.mkldnn.is_available() else None
-
-
-def _channels(editor: Editor) -> dict[Value, int]:
-    """For the values that have the shape of a convolution's result, or of a pooled one."""
-    channels: dict[Value, int] = {}
-    for call in editor.calls():
-        if convolution := Convolution.of(editor, call):
-            channels[editor.result(call)] = len(convolution.tensor)
-        elif editor.name(call) in ACTIVATIONS | {"add", "max_pool2d", "contiguous"}:
-            found = {channels.get(value) for values in editor.operands(call).values() for value in values}
-            channels |= {editor.result(call): count for count in found if count and len(found) == 1}
-    return channels
-
-
-def _chain(editor: Editor, call: Call, channels: dict[Value, int]) -> tuple[Call, Call | None, Call] | None:
-    convolution = Convolution.of(editor, call)
-    backend = convolution and _backend(convolution.tensor)
-    if convolution is None or not backend or editor.rank(editor.result(call)) != 4:
-        return None
-    if not all(map(convolution.pair, ("stride", "padding", "dilation"))) or convolution.settings["groups"] is Varies:
-        return None
-    addition, last, read = None, editor.only_reader(call), [convolution.input]
-    if last is not None and editor.name(last) == "add":
-        residual = _other_operand(editor, last, call)
-        if channels.get(residual) != len(convolution.tensor) or editor.settings(last).get("alpha") != 1:
-            return None
-        addition, last, read = last, editor.only_reader(last), [*read, residual]
-    names = ONEDNN_NAMES if backend == "onednn" and addition is None else {"relu"}
-    if last is None or editor.name(last) not in names or any(map(editor.is_written, read)):
-        return None
-    steps = list(filter(None, (addition, last)))
-    if any(editor.writes(step) and not editor.consumes(step) for step in steps):
-        return None
-    if any(editor.is_measured(editor.result(step)) for step in [call, *steps[:-1]]):
-        return None
-    has_fixed_limits = all(editor.settings(last).get(name) is not Varies for name in ("min_val", "max_val"))
-    return (call, addition, last) if has_fixed_limits else None
-
-
-def _other_operand(editor: Editor, addition: Call, call: Call) -> Value | None:
-    operands = [value for values in editor.operands(addition).values() for value in values]
-    return next((value for value in operands if value != editor.result(call)), None)
-
-
-def _with_cudnn(editor: Editor, layer: Convolution, residual: Value | None, activation: Call) -> Value:
-    geometry = [*map(layer.pair, ("stride", "padding", "dilation")), layer.settings["groups"]]
-    operator, summed = ("relu", ()) if residual is None else ("add_relu", (residual, 1.0))
-    arguments = (layer.input, layer.weight, *summed, layer.bias, *geometry)
-    return editor.insert(activation, f"aten::cudnn_convolution_{operator}", *arguments)
-
-
-def _with_onednn(editor: Editor, layer: Convolution, residual: Value | None, activation: Call) -> Value:
-    geometry = [*map(layer.pair, ("padding", "stride", "dilation")), layer.settings["groups"]]
-    settings = editor.settings(activation)
-    # Only hardtanh reads the limits, but a .pt2 cannot hold an empty list here.
-    limits = [float(settings.get("min_val", 0)), float(settings.get("max_val", 6))]
-    function = (ONEDNN_NAMES[editor.name(activation)], limits, "")
-    if residual is None:
-        arguments = (layer.input, layer.weight, layer.bias, *geometry, *function)
-        return editor.insert(activation, "mkldnn::_convolution_pointwise", *arguments)
-    arguments = (layer.input, residual, layer.weight, layer.bias, *geometry, "add", 1.0, *function)
-    return editor.insert(activation, "mkldnn::_convolution_pointwise.binary", *arguments)

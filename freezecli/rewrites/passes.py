@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from freezecli.rewrites.convolutions import channels_last, fold_padding, fuse_conv_activation
+from freezecli.rewrites.convolutions import channels_last, fold_padding
+from freezecli.rewrites.fusion import fuse_conv_activation
 from freezecli.rewrites.linears import merge_linears
 from freezecli.rewrites.precision import set_precision
 from freezecli.rewrites.reuse import reuse_memory

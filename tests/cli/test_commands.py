@@ -12,6 +12,7 @@ import onnx
 import pytest
 from torch import nn
 
+from tests.processes import Command
 from tests.support import IMAGE, KINDS, Net, X, assert_behaves_like, cli, load, rand, save, trained
 
 COMMAND = [sys.executable, "-m", "freezecli"]
@@ -45,17 +46,15 @@ def test_the_report_of_a_thirty_layer_model_fits_one_screen(command):
     assert any(line.startswith("VERIFIED") and "allowed" in line for line in lines)
 
 
-@pytest.mark.parametrize(("kind", "command"), [("script", "freeze"), ("export", "freeze"), ("trace", "export-onnx")])
-def test_piped_output_is_plain_and_two_folders_give_the_same_bytes(kind, command):
+@pytest.mark.parametrize(("kind", "command"), [("export", "freeze"), ("export", "export-onnx")])
+def test_two_processes_and_folders_give_the_same_bytes(kind, command):
     path = save(trained(Net()), kind, [IMAGE])
     options = ["--functions", "Block"] if command == "export-onnx" else ["--preserve", "blocks.*.conv.*"]
     outputs = [Path("one/first"), Path("two words/другой")]
 
-    for output in outputs:
-        done = subprocess.run([*COMMAND, command, path, "-o", output, *options], capture_output=True, text=True)
+    assert cli(command, path, "-o", outputs[0], *options).exit_code == 0
+    assert Command(command, path, "-o", outputs[1], *options).wait()[0] == 0
 
-        assert (done.returncode, done.stderr) == (0, "")
-        assert "\x1b" not in done.stdout
     assert outputs[0].read_bytes() == outputs[1].read_bytes()
 
 
@@ -113,6 +112,35 @@ def test_the_format_is_told_from_the_content(name):
     assert Path("model.frozen.pt2").exists()
 
 
+@pytest.mark.parametrize("name", ["my model.pth", "модель.jit", "模型 (1).ts", "a[0]*.torchscript"])
+def test_torchscript_under_other_names(name):
+    model = nn.Linear(4, 2)
+    save(model, "trace", [X]).rename(name)
+
+    for command, suffix in (("freeze", ".frozen.pt"), ("export-onnx", ".onnx")):
+        assert cli(command).exit_code == 0
+        assert_behaves_like(model, Path(name).stem + suffix, [(X,)])
+
+
+def test_names_from_a_model_stay_plain_text():
+    model = nn.Sequential()
+    model.add_module("[red]<img>\x1b[2J@all http://a :x:", nn.Linear(4, 2))
+    save(model, "export", [X])
+
+    screens = [
+        cli(*arguments).output
+        for arguments in (
+            ["inspect"],
+            ["freeze", "--trust", "--preserve", "*.bias", "--report", "r.md"],
+            ["freeze", "--trust", "--preserve", "x"],
+        )
+    ]
+
+    assert all("[red]<img>\\x1b[2J" in screen for screen in screens[:2]), screens
+    assert "\x1b" not in "".join(screens)
+    assert r"\[red\]\<img\>\\x1b\[2J\@all http\://a \:x:" in Path("r.md").read_text()
+
+
 def test_no_verify_says_so():
     save(nn.Linear(4, 2), "trace", [X])
 
@@ -130,6 +158,7 @@ def test_passes_lists_the_default_order():
     [
         ("freeze.yaml", "freeze", "model.frozen.pt"),
         ("onnx-functions.yaml", "export-onnx", "model.onnx"),
+        ("build.yaml", "build", "model.onnx"),
         ("custom-pass.yaml", "convert", "model.pt2"),
     ],
 )
@@ -141,7 +170,7 @@ def test_each_shipped_recipe_runs(recipe, command, output, request):
     done = cli(command, "--recipe", f"configs/{recipe}")
 
     assert done.exit_code == 0, done.stderr
-    assert len(list(Path("configs").glob("*.yaml"))) == 3
+    assert len(list(Path("configs").glob("*.yaml"))) == 4
     assert "warning" not in done.stdout
     assert_behaves_like(model, f"configs/dist/{output}", [(rand(3, 3, 32, 32),)])
 

@@ -179,6 +179,23 @@ def test_a_failure_to_publish_puts_the_earlier_files_back(monkeypatch):
     }
 
 
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("presrve: a", "Did you mean 'preserve'?"),
+        ("passes: fold_batchnorm", "Did you mean 'fold_batch_norm'?"),
+        ("opset: 21", "is repeated"),
+        ("verify: perhaps", "valid boolean"),
+    ],
+)
+def test_a_mistake_in_the_recipe(line, words):
+    Path("file.yaml").write_text(f"opset: 20\n{line}")
+
+    message = refusal(2, "freeze", "--recipe", "file.yaml")
+
+    assert "file.yaml:2: " in message and words in message
+
+
 def test_a_private_name_that_a_newer_torch_has_dropped(monkeypatch):
     save(nn.Tanh(), "export", [X])
     monkeypatch.delattr(_torch.serialize, "ExportedProgramDeserializer")

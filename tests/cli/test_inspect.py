@@ -1,7 +1,14 @@
 import json
+from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
+from freezecli.exported import _torch
+from freezecli.exported.source import ExportedSource
+from freezecli.inspection.exported import DTYPES
+from freezecli.inspection.loaded import inputs_of
 from tests.onnx_export.test_faithful import HigherOrder
 from tests.support import IMAGE, KINDS, Net, X, cli, save, trained
 
@@ -51,3 +58,34 @@ def test_torchscript_methods_and_onnx_functions_are_shown():
     assert "class Block:\n  def forward(self," in cli("inspect", "--code").stdout
     assert 'Block (x, "conv.weight", "conv.bias") => (output)' in cli("inspect", "model.onnx", "--code").stdout
     assert "Block     tests.support" in cli("inspect", "model.onnx").stdout
+
+
+class Varied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.second.weight = self.first.weight
+        self.table = torch.ones(3, dtype=torch.bfloat16)
+        self.register_buffer("transient", torch.ones(2, dtype=torch.int32), persistent=False)
+
+    def forward(self, input, Pair, scale, unused=None, *, mode):
+        total = self.second(self.first(input)).sum() + Pair[0].sum() + Pair[1].max(0)[0] * scale
+        return torch.cond(total > 0, torch.sin, torch.cos, (total,)), self.table, self.transient
+
+
+def test_the_facts_of_a_pt2_read_without_torch_agree_with_the_loaded_program():
+    n = torch.export.Dim("n", min=2)
+    inputs = X, (torch.ones(5), torch.ones(2, dtype=torch.int64)), 2.5, None
+    shapes = [{0: n}, ({0: 2 * n + 1}, None), None, None, None]
+    torch.export.save(torch.export.export(Varied(), inputs, {"mode": "a"}, dynamic_shapes=shapes), "model.pt2")
+
+    facts = json.loads(cli("inspect", "--json").stdout)
+
+    source = ExportedSource(Path("model.pt2"), torch.device("cpu"))
+    assert (facts["operators"], facts["parameters"]) == (source.summary().operators, 24)
+    assert facts["methods"]["forward"] == inputs_of(source, "forward")
+    assert {each["path"]: each["class"] for each in facts["modules"]} == source.module_classes()
+    assert {each["name"]: each["bytes"] for each in facts["attributes"]} == {
+        name: each.nbytes for name, each in source.weights().items()
+    }
+    assert all(str(_torch.dtype_from_code(code)) == f"torch.{name}" for code, (name, _) in DTYPES.items() if code < 32)

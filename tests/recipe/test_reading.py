@@ -1,12 +1,15 @@
+import re
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freezecli import UsageError
 from freezecli.recipe.input_spec import ScalarSpec, TensorSpec, parse_input_spec
 from freezecli.recipe.reading import read_recipe
+from freezecli.recipe.schema import FunctionRule, Gates, Recipe
 
 RECIPE = """\
 model: ../model.pt
@@ -42,6 +45,20 @@ def test_a_recipe_as_people_write_it(encoding, newline):
     assert recipe.passes[2].options == {"level": 0.001, "deep": True, "name": "no"}
 
 
+def test_a_target_reads_as_the_top_does_and_overrides_it():
+    recipe = read(
+        "opset: 19\npreserve: a\nreport: all.json\ntargets:\n"
+        "- &first {output: a.onnx, no-verify: true, input: 'x:1', passes: [['own:f': {level: 1e-3}]], opset: }\n"
+        "- {<<: *first, output: b.onnx, preserve: [no], opset: 21}"
+    )
+
+    (_, first), (place, second) = recipe.each_target()
+
+    assert (first.opset, first.preserve, first.report, first.output) == (19, ["a"], [], Path("recipes/a.onnx"))
+    assert (second.opset, second.preserve, second.verify, second.inputs) == (21, ["no"], False, ["x:1"])
+    assert (second.passes[0].options, place) == ({"level": 0.001}, "recipes/file.yaml:6")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -59,6 +76,10 @@ def test_a_recipe_as_people_write_it(encoding, newline):
         ("functions:\n- name: A", "2: 'functions.module' is missing"),
         ("model: a\npreserve: *.weight", "2: not valid YAML.*\n.*quote"),
         ("- model", "1: a recipe is a mapping"),
+        ("model: a\ninputs:\n- x: 1,3", "3: an input is one piece of text"),
+        ("gates:\n  max_size: big", "2: 'gates.max_size' cannot be 'big'"),
+        ("targets:\n- output: a\n  gates: {max_sise: 1}", "3: unknown key .*\n  Did you mean 'max_size'"),
+        ("model: a\n---\nmodel: b", "2: not valid YAML"),
         ("preserve: &a [*a]", "1: the recipe is too large"),
     ],
 )
@@ -85,6 +106,7 @@ def test_input_specs(text, expected):
 
 PIECES = ["model", "passes", "functions", "inputs", "checks", "no_verify", "x", "name", "1", "-1", "~", "float", "?"]
 PIECES += [": ", ":", "- ", "\n", "\n  ", "[", "]", "{", "}", ",", "=", "&a ", "*a", "'", "!!set ", "\0"]
+PIECES += ["targets", "output", "gates", "max_size", "dtype", "report", "<<", "~x/", "1e999", "nan", "٣", '"\\0"', "."]
 
 
 @settings(max_examples=400)
@@ -95,3 +117,25 @@ def test_any_text_is_read_or_refused_with_a_hint(text):
             assert reader(text) is not None
         except UsageError as error:
             assert error.hint
+
+
+KEYS = st.sampled_from([*Recipe.model_fields, *Gates.model_fields, *FunctionRule.model_fields, "options", "a:b", "<<"])
+VALUES = st.recursive(
+    st.sampled_from([None, True, 1, -1.5, "", ".", "~nobody/a", "a\0", "1e999", "x:1", "9" * 5000])
+    | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=400)
+@given(
+    st.dictionaries(KEYS, VALUES, min_size=1, max_size=2).map(lambda data: yaml.safe_dump(data).encode()) | st.binary()
+)
+def test_any_structure_or_bytes_is_read_or_refused_with_its_line(data):
+    Path("file.yaml").write_bytes(data)
+    try:
+        recipe = read_recipe(Path("file.yaml"))
+        assert len(list(recipe.each_target())) == len(recipe.targets)
+    except UsageError as error:
+        assert re.match(r"file.yaml:\d+: ", error.message) and error.hint
