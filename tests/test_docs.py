@@ -1,12 +1,16 @@
 """The commands, recipes and code in the README and the manual run as written."""
 
+import os
 import re
 import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy
 import pytest
+import yaml
 
 import freezecli
 from freezecli.recipe.reading import read_recipe
@@ -21,19 +25,51 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh") or blocks(page, "yaml")])
+def recipes(page):
+    return [block for block in blocks(page, "yaml") if "runs-on" not in block]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh") or recipes(page)])
 def test_commands_and_recipes(page):
     save(trained(Net()), "script", [])
     commands = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
-    for index, recipe in enumerate(blocks(page, "yaml")):
-        Path(f"{index}.yaml").write_text(recipe)
-        assert read_recipe(Path(f"{index}.yaml"))
-        commands.append(["freezecli", "export-onnx", "--recipe", f"{index}.yaml"])
+    for index, recipe in enumerate(recipes(page)):
+        path = Path("freezecli.yaml" if "targets:" in recipe else f"{index}.yaml")
+        path.write_text(recipe)
+        if not read_recipe(path).targets:
+            commands.append(["freezecli", "export-onnx" if "functions:" in recipe else "freeze", "--recipe", path])
 
     results = [cli(*command[1:]) for command in commands if command[0] == "freezecli"]
 
     assert [done.stderr for done in results] == [""] * len(results)
     assert {done.exit_code for done in results} == {0}
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_the_makefile_and_then_the_workflow():
+    save(trained(Net()), "script", [])
+    Path("freezecli.yaml").write_text(recipes("docs/ci.md")[0])
+    Path("Makefile").write_text(blocks("docs/ci.md", "make")[0])
+    [job] = yaml.safe_load(blocks("docs/ci.md", "yaml")[1])["jobs"].values()
+    [recipe] = job["strategy"]["matrix"]["recipe"]
+    steps = [step["run"].replace("${{ matrix.recipe }}", recipe) for step in job["steps"] if "run" in step]
+    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": search, "GITHUB_STEP_SUMMARY": "summary.md", "MAKEFLAGS": ""}
+
+    for line in ["make -j2", *(step for step in steps if not step.startswith("pip "))]:
+        subprocess.run(line, shell=True, env=environment, check=True)
+
+    summary = Path("summary.md").read_text()
+    assert "build: 2 up to date" in summary and summary.count("**VERIFIED:**") == 2
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (file, anchor)
 
 
 def test_the_python_example(capsys):

@@ -170,6 +170,18 @@ def test_a_weight_that_overflows_is_refused_even_unverified():
     assert "computing in bfloat16" in cli("freeze", "--dtype", "bfloat16").stdout
 
 
+@pytest.mark.parametrize("command", ["freeze", "export-onnx"])
+def test_the_wider_tolerance_does_not_hide_a_faulty_pass(command):
+    save(nn.Sequential(nn.Linear(4, 4, bias=False)), "export", [X])
+    Path("slightly_off.py").write_text("def scale(module):\n    module.get_submodule('0').weight.data *= 1.005\n")
+    assert "without the cast: worst error" in cli(command, "--dtype", "float16").stdout
+    Path("freezecli.yaml").write_text("passes: ['slightly_off:scale']")
+
+    message = refusal(1, command, "--dtype", "float16")
+
+    assert "rtol 0.0001" in message and "pass 'slightly_off:scale'" in message
+
+
 def test_settings_that_do_not_fit():
     save(nn.Sequential(nn.Tanh()), "trace", [X])
 

@@ -1,6 +1,6 @@
 """Verify a job's staged file, and put the evidence in the report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,7 +12,8 @@ from freezecli.inputs.samples import Trial, describe
 from freezecli.jobs.base import Job
 from freezecli.model import Draft, Inputs
 from freezecli.names import listing, module_label
-from freezecli.recipe.schema import PRECISION_PASS
+from freezecli.pipeline import run_pass
+from freezecli.recipe.schema import PRECISION_PASS, PassStep
 from freezecli.report.data import Blame, OutputRecord, Report
 from freezecli.rewrites.precision import advice_on_overflow
 from freezecli.verify.blame import blame_pipeline
@@ -61,6 +62,14 @@ def verify_output(job: Job, inputs: Inputs | None, stage: Path, report: Report) 
     if hides_overflow and job.latest and all_pass(verification.outputs):
         in_torch = differences(job.latest.runner(), reference, tolerance)
         verification.outputs = verification.outputs if all_pass(in_torch) else in_torch
+    steps = job.steps()
+    if tolerance.is_widened and all_pass(verification.outputs):
+        # A tolerance that allows for half precision would also let a faulty pass through.
+        uncast, strict = [step for step in steps if step.name != PRECISION_PASS], replace(tolerance, precision=None)
+        records = _differences_after(uncast, job, inputs, reference, strict)
+        verification.outputs_without_cast = records
+        if not all_pass(records):
+            verification.outputs, steps, tolerance = records, uncast, strict
     verification.dtype = job.dtype
     _record_evidence(inputs, evidence.plan, reference, report)
     worst = verification.worst
@@ -71,8 +80,19 @@ def verify_output(job: Job, inputs: Inputs | None, stage: Path, report: Report) 
         _record_branches(job.latest, evidence.plan, report)
     else:
         verification.status = "failed"
-        verification.blame = _blame(job, inputs, stage, reference, tolerance)
+        verification.blame = _blame(job, inputs, steps, stage, reference, tolerance)
         raise _failure(worst, verification.blame, job.dtype)
+
+
+def _differences_after(
+    steps: list[PassStep], job: Job, inputs: Inputs, reference: Reference, tolerance: Tolerance
+) -> list[OutputRecord]:
+    job.reclaim_memory()
+    draft = job.draft(inputs, Report("replay"))
+    assert draft is not None
+    for step in steps:
+        run_pass(draft, step, job.recipe.folder)
+    return differences(draft.runner(), reference, tolerance)
 
 
 def _record_evidence(inputs: Inputs, plan: Plan, reference: Reference, report: Report) -> None:
@@ -105,10 +125,12 @@ def _record_branches(draft: Draft | None, plan: Plan, report: Report) -> None:
         report.warn(f"no input reached {listing(missed, 1)}; add an --input-file that does")
 
 
-def _blame(job: Job, inputs: Inputs, stage: Path, reference: Reference, tolerance: Tolerance) -> Blame:
+def _blame(
+    job: Job, inputs: Inputs, steps: list[PassStep], stage: Path, reference: Reference, tolerance: Tolerance
+) -> Blame:
     job.forget_draft()
     draft = job.latest = job.draft(inputs, Report("replay"))
-    in_pipeline = draft and blame_pipeline(draft, job.first_step, job.steps(), job.recipe.folder, reference, tolerance)
+    in_pipeline = draft and blame_pipeline(draft, job.first_step, steps, job.recipe.folder, reference, tolerance)
     return in_pipeline or job.blame_writing(stage, reference, tolerance)
 
 

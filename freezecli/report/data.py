@@ -105,6 +105,8 @@ class Verification:
     unreached_branches: list[str] = field(default_factory=list)
     blame: Blame | None = None
     dtype: str | None = None  # the --dtype that the default tolerance follows
+    # With --dtype: the result of all other passes, held to the usual tolerance.
+    outputs_without_cast: list[OutputRecord] = field(default_factory=list)
 
     @property
     def worst(self) -> OutputRecord | None:

@@ -5,7 +5,7 @@ import collections
 from rich.filesize import decimal
 
 from freezecli.names import counted
-from freezecli.report.data import AttributeRecord, Candidate, Fate, Report, Verification
+from freezecli.report.data import AttributeRecord, Candidate, Fate, OutputRecord, Report, Verification
 
 FATES: tuple[Fate, ...] = ("preserved", "kept", "folded", "removed")
 
@@ -51,8 +51,11 @@ def verdict(verification: Verification) -> tuple[str, str]:
     worst = verification.worst
     if verification.status == "skipped" or worst is None:
         return "NOT VERIFIED", verification.reason or "the job stopped before verification"
-    figures = worst.mismatch or f"worst error {worst.error:.1e} of {worst.allowed:.1e} allowed"
-    return "VERIFIED" if verification.status == "passed" else "FAILED", f"{figures}, in '{worst.name}'"
+    return "VERIFIED" if verification.status == "passed" else "FAILED", f"{_figures(worst)}, in '{worst.name}'"
+
+
+def _figures(output: OutputRecord) -> str:
+    return output.mismatch or f"worst error {output.error:.1e} of {output.allowed:.1e} allowed"
 
 
 def evidence(verification: Verification) -> list[str]:
@@ -61,9 +64,11 @@ def evidence(verification: Verification) -> list[str]:
         return []
     sizes = ", ".join(f"{axis}={size}" for axis, size in verification.second_sizes.items())
     tolerance = ", ".join(f"{name} {value:g}" for name, value in verification.tolerance.items())
+    uncast = max(verification.outputs_without_cast, key=lambda output: output.severity, default=None)
     return [
         f"{counted(verification.calls, 'call')} at {tolerance}"
         + (f", computing in {verification.dtype}" if verification.dtype else ""),
+        *([f"without the cast: {_figures(uncast)}"] if uncast else []),
         f"inputs {verification.inputs_from}: {' '.join(verification.inputs) or 'none'}",
         *([f"second size: {sizes}"] if sizes else []),
     ]

@@ -16,7 +16,8 @@ from freezecli.report.data import OutputRecord
 DEFAULT_TOLERANCE = 1e-4
 LOW_PRECISION_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # With --dtype, every layer rounds differently from the source's, and the errors add up through the model.
-TOLERANCES_FOR_DTYPE: dict[torch.dtype | None, float] = {torch.float16: 2e-2, torch.bfloat16: 1.6e-1}
+# These are about 32 times each dtype's epsilon; docs/performance.md has what real models need.
+TOLERANCES_FOR_DTYPE: dict[torch.dtype | None, float] = {torch.float16: 3e-2, torch.bfloat16: 2.5e-1}
 MOST_VALUES_FOR_MAGNITUDE = 1 << 16
 
 
@@ -26,6 +27,10 @@ class Tolerance:
     atol: float | None = None
     # What the layers compute in, if that is not the source's own dtype.
     precision: torch.dtype | None = None
+
+    @property
+    def is_widened(self) -> bool:
+        return self.precision in TOLERANCES_FOR_DTYPE and None in (self.rtol, self.atol)
 
     def for_dtype(self, dtype: torch.dtype) -> tuple[float, float]:
         default = max(

@@ -124,7 +124,7 @@ def test_torchscript_under_other_names(name):
 
 def test_names_from_a_model_stay_plain_text():
     model = nn.Sequential()
-    model.add_module("[red]<img>\x1b[2J@all http://a :x:", nn.Linear(4, 2))
+    model.add_module("[red]<img>\x1bc@all http://a :x:", nn.Linear(4, 2))
     save(model, "export", [X])
 
     screens = [
@@ -136,9 +136,9 @@ def test_names_from_a_model_stay_plain_text():
         )
     ]
 
-    assert all("[red]<img>\\x1b[2J" in screen for screen in screens[:2]), screens
+    assert all("[red]<img>\\x1bc" in screen for screen in screens[:2]), screens
     assert "\x1b" not in "".join(screens)
-    assert r"\[red\]\<img\>\\x1b\[2J\@all http\://a \:x:" in Path("r.md").read_text()
+    assert r"\[red\]\<img\>\\x1bc\@all http\://a \:x:" in Path("r.md").read_text()
 
 
 def test_no_verify_says_so():
