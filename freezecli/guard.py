@@ -9,7 +9,6 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from importlib import metadata
 from pathlib import Path
 
 from freezecli.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
@@ -89,6 +88,8 @@ def _missing_private_name(error: BaseException) -> FreezeError | None:
         error = error.__cause__
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, AttributeError | ImportError) and frames and Path(frames[-1].filename).name == "_torch.py":
+        from importlib import metadata  # a quarter of the time of --help
+
         return UsageError(
             f"torch {metadata.version('torch')} lacks something that freezecli needs: {cause_of(error)}",
             f"freezecli is tested with torch {TESTED_TORCH}. Install one of those, or a newer freezecli.",

@@ -10,6 +10,7 @@ from freezecli._torch import pytree
 from freezecli.errors import cause_of
 from freezecli.exported import _torch
 from freezecli.exported.graph import bodies_of, fetch, graph_modules, place_of, type_text
+from freezecli.exported.inference import Inference
 from freezecli.exported.weights import Weight, weights_of
 
 Snapshot = dict[fx.Node, tuple[Any, ...]]
@@ -79,13 +80,13 @@ def structural_problems(module: fx.GraphModule, *, recompile: bool) -> Iterator[
 def refresh_metadata(module: fx.GraphModule, changed: list[fx.Node]) -> list[str]:
     """Give changed nodes the metadata that their operators return, and report where it claimed something else."""
     problems = []
-    stale = set(changed)
+    stale, inference = set(changed), Inference(module.meta["fake_mode"])
     for each in graph_modules(module):
         for node in each.graph.nodes:
             if node not in stale or node.op not in ("call_function", "get_attr") or bodies_of(node):
                 continue
             try:
-                value = _fake_result(module, each, node)
+                value = _fake_result(module, each, node, inference)
             except Exception as error:
                 problems.append(f"node '{node.name}' in {place_of(node)} cannot run: {cause_of(error)}")
                 continue
@@ -102,8 +103,7 @@ def refresh_metadata(module: fx.GraphModule, changed: list[fx.Node]) -> list[str
     return problems
 
 
-def _fake_result(root: fx.GraphModule, owner: fx.GraphModule, node: fx.Node) -> Any:
-    mode = root.meta["fake_mode"]
+def _fake_result(root: fx.GraphModule, owner: fx.GraphModule, node: fx.Node, inference: Inference) -> Any:
     if node.op == "get_attr":
         value = fetch(owner, node.target)
         if not isinstance(value, torch.Tensor):
@@ -111,11 +111,10 @@ def _fake_result(root: fx.GraphModule, owner: fx.GraphModule, node: fx.Node) -> 
         if owner is root:
             name = str(node.target)
             weights_of(root).setdefault(name, Weight(name, "constant", live=False))
-        return _torch.as_fake(mode, value)
+        return _torch.as_fake(root.meta["fake_mode"], value)
     if node.target in _torch.ASSERTIONS:
         return node.meta.get("val")
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-    return _torch.fake_call(mode, node.target, args, kwargs)[0]  # type: ignore[arg-type]
+    return inference.result_of(node)
 
 
 def _adopt_scope(node: fx.Node) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from freezecli._torch import Schema, schema_of
-from freezecli.exported import _torch
 from freezecli.exported.aliasing import Aliases
 from freezecli.exported.graph import arguments_of, fetch, insert_call, module_path, nodes_in, replace, set_argument
+from freezecli.exported.inference import Inference
 from freezecli.exported.passes.removal import remove_dead_code
 from freezecli.exported.weights import add_constant, constant_value, remove_weight, store, weight_of, weights_of
 from freezecli.rewrites.editor import Editor, Varies
@@ -21,6 +21,7 @@ class ProgramEditor(Editor):
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
         self._graph = module.graph
+        self._inference = Inference(module.meta["fake_mode"])
         self._aliases = Aliases(module.graph, as_pure=set(filter(self.consumes, self.calls())))
         self._written = {node for node in module.graph.nodes if self._aliases.writers(node)}
         # By the id of each new constant's tensor: its node, and the node that it stands in for.
@@ -124,8 +125,7 @@ class ProgramEditor(Editor):
                 store(self._module, str(old.target), tensor)
 
     def _retype(self, node: fx.Node) -> None:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-        node.meta["val"] = _torch.fake_call(self._module.meta["fake_mode"], node.target, args, kwargs)[0]  # type: ignore[arg-type]
+        node.meta["val"] = self._inference.result_of(node)
 
 
 def _is_tensor(node: fx.Node) -> bool:
