@@ -37,6 +37,7 @@ class Starter:
     facts: Facts
     settings: dict[str, Any]
     inputs_note: str
+    has_inputs: bool
     # Each target's output, and why it does not work if it does not.
     targets: dict[str, str | None] = field(default_factory=dict)
 
@@ -59,7 +60,7 @@ def plan_recipe(model: Path, given: Recipe, run: Run) -> Starter:
         "trust": given.trust,
     }
     note = f"Inputs {inputs.origin}." if inputs else f"No inputs were found. To `freezecli init`: {missing}"
-    starter = Starter(model, facts, settings, note)
+    starter = Starter(model, facts, settings, note, has_inputs=inputs is not None)
     frozen = FROZEN_SUFFIXES.get(source.format)
     onnx = model.stem + (".onnx" if frozen else ".functions.onnx")
     starter.targets = {model.stem + frozen: None, onnx: "it needs inputs"} if frozen else {onnx: "it needs inputs"}

@@ -47,4 +47,6 @@ def init(output: Path, force: bool, debug: bool, **options: Any) -> None:
     for name, problem in starter.targets.items():
         state = f"left out, since {problem}" if problem else "works" if settings.verify else "not tried"
         click.echo(printable(f"  dist/{name}: {state}"))
+    if not starter.has_inputs:
+        click.echo(printable(f"The output will be NOT VERIFIED. {starter.inputs_note}"))
     click.echo("Next: freezecli build" + (f" {output}" if str(output) != "freezecli.yaml" else ""))

@@ -51,6 +51,7 @@ def test_a_target_that_cannot_work_is_commented_out_with_its_reason():
 
     assert len(init_and_build().targets) == 1
     assert "# Left out: it needs inputs" in Path("freezecli.yaml").read_text()
+    assert "NOT VERIFIED" in cli("init", "--force").stdout
     assert len(init_and_build("--force", "--input", "audio:n=3", "--input", "rate=2").targets) == 2
 
 
