@@ -1,10 +1,11 @@
 """Open zip archives, which is what TorchScript, torch.export and .npz files are, after checking their size."""
 
+import base64
 import contextlib
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -39,6 +40,17 @@ class Records:
     def extra_files(self) -> dict[str, bytes]:
         found = self.read_all([name for name in self.entries if name.startswith("extra/")])
         return {name.removeprefix("extra/"): data for name, data in found.items()}
+
+
+def as_text(extra_files: Mapping[str, bytes]) -> dict[str, str]:
+    """TorchScript's extra files may be binary, but those of a .pt2 and ONNX's metadata are text."""
+    texts = {}
+    for name, data in extra_files.items():
+        try:
+            texts[name] = data.decode()
+        except UnicodeDecodeError:
+            texts[f"{name}.base64"] = base64.b64encode(data).decode()
+    return texts
 
 
 def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:

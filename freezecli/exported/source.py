@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from freezecli._torch import pytree
+from freezecli.archives import as_text
 from freezecli.exported import _torch
 from freezecli.exported.archive import Archive
 from freezecli.exported.calling import ExportedRunner, LiftedRunner, input_checker
@@ -177,7 +178,7 @@ def write_program(program: Program, extra_files: Mapping[str, bytes], path: Path
     exported = to_exported(program)
     # Given a path, torch would name the folder inside the archive after it, and the bytes would depend on -o.
     with path.open("wb") as file:
-        torch.export.save(exported, file, extra_files={name: data.decode() for name, data in extra_files.items()})
+        torch.export.save(exported, file, extra_files=as_text(extra_files))
     release_pages()
     return summarize(exported)
 

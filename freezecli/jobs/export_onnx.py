@@ -1,6 +1,5 @@
 """`export-onnx`, from a torch file or from a flat ONNX file."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from freezecli.archives import as_text
 from freezecli.errors import UnsupportedError, UsageError
 from freezecli.exported import running
 from freezecli.exported.draft import ProgramDraft, program_of
@@ -98,7 +98,7 @@ class ExportOnnx(OnnxJob):
         for module in graph_modules(program.module):
             localize_sizes(module.graph, lambda node: self._selection.within(scope_of(node)))
         translation = translate_program(program, self._free_axes, self.recipe.opset, report.warn)
-        translation.model.metadata_props.update(_as_metadata(self.source.extra_files()))
+        translation.model.metadata_props.update(as_text(self.source.extra_files()))
         return self._finish(translation.model, translation.state, path, report)
 
     def blame_writing(self, path: Path, reference: Reference, tolerance: Tolerance) -> Blame:
@@ -176,14 +176,3 @@ def _for_lifted(source: ScriptSource, recipe: Recipe, report: Report) -> Recipe:
     if lost := [pattern for pattern in recipe.preserve if not matching(pattern, names)]:
         report.warn(f"not preserved, since ONNX keeps only tensors: {listing(lost)}")
     return recipe.model_copy(update={"preserve": [pattern for pattern in recipe.preserve if pattern not in lost]})
-
-
-def _as_metadata(extra_files: Mapping[str, bytes]) -> dict[str, str]:
-    """ONNX metadata is text."""
-    metadata = {}
-    for name, data in extra_files.items():
-        try:
-            metadata[name] = data.decode()
-        except UnicodeDecodeError:
-            metadata[f"{name}.base64"] = base64.b64encode(data).decode()
-    return metadata

@@ -4,6 +4,7 @@ Scalars stay text and the schema decides their type. YAML's own guesses would tu
 """
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,12 @@ SECTIONS: dict[str | int, type[Settings]] = {
     "checks": Checks,
     "gates": Gates,
     "targets": Target,
+}
+# What pasting leaves behind, and an editor does not show.
+SYNTAX_TRAPS = {
+    r"^ *\t": "is indented with a tab. Use spaces",
+    "\xa0": "has a no-break space. Type an ordinary one",
+    r"^```": "is a Markdown fence. Remove it",
 }
 LIST_KEYS = ("targets", "functions", "passes")
 
@@ -100,8 +107,7 @@ class _Reader:
             raise UsageError(f"cannot read {self.path}: {error.strerror}", "Check the recipe's path.") from error
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            hint = "Check the indentation, and quote values that start with * or hold a colon and a space."
-            raise self.error(line, f"not valid YAML: {error.problem}", hint) from error
+            raise self.error(line, f"not valid YAML: {error.problem}", _syntax_hint(error)) from error
         except (yaml.YAMLError, RecursionError) as error:
             raise self.error(1, "not readable as YAML text", "Save it as UTF-8.") from error
         return root
@@ -200,3 +206,12 @@ def _option_value(text: str) -> Any:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
         return text
+
+
+def _syntax_hint(error: yaml.MarkedYAMLError) -> str:
+    text = (error.problem_mark and error.problem_mark.buffer) or ""
+    for number, line in enumerate(text.splitlines(), 1):
+        for pattern, advice in SYNTAX_TRAPS.items():
+            if re.search(pattern, line.partition("#")[0]):
+                return f"Line {number} {advice}."
+    return "Check the indentation, and quote values that start with * or hold a colon and a space."

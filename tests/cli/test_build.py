@@ -51,7 +51,7 @@ def small_project(recipe="targets: dist/model.frozen.pt", kind="trace"):
 
 def test_every_target_is_written_from_one_load(monkeypatch):
     model = trained(Net())
-    save(model, "script", [], extra_files={"labels.txt": "cat"})
+    save(model, "script", [], extra_files={"labels.txt": "cat", "mean.bin": b"\xff"})
     Path("freezecli.yaml").write_text(RECIPE)
     loads, load_source = [], choose.load_source
     monkeypatch.setattr(
@@ -72,7 +72,9 @@ def test_every_target_is_written_from_one_load(monkeypatch):
     load_script(OUTPUTS[0], _extra_files=scripted)
     torch.export.load(OUTPUTS[1], extra_files=exported)
     proto = onnx.load(OUTPUTS[2])
-    assert (scripted["labels.txt"], exported["labels.txt"], proto.metadata_props[0].value) == (b"cat", "cat", "cat")
+    assert scripted["labels.txt"] == b"cat"
+    assert exported == {each.key: each.value for each in proto.metadata_props}
+    assert exported == {"labels.txt": "cat", "mean.bin.base64": "/w=="}
     assert (proto.opset_import[0].version, proto.functions[0].name) == (21, "Block")
 
 
