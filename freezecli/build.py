@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from freezecli.destination import companions, refuse_overwriting
-from freezecli.errors import UnsupportedError, VerificationError
+from freezecli.digests import stamp_of
+from freezecli.errors import UnsupportedError, UsageError, VerificationError
 from freezecli.formats import Format
 from freezecli.inputs.resolve import with_fewer_free_axes
 from freezecli.jobs.base import Job
@@ -33,6 +34,7 @@ def build(
 ) -> None:
     """`sources` holds the models that earlier jobs of this command have loaded."""
     progress(f"loading {model}")
+    stamp = stamp_of(model)
     job = new_job(report.command, shared_source(model, source_format, recipe, sources), recipe)
     refuse_overwriting([output, *companions(output, job.output_format)], [*job.source_files(), *recipe.input_files])
     job.check_settings(report.warn)
@@ -47,16 +49,18 @@ def build(
     for attempt in attempts:
         earlier = copy.deepcopy(report)
         try:
-            return _produce(job, attempt, output, report, progress)
+            return _produce(job, attempt, stamp, output, report, progress)
         except (UnsupportedError, VerificationError) as error:
             if not _may_be_due_to_free_axes(error, report):
                 raise
             vars(report).update(vars(earlier))
             report.warn(f"some axes that seemed free were fixed: {error.message}")
-    return _produce(job, last, output, report, progress)
+    return _produce(job, last, stamp, output, report, progress)
 
 
-def _produce(job: Job, inputs: Inputs | None, output: Path, report: Report, progress: Progress) -> None:
+def _produce(
+    job: Job, inputs: Inputs | None, stamp: tuple[int, ...], output: Path, report: Report, progress: Progress
+) -> None:
     with staged(output) as stage:
         if job.tunes and inputs:
             report.tuning = tune(job, inputs, stage, progress)
@@ -69,6 +73,9 @@ def _produce(job: Job, inputs: Inputs | None, output: Path, report: Report, prog
         progress("verifying")
         verify_output(job, inputs, stage, report)
         check_verified(job.recipe.gates, report.verification)
+        if stamp_of(job.source.path) != stamp:
+            # Weights are read from the file as needed, so the output and its reference may both mix two models.
+            raise UsageError(f"{job.source.path} changed while it was being read", "Run again once it is complete.")
         progress(f"publishing {output}")
         records = [FileRecord.of(path, job.output_format if path is stage else path.suffix[1:]) for path in files]
         publish(stage, output, companions(output, job.output_format))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from freezecli.digests import stamp_of
 from freezecli.errors import UsageError
 from freezecli.formats import Format
 from freezecli.jobs.base import Job
@@ -28,7 +29,7 @@ def device_named(name: str) -> torch.device:
 
 def shared_source(path: Path, source_format: Format, recipe: Recipe, loaded: dict[Any, Any]) -> Any:
     """The source that the last job used, if this one reads the same. Only one is kept."""
-    key = path.resolve(), recipe.device, recipe.trust
+    key = path.resolve(), stamp_of(path), recipe.device, recipe.trust
     if key not in loaded:
         loaded.clear()
         loaded[key] = load_source(path, source_format, device_named(recipe.device), trust=recipe.trust)

@@ -1,5 +1,6 @@
 """`build`: what it writes, when it skips, and what stops it."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ import freezecli
 from freezecli.jobs import choose
 from freezecli.onnx import files
 from freezecli.targets import cache
+from freezecli.targets.building import build_recipe
 from tests.cli.test_errors import refusal
 from tests.onnx_export.test_faithful import Running
 from tests.processes import Command, files_here
@@ -297,3 +299,21 @@ def test_from_python():
 
     assert raised.value.report.targets[0].status == "stale"
     assert freezecli.build_targets("freezecli.yaml").targets[0].output.path == "dist/model.frozen.pt"
+
+
+@pytest.mark.parametrize(("stage", "is_refused"), [("finding inputs", True), ("checking b.pt2", False)])
+def test_a_model_that_is_replaced_during_the_build_is_not_mixed_with_the_old_one(stage, is_refused):
+    new = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    save(new, "export", [X]).rename("next")
+    save(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), "export", [X])
+    Path("freezecli.yaml").write_text("model: model.pt2\ntargets: [a.pt2, b.pt2]")
+
+    def replace_model(now):
+        if now == stage and Path("next").exists():
+            Path("next").replace("model.pt2")
+
+    with pytest.raises(freezecli.UsageError, match="changed while") if is_refused else contextlib.nullcontext():
+        build_recipe(None, {}, progress=replace_model)
+
+    assert Path("a.pt2").exists() != is_refused
+    assert_behaves_like(new, "b.pt2", [(X,)])
