@@ -1,7 +1,7 @@
 """Freeze saved PyTorch models or export them to ONNX, verified against their source."""
 
 from freezecli.api import build_targets, convert, export_onnx, freeze
-from freezecli.errors import FreezeError, UnsupportedError, UsageError, VerificationError
+from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, VerificationError
 from freezecli.report.data import Report
 
 __all__ = [

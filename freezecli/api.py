@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from freezecli.guard import silenced
+from freezecli.base.guard import silenced
+from freezecli.jobs.runs import run_job
 from freezecli.report.data import Report
-from freezecli.runs import run_job
 
 __all__ = ["Options", "build_targets", "convert", "export_onnx", "freeze", "run_job"]
 
@@ -75,7 +75,7 @@ def build_targets(
     recipe: PathLike | None = None, *, force: bool = False, check: bool = False, **options: Unpack[Options]
 ) -> Report:
     """Write a recipe's stale targets. Raises a FreezeError if one fails or, with `check`, is stale."""
-    from freezecli.targets.building import build_recipe
+    from freezecli.commands.build.building import build_recipe
 
     with silenced():
         return build_recipe(Path(recipe) if recipe else None, options, force=force, check=check)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["freezecli.build", "freezecli.jobs.export_onnx", "freezecli.jobs.freeze"])
+CONTEXT.set_forkserver_preload(["freezecli.jobs.produce", "freezecli.jobs.export_onnx", "freezecli.jobs.freeze"])
 
 
 class Command:

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import freezecli
-from freezecli import mapping
-from freezecli.onnx import files, translate
-from freezecli.torchscript.source import ScriptSource
+from freezecli.base import mapping
+from freezecli.formats.onnx import files, translate
+from freezecli.formats.torchscript.source import ScriptSource
 from tests.support import KINDS, assert_behaves_like, rand, run_job, save
 
 WIDE = rand(2, 256)

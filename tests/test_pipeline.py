@@ -9,9 +9,9 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 import freezecli
 from freezecli import UsageError, VerificationError
-from freezecli.exported.passes import PASSES
+from freezecli.formats.exported.passes import PASSES
+from freezecli.formats.torchscript.freeze import passes as script_passes
 from freezecli.recipe.schema import BUILT_IN_PASSES
-from freezecli.torchscript.freeze import passes as script_passes
 from tests.support import IMAGE, Net, cli, load, run_job, save, trained
 
 aten = torch.ops.aten

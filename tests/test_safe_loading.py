@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import freezecli
-from freezecli import limits
-from freezecli.exported import screening
-from freezecli.formats import detect_format
-from freezecli.inspection.exported import exported_facts
+from freezecli.base import limits
+from freezecli.base.file_formats import detect_format
+from freezecli.commands.inspect.exported import exported_facts
+from freezecli.formats.exported import screening
+from freezecli.formats.torchscript.archive import Archive
 from freezecli.jobs.choose import load_source
-from freezecli.torchscript.archive import Archive
 from tests.cli.test_errors import refusal
 from tests.support import X, assert_behaves_like, cli, save
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import freezecli
+from freezecli.jobs.tuning import timing
+from freezecli.passes import fusion, passes
 from freezecli.recipe.schema import BUILT_IN_PASSES, TUNING_PASSES
-from freezecli.rewrites import fusion, passes
-from freezecli.tuning import timing
 from tests.cli.test_errors import NeedsRate, refusal
 from tests.support import IMAGE, KINDS, X, assert_behaves_like, cli, load, rand, run_job, save, trained
 

@@ -32,8 +32,8 @@ def build(
     """
     from rich.console import Console
 
+    from freezecli.commands.build.building import build_recipe
     from freezecli.report.terminal import print_target
-    from freezecli.targets.building import build_recipe
 
     finished: list[Report] = []
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from freezecli.base.errors import UsageError
 from freezecli.cli.options import DEVICE, FILE, INPUTS, REPORT, TOLERANCES, TRUST, dtype_option, given, with_options
 from freezecli.cli.terminal import debug_option, running
-from freezecli.errors import UsageError
 
 
 @click.command()
@@ -30,14 +30,14 @@ def diff(
     """
     from rich.console import Console
 
-    from freezecli.comparison.view import markdown, print_difference
-    from freezecli.destination import refuse_overwriting
-    from freezecli.formats import detect_format
+    from freezecli.base.destination import refuse_overwriting
+    from freezecli.base.file_formats import detect_format
+    from freezecli.base.staging import write_text
+    from freezecli.commands.diff.view import markdown, print_difference
+    from freezecli.jobs.runs import Run
     from freezecli.recipe.reading import read_recipe, with_options
     from freezecli.recipe.schema import Recipe
     from freezecli.report.files import check_report_path, is_markdown
-    from freezecli.runs import Run
-    from freezecli.staging import write_text
 
     with running(debug) as progress, (run := Run(progress)).guarded():
         settings = with_options(read_recipe(recipe) if recipe else Recipe(), given(options))
@@ -45,7 +45,7 @@ def diff(
         for path in (a, b):
             detect_format(path)
         run.enter("importing torch")
-        from freezecli.comparison.files import compare_files
+        from freezecli.commands.diff.files import compare_files
 
         difference = compare_files(a, b, settings, run.enter)
         data = json.dumps(dataclasses.asdict(difference), indent=2)

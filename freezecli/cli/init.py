@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
+from freezecli.base.errors import UnsupportedError, UsageError
+from freezecli.base.names import printable
 from freezecli.cli.options import FILE, INPUTS, TRUST, given, with_options
 from freezecli.cli.terminal import debug_option, running
-from freezecli.errors import UnsupportedError, UsageError
-from freezecli.names import printable
 
 
 @click.command()
@@ -19,12 +19,12 @@ from freezecli.names import printable
 @with_options(*INPUTS, TRUST, debug_option)
 def init(output: Path, force: bool, debug: bool, **options: Any) -> None:
     """Write a commented recipe for a model, ready for `build`."""
-    from freezecli.destination import refuse_overwriting
+    from freezecli.base.destination import refuse_overwriting
+    from freezecli.base.staging import check_writable, write_text
+    from freezecli.jobs.runs import Run
     from freezecli.recipe.locate import find_model
     from freezecli.recipe.reading import with_options
     from freezecli.recipe.schema import Recipe
-    from freezecli.runs import Run
-    from freezecli.staging import check_writable, write_text
 
     with running(debug) as progress, (run := Run(progress)).guarded():
         settings = with_options(Recipe(), given(options))
@@ -34,7 +34,7 @@ def init(output: Path, force: bool, debug: bool, **options: Any) -> None:
             raise UsageError(f"{output} exists already", "Add --force to replace it, or name another with -o.")
         check_writable(output)
         run.enter("importing torch")
-        from freezecli.starter import plan_recipe, recipe_text
+        from freezecli.commands.init import plan_recipe, recipe_text
 
         starter = plan_recipe(model, settings, run)
         if all(starter.targets.values()):

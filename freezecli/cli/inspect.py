@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
+from freezecli.base.file_formats import Format, detect_format
+from freezecli.base.names import printable
 from freezecli.cli.options import TRUST
 from freezecli.cli.terminal import debug_option, running
-from freezecli.formats import Format, detect_format
-from freezecli.names import printable
-from freezecli.runs import Run
+from freezecli.jobs.runs import Run
 
 
 @click.command()
@@ -36,7 +36,7 @@ def inspect(
     """
     from rich.console import Console
 
-    from freezecli.inspection.view import print_facts
+    from freezecli.commands.inspect.view import print_facts
 
     if functions and not code:
         raise click.UsageError("--functions goes with --code.")
@@ -58,7 +58,7 @@ def inspect(
 
 def _read(run: Run, recipe: Path | None, options: dict[str, Any], with_code: bool) -> tuple[dict[str, Any], str]:
     """The facts, and the lexer for their code."""
-    from freezecli.inspection.exported import exported_facts
+    from freezecli.commands.inspect.exported import exported_facts
     from freezecli.recipe.locate import find_model, gather_settings
 
     settings = gather_settings(recipe, options)
@@ -67,13 +67,13 @@ def _read(run: Run, recipe: Path | None, options: dict[str, Any], with_code: boo
     run.enter(f"loading {path}")
     if source_format is Format.EXPORTED and not with_code:
         return exported_facts(path), ""
-    from freezecli.inspection.loaded import gather_facts
+    from freezecli.commands.inspect.loaded import gather_facts
     from freezecli.jobs.choose import device_named, load_source
 
     source = load_source(path, source_format, device_named("cpu"), trust=settings.trust)
     facts, lexer = gather_facts(source), ""
     if with_code:
-        from freezecli.inspection.code import code_of
+        from freezecli.commands.inspect.code import code_of
 
         facts["code"], lexer = code_of(source, settings)
     return facts, lexer

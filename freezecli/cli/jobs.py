@@ -20,7 +20,7 @@ from freezecli.cli.options import (
     with_options,
 )
 from freezecli.cli.terminal import debug_option, running
-from freezecli.runs import run_job
+from freezecli.jobs.runs import run_job
 
 COMMON: list[Decorator] = [
     click.option("-o", "--output", type=FILE, help="Where to write. By default, beside the model."),

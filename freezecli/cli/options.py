@@ -20,9 +20,9 @@ def offering_from_model(table: str, column: str) -> Callable[..., list[str]]:
     """Shell completion with a model's own names. Only a .pt2 can be read quickly enough."""
 
     def offer(context: click.Context, _option: click.Parameter, typed: str) -> list[str]:
-        from freezecli.errors import FreezeError
-        from freezecli.formats import Format, detect_format
-        from freezecli.inspection.exported import exported_facts
+        from freezecli.base.errors import FreezeError
+        from freezecli.base.file_formats import Format, detect_format
+        from freezecli.commands.inspect.exported import exported_facts
         from freezecli.recipe.locate import find_model, gather_settings
 
         try:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from freezecli.announcements import announce, announce_to
+from freezecli.base.announcements import announce, announce_to
 
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 CRASH_HINT = (
@@ -90,10 +90,10 @@ def _forward_signals(child: int) -> list[int]:
 
 
 def _explain_death(code: int, facts: list[dict[str, Any]], stops: list[int]) -> int:
-    from freezecli.errors import FreezeError
+    from freezecli.base.errors import FreezeError
+    from freezecli.base.staging import failed_write, recover
     from freezecli.report.data import ErrorRecord, Report
     from freezecli.report.files import write_report
-    from freezecli.staging import failed_write, recover
 
     folders = {Path(each["folder"]) for each in facts if "folder" in each}
     full_disk = next(filter(None, map(failed_write, folders)), None) if code == -signal.SIGABRT else None

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from freezecli.errors import FreezeError
-from freezecli.guard import native_output_discarded, silenced
-from freezecli.names import printable
+from freezecli.base.errors import FreezeError
+from freezecli.base.guard import native_output_discarded, silenced
+from freezecli.base.names import printable
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 debug_option = click.option("--debug", is_flag=True, help="Show tracebacks, and torch's own warnings.")

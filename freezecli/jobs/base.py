@@ -4,18 +4,18 @@ import abc
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from freezecli.errors import UsageError
-from freezecli.formats import Format
-from freezecli.inputs.resolve import flags_to_add, resolve_inputs
-from freezecli.inputs.samples import Trial
-from freezecli.mapping import reclaim_memory
-from freezecli.model import Draft, Inputs, Runner, Source
-from freezecli.names import did_you_mean, listing, matching
-from freezecli.pipeline import run_passes
+from freezecli.base.errors import UsageError
+from freezecli.base.file_formats import Format
+from freezecli.base.mapping import reclaim_memory
+from freezecli.base.names import did_you_mean, listing, matching
+from freezecli.core.model import Draft, Inputs, Runner, Source
+from freezecli.passes.runner import run_passes
 from freezecli.recipe.schema import PRECISION_PASS, TUNING_PASSES, PassStep, Recipe
 from freezecli.report.data import Blame, Report, Summary
 from freezecli.verify.check import Reference
 from freezecli.verify.compare import Tolerance
+from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs
+from freezecli.verify.inputs.samples import Trial
 
 
 class Job(abc.ABC):

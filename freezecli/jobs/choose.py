@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from freezecli.digests import stamp_of
-from freezecli.errors import UsageError
-from freezecli.formats import Format
+from freezecli.base.digests import stamp_of
+from freezecli.base.errors import UsageError
+from freezecli.base.file_formats import Format
 from freezecli.jobs.base import Job
 from freezecli.recipe.schema import Recipe
 
@@ -38,14 +38,14 @@ def shared_source(path: Path, source_format: Format, recipe: Recipe, loaded: dic
 
 def load_source(path: Path, source_format: Format, device: torch.device, *, trust: bool = False) -> Any:
     if source_format is Format.TORCHSCRIPT:
-        from freezecli.torchscript.source import ScriptSource
+        from freezecli.formats.torchscript.source import ScriptSource
 
         return ScriptSource(path, device)
     if source_format is Format.EXPORTED:
-        from freezecli.exported.source import ExportedSource
+        from freezecli.formats.exported.source import ExportedSource
 
         return ExportedSource(path, device, trust=trust)
-    from freezecli.onnx.flat import OnnxSource
+    from freezecli.formats.onnx.flat import OnnxSource
 
     return OnnxSource(path, device)
 

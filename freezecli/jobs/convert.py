@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from freezecli.exported.draft import ProgramDraft, program_of
-from freezecli.exported.source import open_written, write_program
-from freezecli.formats import Format
+from freezecli.base.file_formats import Format
+from freezecli.core.model import Draft, Inputs, Runner
+from freezecli.formats.exported.draft import ProgramDraft, program_of
+from freezecli.formats.exported.source import open_written, write_program
+from freezecli.formats.torchscript.lift.lifter import lift
+from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.base import Job
-from freezecli.model import Draft, Inputs, Runner
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Report, Summary
-from freezecli.torchscript.lift.lifter import lift
-from freezecli.torchscript.source import ScriptSource
 
 
 class Convert(Job):

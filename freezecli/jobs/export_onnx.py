@@ -8,30 +8,30 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from freezecli.archives import as_text
-from freezecli.errors import UnsupportedError, UsageError
-from freezecli.exported import running
-from freezecli.exported.draft import ProgramDraft, program_of
-from freezecli.exported.freeze import freeze_weights
-from freezecli.exported.functional import make_functional
-from freezecli.exported.graph import all_calls, graph_modules, scope_of
-from freezecli.exported.source import ExportedSource
-from freezecli.formats import Format
+from freezecli.base.archives import as_text
+from freezecli.base.errors import UnsupportedError, UsageError
+from freezecli.base.file_formats import Format
+from freezecli.base.names import listing, matching
+from freezecli.core.model import Draft, FreeAxes, Inputs, Observation, Runner
+from freezecli.formats.exported import running
+from freezecli.formats.exported.draft import ProgramDraft, program_of
+from freezecli.formats.exported.freeze import freeze_weights
+from freezecli.formats.exported.functional import make_functional
+from freezecli.formats.exported.graph import all_calls, graph_modules, scope_of
+from freezecli.formats.exported.source import ExportedSource
+from freezecli.formats.onnx import files, flat
+from freezecli.formats.onnx.functions.attributes import attached_values
+from freezecli.formats.onnx.functions.extract import extract_functions
+from freezecli.formats.onnx.functions.selection import Selection
+from freezecli.formats.onnx.model import translate_program
+from freezecli.formats.onnx.sizes import localize_sizes
+from freezecli.formats.onnx.tidy import tidy
+from freezecli.formats.torchscript.freeze.selection import select
+from freezecli.formats.torchscript.lift.lifter import lift
+from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.base import Job
-from freezecli.model import Draft, FreeAxes, Inputs, Observation, Runner
-from freezecli.names import listing, matching
-from freezecli.onnx import files, flat
-from freezecli.onnx.functions.attributes import attached_values
-from freezecli.onnx.functions.extract import extract_functions
-from freezecli.onnx.functions.selection import Selection
-from freezecli.onnx.model import translate_program
-from freezecli.onnx.sizes import localize_sizes
-from freezecli.onnx.tidy import tidy
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Blame, Report, Summary
-from freezecli.torchscript.freeze.selection import select
-from freezecli.torchscript.lift.lifter import lift
-from freezecli.torchscript.source import ScriptSource
 from freezecli.verify.blame import first_difference
 from freezecli.verify.check import Reference, all_pass, differences
 from freezecli.verify.compare import Tolerance

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import torch
 
-from freezecli.exported.draft import ProgramDraft, program_of
-from freezecli.exported.freeze import copy_returned_constants, freeze_weights
-from freezecli.exported.source import ExportedSource, open_written, write_program
-from freezecli.exported.weights import weights_of
-from freezecli.formats import Format
+from freezecli.base.file_formats import Format
+from freezecli.core.model import Draft, Inputs, Runner
+from freezecli.formats.exported.draft import ProgramDraft, program_of
+from freezecli.formats.exported.freeze import copy_returned_constants, freeze_weights
+from freezecli.formats.exported.source import ExportedSource, open_written, write_program
+from freezecli.formats.exported.weights import weights_of
+from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript.freeze.draft import ScriptDraft
+from freezecli.formats.torchscript.freeze.selection import select
+from freezecli.formats.torchscript.loading import ScriptRunner
+from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.base import Job
-from freezecli.model import Draft, Inputs, Runner
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Report, Summary
-from freezecli.torchscript import _torch
-from freezecli.torchscript.freeze.draft import ScriptDraft
-from freezecli.torchscript.freeze.selection import select
-from freezecli.torchscript.loading import ScriptRunner
-from freezecli.torchscript.source import ScriptSource
 
 
 class FreezeScript(Job):

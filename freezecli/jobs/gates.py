@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from freezecli.errors import VerificationError
-from freezecli.names import listing
+from freezecli.base.errors import VerificationError
+from freezecli.base.names import listing
 from freezecli.recipe.schema import Gates
 from freezecli.report.data import Summary, Verification
 

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import torch
 
-from freezecli.errors import VerificationError
-from freezecli.formats import Format
-from freezecli.inputs.resolve import flags_to_add
-from freezecli.inputs.samples import Trial, describe
+from freezecli.base.errors import VerificationError
+from freezecli.base.file_formats import Format
+from freezecli.base.names import listing, module_label
+from freezecli.core.model import Draft, Inputs
 from freezecli.jobs.base import Job
-from freezecli.model import Draft, Inputs
-from freezecli.names import listing, module_label
-from freezecli.pipeline import run_pass
+from freezecli.passes.precision import advice_on_overflow
+from freezecli.passes.runner import run_pass
 from freezecli.recipe.schema import PRECISION_PASS, PassStep
 from freezecli.report.data import Blame, OutputRecord, Report
-from freezecli.rewrites.precision import advice_on_overflow
 from freezecli.verify.blame import blame_pipeline
 from freezecli.verify.check import Reference, all_pass, differences, record_reference, repeatable
 from freezecli.verify.compare import Tolerance
+from freezecli.verify.inputs.resolve import flags_to_add
+from freezecli.verify.inputs.samples import Trial, describe
 from freezecli.verify.plan import Plan, plan_calls
 
 # As a multiple of what the tolerance allows.

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from freezecli import limits
-from freezecli.errors import UsageError
-from freezecli.names import did_you_mean
+from freezecli.base import limits
+from freezecli.base.errors import UsageError
+from freezecli.base.names import did_you_mean
 
 FORMS = "Write NAME:SIZES[:DTYPE], as in ids:batch=2,length=9:int64, or NAME=VALUE for a scalar."
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64")

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from freezecli.errors import UsageError
-from freezecli.formats import Format, detect_format
+from freezecli.base.errors import UsageError
+from freezecli.base.file_formats import Format, detect_format
 from freezecli.recipe.reading import read_recipe, with_options
 from freezecli.recipe.schema import Recipe
 

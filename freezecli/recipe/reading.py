@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from freezecli import limits
-from freezecli.errors import UsageError
-from freezecli.names import did_you_mean
+from freezecli.base import limits
+from freezecli.base.errors import UsageError
+from freezecli.base.names import did_you_mean
 from freezecli.recipe.schema import Checks, FunctionRule, Gates, PassStep, Recipe, Settings, Target
 
 Location = tuple[str | int, ...]

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
-from freezecli.errors import UsageError
-from freezecli.names import did_you_mean
+from freezecli.base.errors import UsageError
+from freezecli.base.names import did_you_mean
 from freezecli.recipe.input_spec import parse_input_spec
 
 Item = TypeVar("Item")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from freezecli.digests import sha256_of
+from freezecli.base.digests import sha256_of
 
 Fate = Literal["folded", "preserved", "kept", "removed"]
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from freezecli.errors import UsageError
-from freezecli.names import printable
+from freezecli.base.errors import UsageError
+from freezecli.base.names import printable
+from freezecli.base.staging import write_text
 from freezecli.report import phrases
 from freezecli.report.data import Report
-from freezecli.staging import write_text
 
 
 def check_report_path(path: Path) -> Path:

@@ -4,7 +4,7 @@ import collections
 
 from rich.filesize import decimal
 
-from freezecli.names import counted
+from freezecli.base.names import counted
 from freezecli.report.data import AttributeRecord, Candidate, Fate, OutputRecord, Report, Verification
 
 FATES: tuple[Fate, ...] = ("preserved", "kept", "folded", "removed")

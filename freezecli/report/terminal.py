@@ -6,7 +6,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from freezecli.names import counted, listing, printable
+from freezecli.base.names import counted, listing, printable
 from freezecli.report import phrases
 from freezecli.report.data import AttributeRecord, Report
 

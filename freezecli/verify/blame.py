@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from freezecli.model import Draft, Observation
-from freezecli.pipeline import run_pass
+from freezecli.core.model import Draft, Observation
+from freezecli.passes.runner import run_pass
 from freezecli.recipe.schema import PassStep
 from freezecli.report.data import Blame
 from freezecli.verify.check import Reference, differences, repeatable

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from freezecli.errors import UsageError, cause_of, is_out_of_memory
-from freezecli.model import Results, Runner, Source
+from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
+from freezecli.core.model import Results, Runner, Source
+from freezecli.passes.memory import storage_key
 from freezecli.report.data import OutputRecord
-from freezecli.rewrites.memory import storage_key
 from freezecli.verify.compare import Tolerance, compare, mismatch_in_kind
 from freezecli.verify.plan import Call
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freezecli.inputs.samples import dtype_name
 from freezecli.report.data import OutputRecord
+from freezecli.verify.inputs.samples import dtype_name
 
 DEFAULT_TOLERANCE = 1e-4
 LOW_PRECISION_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import sympy
 
-from freezecli.inputs.samples import Trial, at_sizes, missing_arguments, symbol_sizes
-from freezecli.model import Inputs, Sample
+from freezecli.core.model import Inputs, Sample
+from freezecli.verify.inputs.samples import Trial, at_sizes, missing_arguments, symbol_sizes
 
 CALLS_IN_A_ROW = 3
 

@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 import freezecli
+from freezecli.commands.build import cache
+from freezecli.commands.build.building import build_recipe
+from freezecli.formats.onnx import files
 from freezecli.jobs import choose
-from freezecli.onnx import files
-from freezecli.targets import cache
-from freezecli.targets.building import build_recipe
 from tests.cli.test_errors import refusal
 from tests.onnx_export.test_faithful import Running
 from tests.processes import Command, files_here

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from freezecli import staging
-from freezecli.exported import _torch
+from freezecli.base import staging
+from freezecli.formats.exported import _torch
 from tests.support import IMAGE, KINDS, Net, X, cli, save, trained
 
 

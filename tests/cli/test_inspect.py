@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from freezecli.exported import _torch
-from freezecli.exported.source import ExportedSource
-from freezecli.inspection.exported import DTYPES
-from freezecli.inspection.loaded import inputs_of
+from freezecli.commands.inspect.exported import DTYPES
+from freezecli.commands.inspect.loaded import inputs_of
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.source import ExportedSource
 from tests.onnx_export.test_faithful import HigherOrder
 from tests.support import IMAGE, KINDS, Net, X, cli, save, trained
 

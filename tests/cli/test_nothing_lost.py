@@ -14,8 +14,8 @@ import pytest
 import torch
 from torch import nn
 
-from freezecli import staging
-from freezecli.onnx import files
+from freezecli.base import staging
+from freezecli.formats.onnx import files
 from tests.onnx_export.test_faithful import Running
 from tests.processes import CONTEXT, Command, files_here, wait_until
 from tests.support import X, assert_behaves_like, cli, rand, save
@@ -223,7 +223,7 @@ def test_running_out_of_gpu_memory_is_not_taken_for_another_fault(where, monkeyp
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     save(nn.Linear(4, 4), "trace", [X])
-    runner = "onnx.files.OnnxRunner" if where == "verifying" else "torchscript.loading.ScriptRunner"
+    runner = "formats.onnx.files.OnnxRunner" if where == "verifying" else "formats.torchscript.loading.ScriptRunner"
     monkeypatch.setattr(f"freezecli.{runner}.call", exhausted)
 
     done = cli("export-onnx")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import freezecli
 from freezecli import UnsupportedError, VerificationError
-from freezecli.onnx import files, lowering
+from freezecli.formats.onnx import files, lowering
 from tests.support import IMAGE, KINDS, Net, X, assert_behaves_like, rand, run_job, save, trained
 
 ALL_KINDS = pytest.mark.parametrize("kind", KINDS)

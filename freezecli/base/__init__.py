@@ -1,0 +1,1 @@
+"""Errors, limits, names, archives and staging. Only `_torch.py` imports torch."""

@@ -1,0 +1,50 @@
+"""Where a job writes, and that this is never something that it reads."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from freezecli.base.errors import UsageError
+from freezecli.base.file_formats import Format, data_path, state_path
+from freezecli.base.staging import is_same_file
+
+DEFAULT_SUFFIXES = {
+    ("freeze", Format.TORCHSCRIPT): ".frozen.pt",
+    ("freeze", Format.EXPORTED): ".frozen.pt2",
+    ("convert", Format.TORCHSCRIPT): ".pt2",
+    ("export-onnx", Format.TORCHSCRIPT): ".onnx",
+    ("export-onnx", Format.EXPORTED): ".onnx",
+    ("export-onnx", Format.ONNX): ".functions.onnx",
+}
+FORMAT_NAMES = {Format.TORCHSCRIPT: "a TorchScript", Format.EXPORTED: "a torch.export", Format.ONNX: "an ONNX"}
+SUFFIX_FORMATS = {".pt": Format.TORCHSCRIPT, ".pt2": Format.EXPORTED, ".onnx": Format.ONNX}
+
+
+def output_path(command: str, model: Path, source_format: Format, named: Path | None) -> Path:
+    suffix = DEFAULT_SUFFIXES.get((command, source_format))
+    if suffix is None:
+        takes = " or ".join(FORMAT_NAMES[each] for name, each in DEFAULT_SUFFIXES if name == command)
+        raise UsageError(f"{model} is {FORMAT_NAMES[source_format]} file", f"`{command}` takes {takes} file.")
+    default = model.with_name(model.stem + suffix)
+    if named is None:
+        return default
+    if named.is_dir():
+        raise UsageError(f"the output {named} is a folder", f"Name a file, such as {named / default.name}.")
+    written = SUFFIX_FORMATS[default.suffix]
+    if SUFFIX_FORMATS.get(named.suffix, written) is not written and named.suffix != model.suffix:
+        hint = f"Name it {named.with_suffix(default.suffix)}."
+        raise UsageError(
+            f"`{command}` writes {FORMAT_NAMES[written]} file, but {named} is named like another kind", hint
+        )
+    return named
+
+
+def companions(output: Path, output_format: Format) -> list[Path]:
+    return [data_path(output), state_path(output)] if output_format is Format.ONNX else []
+
+
+def refuse_overwriting(written: Sequence[Path], read: Sequence[Path]) -> None:
+    for path in written:
+        if any(is_same_file(path, other) for other in read):
+            raise UsageError(
+                f"writing {path} would overwrite a file that the job reads", "Name another output with -o."
+            )

@@ -1,0 +1,68 @@
+"""Tell a model file's format from its content, or say what the file is instead."""
+
+import enum
+from pathlib import Path
+
+from freezecli.base.archives import FETCH_AGAIN, Records
+from freezecli.base.errors import UsageError
+
+HOW_TO_EXPORT = """Load it where the model's code is, and save a model file:
+  program = torch.export.export(model.eval(), (example_input,))
+  torch.export.save(program, "model.pt2")"""
+
+
+class Format(enum.StrEnum):
+    TORCHSCRIPT = "torchscript"
+    EXPORTED = "exported"
+    ONNX = "onnx"
+
+
+def detect_format(path: Path) -> Format:
+    head = _read_head(path)
+    if not head:
+        raise UsageError(f"{path} is empty", FETCH_AGAIN)
+    if head.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer, not the model itself", "Run `git lfs pull` to fetch it.")
+    if head.startswith(b"PK"):
+        return _archive_format(path)
+    if head[8:10] == b'{"':
+        raise UsageError(f"{path} is a safetensors file: a state_dict, with weights but no program", HOW_TO_EXPORT)
+    if head.startswith(b"\x80"):
+        raise UsageError(f"{path} is a pickled checkpoint or state_dict, with no program in it", HOW_TO_EXPORT)
+    # An ONNX model opens with its IR version: protobuf field 1, a small integer.
+    if len(head) > 2 and head[0] == 0x08 and head[1] < 0x40:
+        return Format.ONNX
+    raise UsageError(f"{path} is not a TorchScript, torch.export or ONNX file", HOW_TO_EXPORT)
+
+
+def data_path(onnx_file: Path) -> Path:
+    return onnx_file.with_name(onnx_file.name + ".data")
+
+
+def state_path(onnx_file: Path) -> Path:
+    return onnx_file.with_suffix(".state.npz")
+
+
+def _read_head(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(64)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}", "Give the path of a saved model.") from error
+
+
+def _archive_format(path: Path) -> Format:
+    archive = Records(path)
+    records = archive.entries
+    if "constants.pkl" in records and "data.pkl" in records:
+        return Format.TORCHSCRIPT
+    if any(name.startswith("models/") and name.endswith(".json") for name in records):
+        return Format.EXPORTED
+    if "serialized_exported_program.json" in archive.full_names:
+        raise UsageError(
+            f"{path} has the archive layout of torch.export 2.7 and older",
+            f'Save it again with a current torch: torch.export.save(torch.export.load("{path}"), "new.pt2")',
+        )
+    if "data.pkl" in records:
+        raise UsageError(f"{path} is a state_dict or checkpoint from torch.save, with no program in it", HOW_TO_EXPORT)
+    raise UsageError(f"{path} is a zip archive that holds no TorchScript or torch.export program", HOW_TO_EXPORT)

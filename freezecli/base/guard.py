@@ -1,0 +1,97 @@
+"""Keep libraries' noise off the terminal, and turn what they raise into errors with a cause and a next step."""
+
+import contextlib
+import gc
+import logging
+import os
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
+
+TESTED_TORCH = "2.11 to 2.16"
+RARE_COLLECTIONS = (2_000_000, 20, 100)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Python's warnings and logs."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.showwarning = lambda *_, **__: None  # torch turns some of its warnings back on
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextlib.contextmanager
+def collector_relaxed() -> Iterator[None]:
+    """torch and its graphs are millions of objects that stay. Searching them for cycles would take seconds."""
+    before = gc.get_threshold()
+    gc.set_threshold(*RARE_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@contextlib.contextmanager
+def native_output_discarded() -> Iterator[int]:
+    """What C++ code and the model itself print. Yields a descriptor for the real standard error."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        with tempfile.TemporaryFile() as sink:
+            for descriptor in saved:
+                os.dup2(sink.fileno(), descriptor)
+            yield saved[2]
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+
+
+@contextlib.contextmanager
+def explained(stage: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise out_of_memory(stage(), cause_of(error)) from error
+        if isinstance(error, FreezeError):
+            raise _missing_private_name(error) or error  # noqa: B904 (the error keeps its own cause)
+        raise _missing_private_name(error) or UnsupportedError(
+            f"{type(error).__name__} while {stage()}: {cause_of(error)}",
+            "freezecli did not expect this. Run again with --debug, and report the traceback.",
+        ) from error
+
+
+def out_of_memory(stage: str, cause: str) -> UsageError:
+    if "CUDA" in cause or "CUBLAS" in cause or "CUDNN" in cause:
+        hint = "Use a smaller batch in --input, free the GPU, or name another with --device cuda:N."
+        return UsageError(f"out of GPU memory while {stage}: {cause}", hint)
+    return UsageError(f"out of memory while {stage}: {cause}", "Use smaller inputs or a larger machine.")
+
+
+def _missing_private_name(error: BaseException) -> FreezeError | None:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, AttributeError | ImportError) and frames and Path(frames[-1].filename).name == "_torch.py":
+        from importlib import metadata  # a quarter of the time of --help
+
+        return UsageError(
+            f"torch {metadata.version('torch')} lacks something that freezecli needs: {cause_of(error)}",
+            f"freezecli is tested with torch {TESTED_TORCH}. Install one of those, or a newer freezecli.",
+        )
+    return None

@@ -1,0 +1,171 @@
+"""Write beside the destination, and move into place only what has been verified.
+
+Each run stages in a hidden folder that it keeps locked. Renames happen under a lock on the destination's folder, and
+a journal lets whoever finds an unlocked staging folder undo a publication that was cut short.
+"""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from freezecli.base.announcements import announce
+from freezecli.base.errors import FreezeError, UsageError
+
+if sys.platform != "win32":
+    import fcntl
+
+PREFIX = ".freezecli-"
+PROBE_BYTES = 1 << 16
+NO_SPACE_HINT = "Free some space, or name another place with -o."
+
+
+@contextlib.contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """Yield a path with the output's name in a hidden folder on its file system, which is removed afterwards."""
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        announce(folder=str(output.parent.absolute()))
+        with contextlib.ExitStack() as cleanup:
+            with _locked(output.parent):
+                _sweep(output.parent)
+                folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=output.parent))
+                cleanup.enter_context(_locked(folder))
+                cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            (folder / "new").mkdir()
+            with _failed_writes_explained(folder):
+                yield folder / "new" / output.name
+    except OSError as error:
+        raise _cannot_write(output, error) from error
+
+
+def check_writable(output: Path) -> None:
+    """Before the work, so that nobody waits for a file that cannot be written."""
+    folder = next(each for each in output.absolute().parents if os.path.lexists(each))
+    if not folder.is_dir():
+        raise UsageError(f"cannot write {output}: {folder} is not a folder", "Name another place with -o.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise _cannot_write(output, PermissionError(errno.EACCES, "the folder is read-only"))
+
+
+def publish(stage: Path, output: Path, companions: Sequence[Path] = ()) -> None:
+    """Rename the staged file into place, with those of the output's companion files that were staged.
+
+    An earlier output is moved aside before its companions change, so that it never pairs with this run's.
+    """
+    folder = stage.parent.parent
+    with _locked(output.parent):
+        _sweep(output.parent)
+        fresh = [path.name for path in companions if stage.with_name(path.name).exists()]
+        stale = [path.name for path in companions if os.path.lexists(path)]
+        if not (fresh or stale):
+            stage.replace(output)
+            return
+        if blocked := [name for name in stale if output.with_name(name).is_dir()]:
+            raise IsADirectoryError(errno.EISDIR, f"{blocked[0]} is a folder")
+        (folder / "earlier").mkdir()
+        (folder / "journal").write_text(json.dumps({"output": output.name, "companions": fresh}))
+        try:
+            for name in [output.name] * os.path.lexists(output) + stale:
+                output.with_name(name).replace(folder / "earlier" / name)
+            for name in [*fresh, output.name]:
+                stage.with_name(name).replace(output.with_name(name))
+        finally:
+            _undo_unfinished(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as stage:
+        stage.write_text(text, encoding="utf-8", errors="backslashreplace")
+        publish(stage, path)
+
+
+def recover(folder: Path) -> None:
+    """Put back what runs that died had moved aside, and remove what they staged."""
+    with contextlib.suppress(OSError), _locked(folder):
+        _sweep(folder)
+
+
+def is_same_file(first: Path, second: Path) -> bool:
+    return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
+
+
+def _sweep(folder: Path) -> None:
+    for abandoned in [path for path in folder.glob(PREFIX + "*") if path.is_dir() and not path.is_symlink()]:
+        with contextlib.suppress(OSError), _locked(abandoned, wait=False) as is_ours:
+            if is_ours and {path.name for path in abandoned.iterdir()} <= {"new", "earlier", "journal"}:
+                _undo_unfinished(abandoned)
+                shutil.rmtree(abandoned)
+
+
+def _undo_unfinished(folder: Path) -> None:
+    """It may itself be cut short and run again."""
+    try:
+        journal = json.loads((folder / "journal").read_text())
+    except (OSError, ValueError):
+        return  # nothing is moved before the journal is whole
+    output = Path(journal["output"]).name
+    if (folder / "new" / output).exists():
+        for name in (Path(each).name for each in journal["companions"]):
+            if not (folder / "new" / name).exists():
+                (folder.parent / name).replace(folder / "new" / name)
+        for path in sorted((folder / "earlier").iterdir(), key=lambda path: path.name == output):
+            path.replace(folder.parent / path.name)
+    (folder / "journal").unlink()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Yields whether the lock is held. Windows and some network file systems cannot lock a folder."""
+    with contextlib.ExitStack() as stack:
+        is_held = False
+        with contextlib.suppress(OSError):
+            if sys.platform != "win32":
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                is_held = True
+        yield is_held
+
+
+@contextlib.contextmanager
+def _failed_writes_explained(folder: Path) -> Iterator[None]:
+    """torch's archive writer reports a full disk as a RuntimeError, without the system's reason."""
+    try:
+        yield
+    except (FreezeError, OSError):
+        raise
+    except Exception as error:
+        if failure := _failure_to_grow(folder):
+            raise failure from error
+        raise
+
+
+def failed_write(folder: Path) -> UsageError | None:
+    """After a crash: why a file that was being staged here cannot grow, if it cannot. torch aborts on that."""
+    for abandoned in folder.glob(PREFIX + "*"):
+        with _locked(abandoned, wait=False) as is_ours:
+            if is_ours and (error := _failure_to_grow(abandoned)):
+                return _cannot_write(f"in {folder}", error)
+    return None
+
+
+def _failure_to_grow(folder: Path) -> OSError | None:
+    largest = max((path for path in folder.rglob("*") if path.is_file()), key=os.path.getsize, default=folder / "new/0")
+    try:
+        with largest.open("ab") as file:
+            file.write(bytes(PROBE_BYTES))
+    except OSError as error:
+        return error if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else None
+    return None
+
+
+def _cannot_write(output: Path | str, error: OSError) -> UsageError:
+    is_access = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+    hint = "Make the folder writable, or name another place with -o." if is_access else NO_SPACE_HINT
+    return UsageError(f"cannot write {output}: {error.strerror or error}", hint)

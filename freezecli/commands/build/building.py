@@ -1,0 +1,110 @@
+"""Build each stale target. One that fails does not stop the others."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from freezecli.base.destination import refuse_overwriting
+from freezecli.base.errors import FreezeError, UsageError, VerificationError
+from freezecli.base.names import counted
+from freezecli.commands.build.cache import Cache
+from freezecli.commands.build.plan import Target, chosen, targets_of
+from freezecli.jobs.runs import Progress, Run, paths_in
+from freezecli.recipe.locate import DEFAULT_RECIPE
+from freezecli.recipe.reading import read_recipe
+from freezecli.report.data import Report
+
+# From the outcome that matters most.
+STATUSES = ("failed", "stale", "written", "up_to_date")
+VERDICTS = ("failed", "skipped", "passed")
+
+
+def build_recipe(
+    recipe_path: Path | None,
+    options: Mapping[str, Any],
+    *,
+    force: bool = False,
+    check: bool = False,
+    only: Sequence[str] = (),
+    progress: Progress = lambda _: None,
+    finished: Callable[[Report], None] = lambda _: None,
+) -> Report:
+    run, report = Run(progress), Report("build")
+    flags = {key: value for key, value in options.items() if key != "report"}
+    with run.reporting(report, paths_in(options.get("report"))) as report_to:
+        if force and check:
+            raise UsageError("--force and --check contradict each other", "Leave one out.")
+        if recipe_path is None and not DEFAULT_RECIPE.is_file():
+            raise UsageError(f"there is no {DEFAULT_RECIPE} here", "Name a recipe, or write one with `freezecli init`.")
+        recipe_path = recipe_path or DEFAULT_RECIPE
+        recipe = read_recipe(recipe_path)
+        paths = paths_in(options.get("report")) or recipe.report
+        report_to(paths)
+        targets = targets_of(recipe, recipe_path, flags)
+        report_to([])
+        refuse_overwriting(paths, [recipe_path, *(target.model for target in targets)])
+        report_to(paths)
+        failures: list[tuple[Target, FreezeError]] = []
+        for target in chosen(targets, only):
+            report.targets.append(own := Report("build", target=str(target.output)))
+            try:
+                with run.reporting(own, [] if check else target.recipe.report):
+                    _update(target, own, run, force=force, check=check)
+            except FreezeError as error:
+                failures.append((target, error))
+            finished(own)
+        _summarize(report)
+        _raise_for(failures, [each for each in report.targets if each.status == "stale"])
+    return report
+
+
+def _update(target: Target, report: Report, run: Run, *, force: bool, check: bool) -> None:
+    run.enter(f"checking {target.output}")
+    cache = Cache(target)
+    report.stale_reason = "--force" if force else cache.why_stale()
+    if report.stale_reason is None:
+        vars(report).update(vars(cache.report()), status="up_to_date", target=report.target, stale_reason=None)
+    elif check:
+        report.status = "stale"
+    else:
+        report.command = target.command()
+        if report.command == "convert" and ".frozen." in target.output.name:
+            report.warn("this is converted, not frozen: to freeze it too, make it the `model` of a further target")
+        inputs = cache.inputs_now()
+        run.job(target.recipe, target.model, report)
+        try:
+            cache.record(inputs, report)
+        except UsageError as error:
+            report.warn(f"this target will be built again next time: {error.message}")
+
+
+def _summarize(report: Report) -> None:
+    """The contract's keys describe the target if there is one, and else the build as a whole."""
+    targets = report.targets
+    if len(targets) == 1:
+        vars(report).update(vars(targets[0]), command="build", targets=targets)
+        return
+    report.status = min((each.status for each in targets), key=STATUSES.index)
+    sources = [each.source for each in targets if each.source]
+    report.source = sources[0] if len({each.sha256 for each in sources}) == 1 else None
+    weakest = min(targets, key=lambda each: (VERDICTS.index(each.verification.status), -_severity(each)))
+    report.verification = dataclasses.replace(weakest.verification)
+    report.warnings = [f"{each.target}: {warning}" for each in targets for warning in each.warnings]
+
+
+def _severity(report: Report) -> float:
+    return report.verification.worst.severity if report.verification.worst else 0.0
+
+
+def _raise_for(failures: Sequence[tuple[Target, FreezeError]], stale: Sequence[Report]) -> None:
+    """The first failure decides the exit code."""
+    if failures:
+        (target, first), *others = failures
+        more = [line for each, error in others for line in (f"{each.output}: {error}").splitlines()]
+        raise type(first)(f"{target.output}: {first.message}", "\n".join([first.hint, *more])) from first
+    if stale:
+        raise VerificationError(
+            f"{counted(len(stale), 'stale target')}: {', '.join(str(each.target) for each in stale)}",
+            "Run `freezecli build` without --check.",
+        )

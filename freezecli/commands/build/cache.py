@@ -1,0 +1,164 @@
+"""Remember what each target was built from, in one file per target under `.freezecli/` beside the recipe.
+
+Paths are stored relative to the recipe, so that the cache holds in a copy of the folder. An entry that cannot be read
+makes its target stale.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from freezecli.base.digests import LARGE_FILE_BYTES, sha256_of
+from freezecli.base.file_formats import Format, state_path
+from freezecli.base.staging import write_text
+from freezecli.commands.build.plan import Target
+from freezecli.recipe.schema import PATH_KEYS, Recipe
+from freezecli.report.data import Report
+
+FORMAT_VERSION = 1
+FOLDER = ".freezecli"
+LIBRARIES = ("torch", "numpy", "sympy", "onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu")
+PACKAGE = Path(__file__).parents[2]
+
+
+class FileState(BaseModel):
+    sha256: str | None  # None: there must be no such file
+    # For a large file: its size, inode and times. While they stay, it is not hashed again.
+    status: list[int] = []
+
+
+class Entry(BaseModel):
+    format: int
+    # Only what differs from the defaults, so that a key which a later release adds changes nothing.
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    inputs: dict[str, FileState]
+    outputs: dict[str, FileState]
+    report: Report
+
+
+class Cache:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._folder = target.recipe.folder
+        key = hashlib.sha256(os.fsencode(self._relative(target.output))).hexdigest()[:12]
+        self._path = self._folder / FOLDER / f"{target.output.name[:50]}.{key}.json"
+        try:
+            self._entry: Entry | None = Entry.model_validate(json.loads(self._path.read_bytes()))
+        except (OSError, ValueError, RecursionError, ValidationError):
+            self._entry = None
+
+    def why_stale(self) -> str | None:
+        entry = self._entry
+        if entry is None or entry.format != FORMAT_VERSION or not (entry.report.output and entry.report.source):
+            return "no record of a build" if self._target.output.exists() else "not built yet"
+        settings = self._settings()
+        if keys := sorted(key for key in settings | entry.settings if settings.get(key) != entry.settings.get(key)):
+            return f"the recipe changed: {', '.join(keys)}"
+        if tools := [name for name in versions() | entry.versions if versions().get(name) != entry.versions.get(name)]:
+            return f"another version of {', '.join(tools)}"
+        for name, state in (entry.outputs | entry.inputs).items():
+            if not _is_unchanged(self._folder / name, state):
+                return f"{name} {'changed' if (self._folder / name).exists() else 'is missing'}"
+        return None
+
+    def report(self) -> Report:
+        """Of the build that is up to date, with its paths as seen from here."""
+        assert self._entry and self._entry.report.source and self._entry.report.output
+        report = self._entry.report
+        for record, path in ((report.source, self._target.model), (report.output, self._target.output)):
+            assert record is not None
+            record.path = str(path)
+            for companion in record.companions:
+                companion.path = str(path.with_name(Path(companion.path).name))
+        return report
+
+    def inputs_now(self) -> dict[str, FileState]:
+        """Taken before the job, so that a file which changes while it runs makes the target stale."""
+        return self._states([self._target.model, *self._target.recipe.input_files])
+
+    def record(self, inputs: dict[str, FileState], report: Report) -> None:
+        assert report.source and report.output
+        found = _pass_files(self._target.recipe) + [Path(each.path) for each in report.source.companions]
+        found += [state_path(self._target.model)] if report.source.format == Format.ONNX else []
+        outputs = self._states(self._target.files)
+        written = {self._relative(Path(each.path)): each.sha256 for each in [report.output, *report.output.companions]}
+        if any(state.sha256 != written.get(name) for name, state in outputs.items()):
+            return  # another run has published since, and the record is that run's to write
+        entry = Entry(
+            format=FORMAT_VERSION,
+            settings=self._settings(),
+            versions=versions(),
+            inputs=self._states(found) | inputs,
+            outputs=outputs,
+            report=report,
+        )
+        write_text(self._path, json.dumps(entry.model_dump(), indent=1) + "\n")
+
+    def _settings(self) -> dict[str, Any]:
+        recipe = self._target.recipe
+        settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={*PATH_KEYS, "targets"})
+        paths = {
+            "model": self._relative(self._target.model),
+            "input_files": list(map(self._relative, recipe.input_files)),
+        }
+        return settings | paths
+
+    def _states(self, paths: Iterable[Path]) -> dict[str, FileState]:
+        return {self._relative(path): _state(path) for path in paths}
+
+    def _relative(self, path: Path) -> str:
+        return Path(os.path.relpath(path.parent.resolve() / path.name, self._folder.resolve())).as_posix()
+
+
+def _status(path: Path) -> list[int]:
+    status = path.stat()
+    is_large = status.st_size >= LARGE_FILE_BYTES
+    return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns] if is_large else []
+
+
+def _state(path: Path) -> FileState:
+    try:
+        return FileState(status=_status(path), sha256=sha256_of(path))
+    except OSError:
+        return FileState(sha256=None)
+
+
+def _is_unchanged(path: Path, state: FileState) -> bool:
+    return bool(state.status and path.exists() and _status(path) == state.status) or _state(path).sha256 == state.sha256
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """freezecli is known by its code too: installed from git, it has one version number for many commits."""
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))))
+    found = {"python": sysconfig.get_python_version(), "freezecli": code.hexdigest()[:16]}
+    for name in LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _pass_files(recipe: Recipe) -> list[Path]:
+    """The packages of the custom passes, and every other loaded module that is not installed: those may import them."""
+    packages = {step.name.partition(":")[0].partition(".")[0] for step in recipe.passes if ":" in step.name}
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), str(PACKAGE)]
+    prefixes = tuple(os.path.realpath(folder) + os.sep for folder in installed)
+    files = {
+        file
+        for name, module in (list(sys.modules.items()) if packages else ())
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str) and not name.startswith("__")
+        if name.partition(".")[0] in packages or not os.path.realpath(file).startswith(prefixes)
+    }
+    return [path for path in map(Path, sorted(files)) if path.is_file()]

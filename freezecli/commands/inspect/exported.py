@@ -1,0 +1,147 @@
+"""The facts of a .pt2, read from its JSON alone: no torch is imported, and nothing in the file is evaluated."""
+
+import ast
+import collections
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from freezecli.base.file_formats import Format
+from freezecli.commands.inspect.facts import Facts, arrange_facts
+from freezecli.formats.exported.document import NO_MODULE, Document, Json, graphs_in, module_stack
+
+# By their code in the archive's schema, with the size of one element.
+DTYPES = {
+    **{1: ("uint8", 1), 2: ("int8", 1), 3: ("int16", 2), 4: ("int32", 4), 5: ("int64", 8), 6: ("float16", 2)},
+    **{7: ("float32", 4), 8: ("float64", 8), 9: ("complex32", 4), 10: ("complex64", 8), 11: ("complex128", 16)},
+    **{12: ("bool", 1), 13: ("bfloat16", 2), 28: ("uint16", 2), 29: ("float8_e4m3fn", 1), 30: ("float8_e5m2", 1)},
+    **{31: ("float8_e4m3fnuz", 1), 32: ("float8_e5m2fnuz", 1), 33: ("float8_e8m0fnu", 1)},
+    **{34: ("uint32", 4), 35: ("uint64", 8)},
+}
+WEIGHT_KINDS = {"parameter": "parameter", "buffer": "buffer", "tensor_constant": "constant"}
+SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
+
+
+def exported_facts(path: Path) -> Facts:
+    document = Document(path)
+    program = document.read_program()
+    with document.understood():
+        module = program["graph_module"]
+        nodes = [node for graph in graphs_in(module["graph"]) for node in graph["nodes"]]
+        classes = {entry["fqn"]: "" for entry in module["module_call_graph"] if "@" not in entry["fqn"]}
+        for stack in dict.fromkeys(node["metadata"].get("nn_module_stack") for node in nodes):
+            classes.update(
+                call for call in (module_stack(stack).values() if stack else ()) if call[0] not in ("", NO_MODULE)
+            )
+        attributes = list(_attributes(module))
+        operators = collections.Counter(_operator_name(node["target"]) for node in nodes)
+        operators.pop("getitem", None)
+        parameters = _parameter_count(attributes, document.payload("weights") or {})
+        methods = {"forward": list(_inputs(module))}
+        return arrange_facts(path, Format.EXPORTED, parameters, operators, methods, classes, attributes)
+
+
+def _operator_name(target: str) -> str:
+    parts = target.split(".")
+    if parts[:2] != ["torch", "ops"] or len(parts) < 5:
+        return parts[-1]
+    return parts[3] if parts[2] == "aten" else f"{parts[2]}::{parts[3]}"
+
+
+def _attributes(module: Json) -> Iterator[Facts]:
+    for [(kind, spec)] in (each.items() for each in module["signature"]["input_specs"]):
+        if kind in WEIGHT_KINDS:
+            tensor = module["graph"]["tensor_values"][spec["arg"]["name"]]
+            sizes, (dtype, width) = [int(size["as_int"]) for size in tensor["sizes"]], _dtype(tensor)
+            yield {
+                "name": str(spec[f"{kind}_name"]),
+                "kind": WEIGHT_KINDS[kind],
+                "type": f"{dtype}{sizes}",
+                "elements": math.prod(sizes),
+                "bytes": math.prod(sizes) * width,
+            }
+
+
+def _dtype(tensor: Json) -> tuple[str, int]:
+    return DTYPES.get(tensor["dtype"], (f"dtype {tensor['dtype']}", 0))
+
+
+def _parameter_count(attributes: list[Facts], stored: dict[str, Json]) -> int:
+    """Tied parameters are one view of one entry, and count once."""
+    parameters = (each for each in attributes if each["kind"] == "parameter")
+    return sum({json.dumps(stored.get(each["name"], each["name"])): each["elements"] for each in parameters}.values())
+
+
+def _inputs(module: Json) -> Iterator[Facts]:
+    values: dict[str, Any] = {}
+    for [(kind, spec)] in (each.items() for each in module["signature"]["input_specs"]):
+        if kind == "constant_input":
+            [value_kind] = spec["value"]
+            values[spec["name"]] = {"as_string": "str", "as_none": None}.get(value_kind, value_kind.removeprefix("as_"))
+        elif kind == "user_input":
+            [(value_kind, value)] = spec["arg"].items()
+            name = value.get("name") or value.get("as_name") if isinstance(value, dict) else None
+            is_tensor = value_kind == "as_tensor"
+            values[name or f"arg{len(values)}"] = (
+                module["graph"]["tensor_values"][name] if is_tensor else value_kind.rpartition("_")[2]
+            )
+    values = dict(zip(_authors_names(list(values), module), values.values(), strict=True))
+    symbols = _symbol_names({name: value for name, value in values.items() if isinstance(value, dict)})
+    for name, value in values.items():
+        if isinstance(value, dict):
+            sizes = (_size_text(size, symbols) for size in value["sizes"])
+            value = f"{_dtype(value)[0]} of shape [{', '.join(sizes)}]"
+        if value not in (None, "none"):
+            yield {"name": name, "type": value, "required": True}
+
+
+def _authors_names(names: list[str], module: Json) -> list[str]:
+    """Placeholders are named in lower case, and with a suffix where the name is one of Python's, such as `input`."""
+    signature = module["module_call_graph"][0]["signature"]
+    groups = json.loads(signature["in_spec"])[1]["children_spec"]
+    arguments = [argument for group in groups for argument in group["children_spec"]]
+    position = 0
+    for name, argument in zip(signature.get("forward_arg_names") or [], arguments, strict=False):
+        if argument["type"] is None and name not in names:
+            names[position] = str(name)
+        position += _leaf_count(argument)
+    return names
+
+
+def _leaf_count(container: Json) -> int:
+    return 1 if container["type"] is None else sum(map(_leaf_count, container["children_spec"]))
+
+
+def _symbol_names(tensors: dict[str, Json]) -> dict[str, str]:
+    """Each symbol is named after the first axis that has it, as in a job's report."""
+    sizes = [
+        (f"{name.replace('.', '_')}_dim{axis}", size["as_expr"]["expr_str"])
+        for name, tensor in tensors.items()
+        for axis, size in enumerate(tensor["sizes"])
+        if "as_expr" in size
+    ]
+    names: dict[str, str] = {}
+    for label, text in sorted(sizes, key=lambda size: not SYMBOL.fullmatch(size[1])):
+        for symbol in SYMBOL.findall(text):
+            names.setdefault(symbol, label if SYMBOL.fullmatch(text) else f"{label}_unit")
+    return names
+
+
+def _size_text(size: Json, symbols: dict[str, str]) -> str:
+    if "as_int" in size:
+        return str(size["as_int"])
+    return _formula(ast.parse(size["as_expr"]["expr_str"], mode="eval").body, symbols).replace("+ -", "- ")
+
+
+def _formula(node: ast.expr, symbols: dict[str, str]) -> str:
+    if not isinstance(node, ast.Call):
+        return ast.unparse(node)
+    function, parts = ast.unparse(node.func), [_formula(each, symbols) for each in node.args]
+    if function in ("Symbol", "Integer"):
+        return symbols.get(parts[0].strip("'"), parts[0])
+    if function == "Mul":
+        return "*".join(f"({part})" if " " in part else part for part in parts)
+    return " + ".join(parts) if function == "Add" else f"{function}({', '.join(parts)})"

@@ -1,0 +1,1 @@
+"""The words that the other folders share: Source, Draft, Step, Runner, Inputs and Results."""

@@ -1,0 +1,115 @@
+"""What a job needs from a model file of any format, and from the copy that it works on."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeAlias
+
+import sympy
+import torch
+
+from freezecli.base.file_formats import Format
+from freezecli.recipe.schema import PassStep
+from freezecli.report.data import Summary
+
+# The arguments of one call by name. Parts of a nested argument are named `state.0` or `features.image`.
+Sample: TypeAlias = dict[str, Any]
+# The results of one call, flattened and named.
+Results: TypeAlias = dict[str, Any]
+# For each input, the axes that are free and their sizes in terms of named symbols.
+FreeAxes: TypeAlias = dict[str, dict[int, sympy.Expr]]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One argument of a method, with as much as the file records about it."""
+
+    name: str
+    kind: Literal["tensor", "int", "float", "bool", "str", "nested"]
+    required: bool = True
+    dtype: torch.dtype | None = None
+    shape: tuple[int | sympy.Expr, ...] | None = None  # only where the file accepts no other
+
+
+@dataclass(frozen=True)
+class Inputs:
+    samples: list[Sample]
+    free_axes: FreeAxes
+    origin: str  # completes "inputs ..."
+    # Free axes that nobody asked for may be given up if the job cannot keep them.
+    axes_are_guessed: bool = False
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a file offers towards inputs when the user gives none."""
+
+    sample: Sample = field(default_factory=dict)
+    free_axes: FreeAxes | None = None  # None: the file does not say
+    # For each input, the shapes and dtypes worth trying, the likeliest first.
+    candidates: dict[str, list[tuple[tuple[int, ...], torch.dtype]]] = field(default_factory=dict)
+    guessed: bool = False
+
+
+class Runner(Protocol):
+    """A loaded model with state of its own."""
+
+    def call(self, method: str, sample: Sample) -> Results: ...
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        """The parameters and buffers that can be edited in place."""
+
+
+class Source(Protocol):
+    path: Path
+    format: Format
+    device: torch.device
+
+    def signature(self, method: str) -> list[Argument] | None:
+        """None if there is no such method."""
+
+    def hints(self, method: str) -> Hints: ...
+
+    def runner(self) -> Runner:
+        """A separate load, in the state that the file was saved in."""
+
+    def checker(self) -> Runner | None:
+        """Accepts the inputs that the model does without running it, if the file states them all."""
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Every stored tensor by name, for reading only."""
+
+    def summary(self) -> Summary: ...
+
+    def module_classes(self) -> dict[str, str]:
+        """Each module's qualified class name by its path, or "" where the file does not say."""
+
+    def check_mode(self, warn: Callable[[str], None]) -> None:
+        """Refuse a model that was captured in training mode."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What happened inside a model during some calls."""
+
+    # What each module returned, in the order in which they finished.
+    module_outputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    # Each arm of each branch, and whether a call reached it.
+    arms: dict[str, bool] = field(default_factory=dict)
+
+
+class Draft(Protocol):
+    """The copy of a model that passes work on."""
+
+    def apply(self, step: PassStep, custom: Callable[..., Any] | None) -> int | None:
+        """Run a pass and return how many nodes it changed, or None if it does not apply to this format."""
+
+    def problems(self) -> list[str]:
+        """What the checks find wrong with the graph."""
+
+    def runner(self) -> Runner:
+        """Run the draft as it stands, leaving its state as it was."""
+
+    def has_branches(self) -> bool: ...
+
+    def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation: ...

@@ -1,0 +1,255 @@
+"""torch's private names for exported programs: its deserialiser, fake tensors and symbolic sizes."""
+
+import contextlib
+import functools
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, TypeAlias
+from unittest import mock
+
+import sympy
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.serde import schema, serialize
+from torch._export.verifier import TrainingIRVerifier
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.export import ExportedProgram
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.printers import PythonPrinter
+
+from freezecli.base._torch import pytree
+from freezecli.formats.exported import shapes
+from freezecli.formats.exported.document import Json, module_stack
+from freezecli.formats.exported.schema import converter_for
+
+FakeMode: TypeAlias = FakeTensorMode
+COND = torch.ops.higher_order.cond
+WHILE_LOOP = torch.ops.higher_order.while_loop
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+ASSERTIONS = {
+    ASSERT_SCALAR,
+    ASSERT_METADATA,
+    torch.ops.aten._assert_async.default,
+    torch.ops.aten._assert_async.msg,
+    torch.ops.aten.sym_constrain_range.default,
+    torch.ops.aten.sym_constrain_range_for_size.default,
+}
+BLANK_RESULTS = shapes.BLANK_RESULTS | {
+    # torch 2.11 has no rule for it.
+    torch.ops.aten._transformer_encoder_layer_fwd.default: lambda source, *_: source.new_empty(source.shape),
+}
+if torch.backends.mkldnn.is_available():
+    BLANK_RESULTS[torch.ops.mkldnn._convolution_pointwise.binary] = lambda _, summand, *__: torch.empty_like(summand)
+
+
+def dtype_from_code(code: int) -> torch.dtype:
+    return serialize.deserialize_scalar_type(code)
+
+
+def deserialize(
+    document: Json, state_dict: dict[str, Any], constants: dict[str, Any], examples: Any
+) -> ExportedProgram:
+    """Build a program from the JSON of an archive. Its graph modules must be compiled before they are called.
+
+    Layers repeat, and torch would parse the same sizes and work out the same fake tensors for each of them.
+    """
+    parser = serialize.GraphModuleDeserializer
+    read_metadata, read_tensor = parser.deserialize_metadata, parser.deserialize_tensor_meta
+    program = converter_for(schema.ExportedProgram)(document)
+    keys = _repeatable_tensors(document, program)
+    fakes: dict[str, FakeTensor] = {}
+
+    def metadata(self: Any, texts: dict[str, str]) -> dict[str, Any]:
+        read = read_metadata(self, texts | {"nn_module_stack": "", "from_node": ""})
+        return (
+            read | {"nn_module_stack": dict(module_stack(stack))} if (stack := texts.get("nn_module_stack")) else read
+        )
+
+    def tensor(self: Any, meta: Any) -> FakeTensor:
+        if (key := keys.get(id(meta))) is None:
+            return read_tensor(self, meta)
+        if key not in fakes:
+            fakes[key] = read_tensor(self, meta)
+        with in_kernel_invocation_manager(self.fake_tensor_mode):
+            return FakeTensor(self.fake_tensor_mode, fakes[key].detach(), fakes[key].fake_device)
+
+    with (
+        mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)),
+        mock.patch.object(parser, "deserialize_metadata", metadata),
+        mock.patch.object(parser, "deserialize_tensor_meta", tensor),
+        mock.patch.object(fx.GraphModule, "recompile", lambda _: None),
+    ):
+        return serialize.ExportedProgramDeserializer().deserialize(program, state_dict, constants, examples)
+
+
+def load_with_torch(file: BinaryIO) -> ExportedProgram:
+    """torch.export.load, with two of its pure functions cached."""
+    parser = serialize.GraphModuleDeserializer
+    type_hints = functools.cache(lambda cls, original=typing.get_type_hints: original(cls, vars(schema)))
+    hints = types.SimpleNamespace(**vars(typing) | {"get_type_hints": lambda cls, **_: type_hints(cls)})
+    with (
+        mock.patch.object(serialize, "typing", hints),
+        mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)),
+    ):
+        return torch.export.load(file)
+
+
+def _repeatable_tensors(document: Json, program: Any) -> dict[int, str]:
+    """A key, equal for equal tensors, by the id of each description. Inputs are left out: they must share no memory."""
+    graph = document["graph_module"]["graph"]
+    inputs = {each["as_tensor"]["name"] for each in graph["inputs"] if "as_tensor" in each}
+    described = program.graph_module.graph.tensor_values
+    return {id(described[name]): repr(meta) for name, meta in graph["tensor_values"].items() if name not in inputs}
+
+
+def with_tensors(program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]) -> ExportedProgram:
+    """The same graph over other tensors."""
+    twin = object.__new__(type(program))
+    vars(twin).update(vars(program), _state_dict=state_dict, _constants=constants)
+    return twin
+
+
+def guards_of(program: ExportedProgram) -> list[str]:
+    return list(program._guards_code)
+
+
+def assemble(guards: Sequence[str], **parts: Any) -> ExportedProgram:
+    with mock.patch("torch.export.exported_program._convert_guards_to_code", return_value=list(guards)):
+        return ExportedProgram(**parts, verifiers=[TrainingIRVerifier])
+
+
+def is_type_registered(name: str) -> bool:
+    return name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+
+
+def register_namedtuple(cls: type, name: str) -> None:
+    pytree._register_namedtuple(cls, serialized_type_name=name)
+
+
+def new_fake_mode() -> FakeMode:
+    return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
+
+
+def fake_mode_of(graph: fx.Graph) -> FakeMode:
+    values = (value for node in graph.nodes for value in pytree.tree_leaves(node.meta.get("val")))
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or new_fake_mode()
+
+
+def as_fake(mode: FakeMode, tensor: torch.Tensor) -> torch.Tensor:
+    return mode.from_tensor(tensor.detach(), static_shapes=True)
+
+
+@contextlib.contextmanager
+def faking(mode: FakeMode) -> Iterator[None]:
+    """Run operators on shapes alone, without assuming that a free axis is larger than 1."""
+    with mode, enable_python_dispatcher(), torch.no_grad(), shape_config.patch(backed_size_oblivious=True):
+        yield
+
+
+def fake_call(mode: FakeMode, target: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """An operator's result on fake values, and the data-dependent sizes that it introduces."""
+    mode.shape_env.pending_fresh_unbacked_symbols.clear()
+    with faking(mode):
+        value = BLANK_RESULTS.get(target, target)(*args, **kwargs)
+    try:
+        return value, symbolic_shapes.compute_unbacked_bindings(mode.shape_env, value)
+    except symbolic_shapes.PendingUnbackedSymbolNotFound:
+        return value, None
+
+
+def fake_storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def new_size(mode: FakeMode, name: str, example: int, least: int | None) -> torch.SymInt:
+    """A free integer. Its hint is never 0 or 1, which torch would take as fixed."""
+    from torch._dynamo.source import ConstantSource
+
+    hint = 2 if example in (0, 1) else example
+    symbol = mode.shape_env.create_symbol(
+        hint,
+        ConstantSource(name),
+        symbolic_shapes.DimDynamic.DYNAMIC,
+        positive=None if least is None else True,
+        do_not_specialize_zero_one=True,
+    )
+    if least is not None:
+        mode.shape_env.constrain_symbol_range(symbol, compiler_min=least, compiler_max=int_oo)
+    return mode.shape_env.create_symintnode(symbol, hint=hint)
+
+
+def new_data_dependent_size(mode: FakeMode) -> torch.SymInt:
+    size = mode.shape_env.create_unbacked_symint()
+    torch._check(size >= 0)
+    return size
+
+
+def assume(condition: Any) -> None:
+    torch._check(condition)
+
+
+def expression_of(value: Any) -> Any:
+    """A symbolic number's sympy expression; a plain number as it is."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    expression = value.node.expr
+    return int(expression) if expression.is_Integer else expression
+
+
+def example_of(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+def is_known(condition: Any) -> bool:
+    """Whether a condition holds at every size. Asking adds no guard."""
+    return symbolic_shapes.statically_known_true(condition)
+
+
+def equalities(mode: FakeMode) -> list[sympy.Expr]:
+    """The equations that torch has so far taken to hold between free sizes."""
+    return [guard.expr for guard in mode.shape_env.guards if isinstance(guard.expr, sympy.Eq)]
+
+
+def ranges(mode: FakeMode) -> dict[sympy.Symbol, Any]:
+    replaced = mode.shape_env.replacements
+    return {symbol: span for symbol, span in mode.shape_env.var_to_range.items() if symbol not in replaced}
+
+
+def guard_code(mode: FakeMode, sources: Mapping[sympy.Symbol, str]) -> list[str]:
+    """The equalities as the Python text that a saved program checks its inputs with."""
+    names = {symbol: sympy.Symbol(source, integer=True) for symbol, source in sources.items()}
+    current = (mode.shape_env.replace(equality) for equality in equalities(mode))
+    checkable = [each for each in current if each.free_symbols and each.free_symbols <= names.keys()]
+    return [PythonPrinter().doprint(equality.xreplace(names)) for equality in checkable]
+
+
+def functionalized(program: ExportedProgram) -> ExportedProgram:
+    """The program with no in-place operators, traced anew."""
+    with shape_config.patch(backed_size_oblivious=True):
+        return program.run_decompositions({})
+
+
+def end_of(graph: fx.Graph) -> fx.Node:
+    """The node before which `inserting_before` appends."""
+    return graph._root
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers and plain tensor attributes, without those of submodules."""
+    values = vars(module) | module._parameters | module._buffers
+    return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+
+
+def put(owner: torch.nn.Module, name: str, value: torch.Tensor | torch.nn.Module) -> None:
+    """Attach a value under any name. `register_buffer` and its kin refuse names such as `type` that a Module has."""
+    if isinstance(value, torch.nn.Module):
+        owner._modules[name] = vars(owner)[name] = value
+    elif isinstance(value, torch.nn.Parameter):
+        owner._parameters[name] = value
+    else:
+        owner._buffers[name] = value

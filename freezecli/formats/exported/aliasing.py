@@ -1,0 +1,80 @@
+"""Which nodes of a graph may share memory, and which of those are written."""
+
+from collections import defaultdict
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import fx
+
+from freezecli.base._torch import schema_of
+from freezecli.formats.exported.graph import arguments_of, bodies_of, is_getitem, nodes_in
+from freezecli.passes.effects import aliased_arguments, written_arguments
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The inputs that a node changes in place."""
+    if schema := schema_of(node.target):
+        arguments = arguments_of(node)
+        return nodes_in([arguments[name] for name in written_arguments(schema, arguments)])
+    written = []
+    for body in bodies_of(node):
+        aliases = Aliases(body.graph)
+        written += [operand for placeholder, operand in _operands(node, body) if aliases.writers(placeholder)]
+    return written
+
+
+def _operands(node: fx.Node, body: fx.GraphModule) -> list[tuple[fx.Node, fx.Node]]:
+    """Higher-order operators pass their last arguments on to their bodies."""
+    flat: list[Any] = [part for each in node.args for part in (each if isinstance(each, list | tuple) else [each])]
+    pairs = zip(reversed(body.graph.find_nodes(op="placeholder")), reversed(flat), strict=False)
+    return [(placeholder, operand) for placeholder, operand in pairs if isinstance(operand, fx.Node)]
+
+
+def viewed_by(node: fx.Node) -> list[fx.Node]:
+    """The inputs that a node's result may share memory with."""
+    if node.op != "call_function" or not isinstance(node.meta.get("val", ()), torch.Tensor | list | tuple):
+        return []
+    if schema := schema_of(node.target):
+        arguments = arguments_of(node)
+        return nodes_in([arguments[name] for name in aliased_arguments(schema, arguments)])
+    if is_getitem(node) or not bodies_of(node):
+        return node.all_input_nodes
+    viewed = []
+    for body in bodies_of(node):
+        aliases = Aliases(body.graph)
+        viewed += [operand for placeholder, operand in _operands(node, body) if aliases.escapes(placeholder)]
+    return viewed
+
+
+class Aliases:
+    """Groups of nodes that may be views of the same memory. It errs towards sharing."""
+
+    def __init__(self, graph: fx.Graph, as_pure: Container[fx.Node] = ()) -> None:
+        """`as_pure` has in-place operators to be taken as if they returned a new tensor."""
+        self._parents: dict[fx.Node, fx.Node] = {}
+        for node in graph.nodes:
+            for viewed in () if node in as_pure else viewed_by(node):
+                self._parents[self._root(node)] = self._root(viewed)
+        self._members: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        self._writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        for node in graph.nodes:
+            self._members[self._root(node)].append(node)
+            for written in written_by(node) if node.op == "call_function" and node not in as_pure else ():
+                self._writers[self._root(written)].append(node)
+        self._returned = {self._root(node) for node in graph.output_node().all_input_nodes}
+
+    def _root(self, node: fx.Node) -> fx.Node:
+        while self._parents.get(node, node) is not node:
+            node = self._parents[node]
+        return node
+
+    def group(self, node: fx.Node) -> list[fx.Node]:
+        return self._members[self._root(node)]
+
+    def writers(self, node: fx.Node) -> list[fx.Node]:
+        return self._writers[self._root(node)]
+
+    def escapes(self, node: fx.Node) -> bool:
+        """Whether the caller may be handed this memory."""
+        return self._root(node) in self._returned

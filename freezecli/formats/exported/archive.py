@@ -1,0 +1,135 @@
+"""Load a .pt2 archive: its graph from JSON, and its weights mapped from the file."""
+
+import functools
+import io
+import mmap
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from freezecli.base._torch import pytree
+from freezecli.base.archives import FETCH_AGAIN
+from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
+from freezecli.base.mapping import data_offset, map_privately, release_pages
+from freezecli.formats.exported import _torch, screening
+from freezecli.formats.exported.document import Document, Json, graphs_in
+from freezecli.formats.exported.structure import register_missing_types
+
+ADD_TRUST = "Loading that can run any code. If you trust the file's author, add --trust."
+
+
+class Archive:
+    def __init__(self, path: Path, device: torch.device, *, trust: bool = False) -> None:
+        self.path = path
+        self.device = device
+        self.document = Document(path)
+        self.has_unread_examples = False
+        self._trust = trust
+        self._payloads = {folder: self.document.payload(folder) for folder in ("weights", "constants")}
+
+    def load(self) -> ExportedProgram:
+        """The program as saved, with tensors that show shapes and ties but stay in the file. It is never run."""
+        program = self.document.read_program()
+        with self.document.understood():
+            if not self._trust:
+                if finding := next(screening.findings(program), None):
+                    raise UsageError(f"{self.path} holds {finding}", ADD_TRUST)
+                screening.drop_unusual_provenance(program)
+            register_missing_types(program)
+            _move_devices(program, self.device)
+        try:
+            tensors = self.tensors(torch.device("cpu"), stays_unchanged=True)
+            return _torch.deserialize(program, *tensors, self._example_inputs())
+        except Exception as error:
+            if isinstance(error, FreezeError) or is_out_of_memory(error):
+                raise
+            if missing := re.search(r"resolve (torch\.ops\.\S+)", str(error)):
+                hint = "Export the model again without it, or import its library and call freezecli from Python."
+                raise UnsupportedError(f"{self.path} uses the unknown operator {missing[1]}", hint) from error
+            hint = f"{FETCH_AGAIN} If a newer torch than {torch.__version__} wrote it, use that one."
+            raise UsageError(f"cannot load {self.path}: {cause_of(error)}", hint) from error
+
+    def tensors(
+        self, device: torch.device, *, stays_unchanged: bool
+    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """The state dict and the constants, on a mapping of their own: writing to them changes no other load."""
+        mapping = map_privately(self.path, stays_unchanged=stays_unchanged or device.type != "cpu")
+        return self._payload("weights", mapping, device), self._payload("constants", mapping, device)
+
+    def _payload(self, folder: str, mapping: mmap.mmap, device: torch.device) -> dict[str, torch.Tensor]:
+        config = self._payloads[folder]
+        if config is None:
+            return dict(self._unpickle(f"data/{folder}/{self.document.name}.pt", f"its {folder}", device))
+        flat = functools.cache(lambda record, dtype: self._flat(record, dtype, mapping, device))
+        tensors = {}
+        for name, entry in config.items():
+            record, meta = f"data/{folder}/{entry['path_name']}", entry["tensor_meta"]
+            if entry["use_pickle"] and meta is None:
+                hint = "Export the model with plain tensors in its place."
+                raise UnsupportedError(f"'{name}' in {self.path} is a pickled object, not a tensor", hint)
+            if entry["use_pickle"]:
+                tensors[name] = self._unpickle(record, f"'{name}'", device)
+                continue
+            sizes, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
+            buffer = flat(record, _torch.dtype_from_code(meta["dtype"]))
+            if 0 in sizes:
+                tensor = buffer.new_empty(sizes)
+            else:
+                tensor = buffer.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
+            tensors[name] = torch.nn.Parameter(tensor, meta["requires_grad"]) if entry["is_param"] else tensor
+        return tensors
+
+    def _flat(self, record: str, dtype: torch.dtype, mapping: mmap.mmap, device: torch.device) -> torch.Tensor:
+        entry = self.document.records.entries[record]
+        start = data_offset(mapping, entry)
+        if not entry.file_size:
+            flat = torch.empty(0, dtype=dtype)
+        elif entry.compress_type != zipfile.ZIP_STORED or start % dtype.itemsize:
+            flat = torch.frombuffer(bytearray(self.document.records.read(record)), dtype=dtype)
+        else:
+            flat = torch.frombuffer(mapping, dtype=dtype, count=entry.file_size // dtype.itemsize, offset=start)
+        if device.type != "cpu":
+            flat = flat.to(device)
+            release_pages()
+        return flat
+
+    def _unpickle(self, record: str, what: str, device: torch.device) -> Any:
+        data = self.document.records.read(record)
+        try:
+            return torch.load(io.BytesIO(data), map_location=device, weights_only=True)
+        except Exception as error:
+            if not self._trust:
+                raise UsageError(f"{self.path} holds {what} as a pickle of more than tensors", ADD_TRUST) from error
+        return torch.load(io.BytesIO(data), map_location=device, weights_only=False)
+
+    def _example_inputs(self) -> Any:
+        """None if there are none, or if they cannot be read. The graph's own shapes then stand in for them."""
+        record = f"data/sample_inputs/{self.document.name}.pt"
+        if not getattr(self.document.records.entries.get(record), "file_size", 0):
+            return None
+        try:
+            args, kwargs = self._unpickle(record, "its example inputs", self.device)
+            examples = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (tuple(args), dict(kwargs)))
+            keys = [getattr(key, "key", 0) for path, _ in pytree.tree_leaves_with_path(examples) for key in path]
+            if self._trust or all(map(screening.is_plain_key, keys)):
+                return examples
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+        self.has_unread_examples = True
+        return None
+
+
+def _move_devices(program: Json, device: torch.device) -> None:
+    """Move what was on the model's own device; a GPU model's deliberate CPU tensors stay on the CPU."""
+    devices = []
+    for graph in graphs_in(program["graph_module"]["graph"]):
+        devices += [tensor["device"] for tensor in graph["tensor_values"].values()]
+        arguments = (argument["arg"] for node in graph["nodes"] for argument in node["inputs"])
+        devices += [argument["as_device"] for argument in arguments if "as_device" in argument]
+    for saved in [each for each in devices if each["type"] != "cpu"] or devices:
+        saved.update(type=device.type, index=device.index)

@@ -1,0 +1,140 @@
+"""An Editor over a program's main graph. The bodies of branches and loops are left as they are."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from freezecli.base._torch import Schema, schema_of
+from freezecli.formats.exported.aliasing import Aliases
+from freezecli.formats.exported.graph import (
+    arguments_of,
+    fetch,
+    insert_call,
+    module_path,
+    nodes_in,
+    replace,
+    set_argument,
+)
+from freezecli.formats.exported.inference import Inference
+from freezecli.formats.exported.passes.removal import remove_dead_code
+from freezecli.formats.exported.weights import add_constant, constant_value, remove_weight, store, weight_of, weights_of
+from freezecli.passes.editor import Editor, Varies
+
+SIZE_READERS = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
+
+
+class ProgramEditor(Editor):
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        self._graph = module.graph
+        self._inference = Inference(module.meta["fake_mode"])
+        self._aliases = Aliases(module.graph, as_pure=set(filter(self.consumes, self.calls())))
+        self._written = {node for node in module.graph.nodes if self._aliases.writers(node)}
+        # By the id of each new constant's tensor: its node, and the node that it stands in for.
+        self._constants: dict[int, tuple[fx.Node, fx.Node, torch.Tensor]] = {}
+
+    def calls(self) -> list[fx.Node]:
+        return [node for node in self._graph.nodes if schema_of(node.target) and _is_tensor(node)]
+
+    def schema(self, call: fx.Node) -> Schema | None:
+        return schema_of(call.target)
+
+    def operands(self, call: fx.Node) -> dict[str, list[fx.Node]]:
+        found = {name: list(filter(_is_tensor, nodes_in(value))) for name, value in arguments_of(call).items()}
+        return {name: values for name, values in found.items() if values}
+
+    def settings(self, call: fx.Node) -> dict[str, Any]:
+        return {name: Varies if nodes_in(value) else value for name, value in arguments_of(call).items()}
+
+    def result(self, call: fx.Node) -> fx.Node:
+        return call
+
+    def producer(self, value: fx.Node) -> fx.Node | None:
+        return value if value.op == "call_function" else None
+
+    def readers(self, value: fx.Node) -> list[fx.Node]:
+        users = (user for user in value.users if user.target not in SIZE_READERS)
+        return [user for user in users for each in nodes_in((user.args, user.kwargs)) if each is value]
+
+    def is_measured(self, value: fx.Node) -> bool:
+        return any(user.target in SIZE_READERS for user in value.users)
+
+    def constant(self, value: fx.Node) -> torch.Tensor | None:
+        return constant_value(self._module, value)
+
+    def dtype(self, value: fx.Node) -> torch.dtype:
+        dtype: torch.dtype = value.meta["val"].dtype
+        return dtype
+
+    def rank(self, value: fx.Node) -> int:
+        return int(value.meta["val"].dim())
+
+    def is_written(self, value: fx.Node) -> bool:
+        return value in self._written
+
+    def region(self, call: fx.Node) -> Hashable:
+        return call.meta.get("function") or ()
+
+    def module_of(self, call: fx.Node) -> str:
+        return module_path(call)
+
+    def insert(self, beside: fx.Node, operator: str, *arguments: Any, after: bool = False) -> fx.Node:
+        namespace, _, name = operator.partition("::")
+        name, _, overload = name.partition(".")
+        target = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+        with (self._graph.inserting_after if after else self._graph.inserting_before)(beside):
+            node = insert_call(beside, target, arguments, None)
+        node.meta["function"] = beside.meta.get("function", ())
+        self._retype(node)
+        return node
+
+    def insert_constant(self, before: fx.Node, tensor: torch.Tensor, instead_of: fx.Node) -> fx.Node:
+        if id(tensor) not in self._constants:
+            old = weight_of(self._module, instead_of)
+            assert old is not None
+            with self._graph.inserting_before(before):
+                node = add_constant(self._module, old.name, tensor, named=old.named)
+            self._constants[id(tensor)] = node, instead_of, tensor
+        return self._constants[id(tensor)][0]
+
+    def narrow_mask(self, before: fx.Node, mask: fx.Node, dtype: torch.dtype) -> fx.Node:
+        if not self.dtype(mask).is_floating_point:
+            return mask
+        largest = min(torch.finfo(each).max for each in (dtype, self.dtype(mask)))
+        limited = self.insert(before, "aten::clamp", mask, -largest, largest)
+        chosen = self.insert(before, "aten::where.self", self.insert(before, "aten::isinf", mask), mask, limited)
+        return self.insert(before, "aten::to.dtype", chosen, dtype)
+
+    def update(self, call: fx.Node, arguments: dict[str, Any]) -> None:
+        for name, value in arguments.items():
+            set_argument(call, name, value[0] if isinstance(arguments_of(call)[name], fx.Node) else value)
+        self._retype(call)
+
+    def redirect(self, old: fx.Node, new: fx.Node) -> None:
+        old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new and user.target not in SIZE_READERS)
+        self._written |= {new} if old in self._written else set()
+
+    def replace(self, call: fx.Node, value: fx.Node) -> None:
+        self._written |= {value} if call in self._written else set()
+        replace(call, value)
+
+    def finish(self) -> None:
+        """A new constant takes over the name of the one that it stands in for, if nothing reads that any more."""
+        retired = {old.target: weights_of(self._module)[str(old.target)] for _, old, _ in self._constants.values()}
+        remove_dead_code(self._module)
+        weights = weights_of(self._module)
+        for node, old, _ in self._constants.values():
+            if node.users and old.target not in weights:
+                tensor = fetch(self._module, node.target)
+                remove_weight(self._module, str(node.target))
+                weights[str(old.target)], node.target = retired[old.target], old.target
+                store(self._module, str(old.target), tensor)
+
+    def _retype(self, node: fx.Node) -> None:
+        node.meta["val"] = self._inference.result_of(node)
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)

@@ -1,0 +1,118 @@
+"""Write an ONNX model with its companion files, check it, and run it."""
+
+import collections
+import io
+import math
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import torch
+
+from freezecli.base.archives import DAMAGE, FETCH_AGAIN, checked_entries
+from freezecli.base.errors import UnsupportedError, UsageError, VerificationError, cause_of
+from freezecli.base.file_formats import data_path, state_path
+from freezecli.core.model import Results, Sample
+from freezecli.formats.onnx.copying import subgraphs
+from freezecli.formats.onnx.model import NEXT_STATE, STATE
+from freezecli.report.data import Summary
+
+# Beyond this, weights go to a file of their own, which is written and read without copies in memory.
+MOST_INLINE_BYTES = 128 << 20
+SMALLEST_EXTERNAL_BYTES = 1024
+
+
+def write_model(model: ir.Model, state: Mapping[str, Any], path: Path) -> None:
+    weights = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
+    if sum(tensor.nbytes for tensor in weights) > MOST_INLINE_BYTES:
+        ir.save(model, path, "protobuf", data_path(path).name, size_threshold_bytes=SMALLEST_EXTERNAL_BYTES)
+    else:
+        ir.save(ir.external_data.load_to_model(model), path, "protobuf")
+    if state:
+        _write_arrays(state, state_path(path))
+
+
+def _write_arrays(arrays: Mapping[str, Any], path: Path) -> None:
+    """As numpy.savez, but without the time of day, so that two runs give the same bytes."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            buffer = io.BytesIO()
+            numpy.save(buffer, _as_array(array))
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), buffer.getvalue())
+
+
+def check_model(path: Path) -> None:
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        hint = "Try another --opset. The fault may lie in the translation of the operator named."
+        raise VerificationError(f"the ONNX checker rejects the result: {cause_of(error)}", hint) from error
+
+
+def summarize(model: ir.Model) -> Summary:
+    """Operators are counted as they run: those of a function once for each call."""
+
+    def count(graph: ir.Graph | ir.Function) -> collections.Counter[str]:
+        operators: collections.Counter[str] = collections.Counter()
+        for node in graph:
+            if function := model.functions.get(node.op_identifier()):
+                operators += count(function)
+            elif node.op_type != "Constant":
+                operators[node.op_type] += 1
+            for body in subgraphs(node):
+                operators += count(body)
+        return operators
+
+    weights = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
+    return Summary(
+        count(model.graph), sum(math.prod(each.shape.numpy()) for each in weights if each.dtype.is_floating_point())
+    )
+
+
+def _as_array(value: Any) -> Any:
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else numpy.asarray(value)
+
+
+class OnnxRunner:
+    """Feeds each call's `next_state.*` outputs to the following call."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers)
+        except Exception as error:
+            hint = "If it lacks an operator for a dtype, convert the model to float32. Or try another --opset."
+            raise UnsupportedError(f"onnxruntime cannot load {path.name}: {cause_of(error)}", hint) from error
+        self.uses_cuda = "CUDAExecutionProvider" in self._session.get_providers()
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        self._state = read_state(path)
+
+    def call(self, method: str, sample: Sample) -> Results:
+        feeds = {name: _as_array(value) for name, value in (sample | self._state).items() if name in self._inputs}
+        arrays = self._session.run(None, feeds)
+        results = {each.name: array for each, array in zip(self._session.get_outputs(), arrays, strict=True)}
+        self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
+        return {name: torch.from_numpy(array) for name, array in results.items()}
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        return {}
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    if not state_path(path).exists():
+        return {}
+    checked_entries(state_path(path))
+    try:
+        with numpy.load(state_path(path)) as arrays:
+            return dict(arrays)
+    except DAMAGE as error:
+        raise UsageError(f"cannot read {state_path(path)}: {cause_of(error)}", FETCH_AGAIN) from error

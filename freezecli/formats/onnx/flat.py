@@ -1,0 +1,188 @@
+"""A flat ONNX file as the source of a job. Its modules are read from node metadata or node names."""
+
+import ast
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import sympy
+import torch
+from onnx_ir.passes import common
+from onnx_ir.tensor_adapters import to_torch_dtype
+
+from freezecli.base.errors import UsageError
+from freezecli.base.file_formats import Format, state_path
+from freezecli.base.names import join
+from freezecli.core.model import Argument, FreeAxes, Hints, Runner
+from freezecli.formats.exported.graph import ModuleCall
+from freezecli.formats.onnx.files import OnnxRunner, read_state, summarize
+from freezecli.formats.onnx.loading import as_torch, load_model
+from freezecli.formats.onnx.model import IR_VERSION, LARGEST_LITERAL
+from freezecli.report.data import Summary
+from freezecli.verify.inputs.samples import axis_symbol
+
+# Sizes to try for the free axes of an input: the first, then the others.
+EXAMPLE_SIZES = ((2, 8), (2, 32), (1, 224), (1, 16000), (1, 1))
+Scope = tuple[ModuleCall, ...]
+
+
+class OnnxSource:
+    format = Format.ONNX
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self.path = path
+        self.device = device
+        self.model = self.load()
+        self.state = read_state(path)
+        self.files = [path, *self._data_files, *([state_path(path)] if self.state else [])]
+        graph = self.model.graph
+        self._inputs = [each for each in graph.inputs if not each.is_initializer() and each.name not in self.state]
+
+    def load(self) -> ir.Model:
+        model, self._data_files = load_model(self.path)
+        return model
+
+    def signature(self, method: str) -> list[Argument] | None:
+        arguments = [
+            Argument(str(each.name), "tensor", dtype=_dtype(each), shape=_shape(each)) for each in self._inputs
+        ]
+        return arguments if method == "forward" else None
+
+    def hints(self, method: str) -> Hints:
+        free_axes: FreeAxes = {}
+        candidates = {}
+        for value in self._inputs:
+            name, shape = str(value.name), _shape(value) or ()
+            free_axes[name] = {axis: size for axis, size in enumerate(shape) if not isinstance(size, int)}
+            candidates[name] = [
+                (
+                    tuple(size if isinstance(size, int) else sizes[axis > 0] for axis, size in enumerate(shape)),
+                    _dtype(value),
+                )
+                for sizes in EXAMPLE_SIZES
+            ]
+        return Hints(free_axes=free_axes, candidates=candidates)
+
+    def runner(self) -> Runner:
+        return OnnxRunner(self.path, self.device)
+
+    def checker(self) -> None:
+        return None
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        tensors = {name: value.const_value for name, value in self.model.graph.initializers.items()}
+        return {
+            name: as_torch(each)
+            for name, each in tensors.items()
+            if each is not None and each.dtype is not ir.DataType.STRING
+        }
+
+    def summary(self) -> Summary:
+        return summarize(self.model)
+
+    def module_classes(self) -> dict[str, str]:
+        return {call.path: call.cls for _, scope in scopes_in(self.model) for call in scope or ()}
+
+    def check_mode(self, warn: Callable[[str], None]) -> None:
+        """An ONNX file has no training mode to leave."""
+
+
+def _dtype(value: ir.Value) -> torch.dtype:
+    if not isinstance(value.type, ir.TensorType) or value.dtype is ir.DataType.STRING:
+        raise UsageError(f"input '{value.name}' is not a tensor of numbers", "Only such inputs can be verified.")
+    return to_torch_dtype(value.type.dtype)
+
+
+def _shape(value: ir.Value) -> tuple[Any, ...] | None:
+    if value.shape is None:
+        return None
+    return tuple(
+        size
+        if isinstance(size, int)
+        else sympy.Symbol(size.value)
+        if size.value
+        else axis_symbol(str(value.name), axis)
+        for axis, size in enumerate(value.shape)
+    )
+
+
+def prepare(model: ir.Model) -> None:
+    """Note on each node the module calls that it lies in, as translation would have, and drop the exporter's notes."""
+    common.IdentityEliminationPass()(model)
+    common.LiftSubgraphInitializersToMainGraphPass()(model)
+    common.RemoveUnusedNodesPass()(model)
+    common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    model.ir_version = max(model.ir_version, IR_VERSION)
+    for value in model.graph.initializers.values():
+        is_small = value.const_value is not None and value.const_value.size <= LARGEST_LITERAL
+        value.meta["is_literal"] = is_small and "." not in str(value.name) and not value.is_graph_input()
+    sizes: set[ir.Value | None] = set()
+    for node, scope in scopes_in(model):
+        operands = [value for value in node.inputs if value is not None and not is_literal(value)]
+        if node.op_type == "Shape" or (operands and sizes.issuperset(operands) and node.op_type in SIZE_OPERATORS):
+            sizes.update(node.outputs)
+            scope = None
+        node.meta["scope"] = scope
+        node.doc_string = None
+        for key in [key for key in node.metadata_props if key == "namespace" or key.startswith("pkg.torch.")]:
+            del node.metadata_props[key]
+
+
+SIZE_OPERATORS = {"Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Concat", "Cast", "Add", "Sub", "Mul", "Div"}
+
+
+def is_literal(value: ir.Value) -> bool:
+    producer = value.producer()
+    return (
+        bool(value.meta.get("is_literal"))
+        if producer is None
+        else producer.op_type == "Constant" and not producer.domain
+    )
+
+
+def scopes_in(model: ir.Model) -> Iterator[tuple[ir.Node, Scope | None]]:
+    nodes = list(model.graph.all_nodes())
+    weights = {str(name) for name in model.graph.initializers}
+    folders = {(node.name or "").rpartition("/")[0] for node in nodes}
+    for node in nodes:
+        if "pkg.torch.onnx.name_scopes" in node.metadata_props:
+            yield node, _scope_from_metadata(node)
+        else:
+            yield node, _scope_from_name(node.name or "", folders, weights)
+
+
+def _scope_from_metadata(node: ir.Node) -> Scope | None:
+    """The last entry of each list is the operator."""
+    try:
+        paths, classes = (
+            ast.literal_eval(node.metadata_props[f"pkg.torch.onnx.{key}"])[:-1]
+            for key in ("name_scopes", "class_hierarchy")
+        )
+        return (
+            tuple(ModuleCall(path, path, cls) for path, cls in zip(paths, classes, strict=True) if path)
+            if paths
+            else None
+        )
+    except (KeyError, ValueError, SyntaxError):
+        return None
+
+
+def _scope_from_name(name: str, folders: set[str], weights: set[str]) -> Scope | None:
+    """The TorchScript exporter writes `/blocks/blocks.0/fc/Gemm`, and `/fc_1/Gemm` for a second call. No classes."""
+    if not name.startswith("/"):
+        return None
+    scope: list[ModuleCall] = []
+    folder = path = previous = ""
+    for part in name.split("/")[1:-1]:
+        first_call = re.sub(r"_\d+$", "", part)
+        owner = path.removesuffix(previous).rstrip(".") if previous and part.startswith(previous + ".") else path
+        has_own_weights = (
+            any(weight.startswith(join(owner, part) + ".") for weight in weights) if first_call != part else True
+        )
+        is_repeat = not has_own_weights and any(f"{each}/".startswith(f"{folder}/{first_call}/") for each in folders)
+        previous = first_call if is_repeat else part
+        folder, path = f"{folder}/{part}", join(owner, previous)
+        scope.append(ModuleCall(folder, path, ""))
+    return tuple(scope)

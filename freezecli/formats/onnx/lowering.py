@@ -1,0 +1,205 @@
+"""Work out the ONNX nodes for one operator call. Calls with equal arguments and shapes are worked out once.
+
+That is what makes repeated layers cheap: the second layer of a transformer finds every one of its calls here.
+"""
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from onnxscript import optimizer, version_converter
+from torch import fx
+
+from freezecli.base._torch import pytree, schema_of
+from freezecli.base.errors import cause_of
+from freezecli.formats.exported import _torch as exported
+from freezecli.formats.exported.graph import SCALARS, is_scalar, operator_name
+from freezecli.formats.onnx import _torch, expansions
+from freezecli.formats.onnx.copying import constant_node, subgraphs
+from freezecli.passes.effects import UNDECLARED_VIEWS
+
+# A constant that translation computes is stored only up to this many elements.
+LARGEST_FOLDED = 1024
+# Composite views are best left to torch to take apart, as its own exporter does. These are simple enough as they are.
+PLAIN_VIEWS = {"aten::reshape", "aten::contiguous"}
+# Either finished ONNX, or simpler operators that are lowered in turn. Both take the call's distinct input nodes.
+Lowered = ir.Graph | fx.GraphModule
+
+
+class NoTranslation(Exception):
+    """Completes the sentence "`operator` in module ..."."""
+
+
+class Lowering:
+    def __init__(self, opset: int, mode: exported.FakeMode, free_sizes: dict[str, torch.SymInt]) -> None:
+        self.opset_imports = {"": opset}
+        self._library = _torch.library_for(opset)
+        self._mode = mode
+        self._free_sizes = free_sizes
+        self._cache: dict[Hashable, Lowered] = {}
+
+    def lower(self, node: fx.Node, *, may_decompose: bool) -> Lowered:
+        key = _key(node, may_decompose)
+        if key not in self._cache:
+            self._cache[key] = self._lower(node, may_decompose)
+            for label, size in self._free_sizes.items():
+                if isinstance(fixed := exported.expression_of(size), int):
+                    raise NoTranslation(f"fixes {label} to {fixed}, so it cannot stay free")
+        return self._cache[key]
+
+    def _lower(self, node: fx.Node, may_decompose: bool) -> Lowered:
+        if function := expansions.on_tensors(node):
+            return self._decompose(node, function, numbers_as_tensors=True)
+        if expansions.squeezes_nothing(node):
+            return self._decompose(node, expansions.squeeze_ones)
+        if node.target in expansions.ADAPTIVE_MAXIMA and used_results(node) == [0]:
+            return self._decompose(node, expansions.adaptive_maximum)
+        routes: list[Callable[[fx.Node], Lowered]] = [self._translate] if self._library.has(node) else []
+        if may_decompose and (not routes or _torch.is_composite(node.target)):
+            routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)
+        if (
+            may_decompose
+            and torch.Tag.pointwise in getattr(node.target, "tags", ())
+            and any(map(is_scalar, node.all_input_nodes))
+        ):
+            routes.append(self._with_numbers_as_tensors)
+        failure: Exception = NoTranslation(
+            "has no ONNX translation" + ("" if may_decompose else f" for its part `{operator_name(node)}`")
+        )
+        for route in routes:
+            try:
+                return route(node)
+            except NoTranslation as error:
+                failure = error
+            except Exception as error:
+                failure = NoTranslation(f"cannot be translated to ONNX: {cause_of(error)}")
+                failure.__cause__ = error
+        raise failure
+
+    def _expand(self, node: fx.Node) -> fx.GraphModule:
+        if node.target in expansions.SPELT_OUT:
+            return self._decompose(node, expansions.SPELT_OUT[node.target])
+        # What the operator itself demands of free sizes is no fault of its decomposition.
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+        exported.fake_call(self._mode, node.target, args, kwargs)  # type: ignore[arg-type]
+        assumed = len(exported.equalities(self._mode))
+        expanded = self._decompose(node, node.target)
+        if len(exported.equalities(self._mode)) > assumed:
+            raise NoTranslation("has an ONNX translation only for some sizes, so a free axis cannot stay free")
+        return expanded
+
+    def _with_numbers_as_tensors(self, node: fx.Node) -> fx.GraphModule:
+        """Some of the library's operators take a number only if it is a constant."""
+        overloads, dtype = node.target.overloadpacket, node.meta["val"].dtype  # type: ignore[union-attr]
+        return self._decompose(
+            node, lambda *args, **kwargs: overloads(*args, **kwargs).to(dtype), numbers_as_tensors=True
+        )
+
+    def _decompose(self, node: fx.Node, function: Any, *, numbers_as_tensors: bool = False) -> fx.GraphModule:
+        inputs = node.all_input_nodes
+
+        def call(*values: Any) -> Any:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).get)
+            return function(*args, **kwargs)
+
+        with exported.faking(self._mode):
+            values = [_blank(each.meta["val"], numbers_as_tensors) for each in inputs]
+            module = self._library.decompose(call, values)
+            if any((schema := schema_of(each.target)) and schema.is_mutable for each in module.graph.nodes):
+                module = self._library.decompose(torch.func.functionalize(module), values)
+        module.graph.eliminate_dead_code()
+        return module
+
+    def _translate(self, node: fx.Node) -> ir.Graph:
+        with exported.faking(self._mode):
+            module = _alone(node)
+            model = self._library.translate(module)
+        if model.functions:
+            common.InlinePass()(model)
+        opset = self.opset_imports[""]
+        model.opset_imports.setdefault("", _torch.LIBRARY_OPSET)
+        if opset > _torch.LIBRARY_OPSET:
+            version_converter.convert_version(model, opset, fallback=True)
+        optimizer.fold_constants(model, onnx_shape_inference=True, output_size_limit=LARGEST_FOLDED)
+        common.RemoveUnusedNodesPass()(model)
+        # Going back turns inputs into attributes, so it needs them folded to constants first.
+        if opset < _torch.LIBRARY_OPSET:
+            _spell_out_initializers(model.graph)
+            version_converter.convert_version(model, opset, fallback=True)
+            common.RemoveUnusedNodesPass()(model)
+        if model.opset_imports[""] != opset:
+            raise NoTranslation(f"cannot be expressed in opset {opset}")
+        _spell_out_initializers(model.graph)
+        domains = {each.domain for each in model.graph.all_nodes()}
+        self.opset_imports |= {domain: model.opset_imports[domain] for domain in domains if domain}
+        return model.graph
+
+
+def _spell_out_initializers(graph: ir.Graph) -> None:
+    """Folding leaves its results as initializers. As nodes they can be copied with the rest."""
+    for body in [body for node in graph for body in subgraphs(node)]:
+        _spell_out_initializers(body)
+    for value in list(graph.initializers.values()):
+        assert value.const_value is not None
+        node = constant_node(value.const_value)
+        graph.insert_before(graph[0], node) if len(graph) else graph.append(node)
+        value.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
+        del graph.initializers[str(value.name)]
+
+
+def _is_composite_view(node: fx.Node) -> bool:
+    schema = schema_of(node.target)
+    if schema is None or operator_name(node) in PLAIN_VIEWS or operator_name(node) == "aten::einsum":
+        return False
+    return schema.name in UNDECLARED_VIEWS or any(each.alias_info is not None for each in schema.arguments)
+
+
+def _blank(value: Any, numbers_as_tensors: bool = False) -> Any:
+    """A fake value of its own, and contiguous: ONNX has no strides."""
+    if isinstance(value, torch.Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+    return torch.empty((), dtype=expansions.dtype_of_number(value)) if numbers_as_tensors else value
+
+
+def _alone(node: fx.Node) -> fx.GraphModule:
+    """A graph with just this call, which returns each of its results."""
+    graph = fx.Graph()
+    inputs = {each: graph.placeholder(f"input_{index}") for index, each in enumerate(node.all_input_nodes)}
+    for original, placeholder in inputs.items():
+        placeholder.meta["val"] = _blank(original.meta["val"])
+    call = graph.node_copy(node, inputs.__getitem__)
+    value = node.meta["val"]
+    call.meta = {"val": value, "nn_module_stack": {}}
+    results = [call]
+    if isinstance(value, list | tuple):
+        results = [graph.call_function(operator.getitem, (call, index)) for index in used_results(node)]
+        for result, index in zip(results, used_results(node), strict=True):
+            result.meta["val"] = value[index]
+    graph.output(tuple(results))
+    return fx.GraphModule(torch.nn.Module(), graph)
+
+
+def used_results(node: fx.Node) -> list[int]:
+    """The positions that are read, of an operator with several results."""
+    positions: list[Any] = [user.args[1] if user.target is operator.getitem else None for user in node.users]
+    count = len(node.meta["val"])
+    return list(range(count)) if None in positions else sorted({position % count for position in positions})
+
+
+def _key(node: fx.Node, may_decompose: bool) -> Hashable:
+    positions = {each: index for index, each in enumerate(node.all_input_nodes)}
+    leaves, structure = pytree.tree_flatten((node.args, node.kwargs))
+    arguments = tuple(
+        (positions[leaf], _type_key(leaf.meta["val"])) if isinstance(leaf, fx.Node) else repr(leaf) for leaf in leaves
+    )
+    results = tuple(used_results(node)) if isinstance(node.meta["val"], list | tuple) else None
+    return node.target, arguments, repr(structure), results, may_decompose
+
+
+def _type_key(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, tuple(map(exported.expression_of, value.shape))
+    return (type(value).__name__, exported.expression_of(value)) if isinstance(value, SCALARS) else id(value)

@@ -1,0 +1,159 @@
+"""Build the flat ONNX model for a program: its inputs, weights, state and outputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from torch import fx
+
+from freezecli.base.errors import UnsupportedError
+from freezecli.base.names import unused
+from freezecli.core.model import FreeAxes
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.functional import final_writes
+from freezecli.formats.exported.graph import SCALARS, fetch
+from freezecli.formats.exported.program import Program
+from freezecli.formats.exported.weights import weight_nodes, weights_of
+from freezecli.formats.onnx.lowering import Lowering
+from freezecli.formats.onnx.translate import Translator, Values, as_onnx_tensor
+from freezecli.passes.memory import view_key
+
+IR_VERSION = 10
+# A constant that the author never named is written into the graph if it is this small, not stored as a weight.
+LARGEST_LITERAL = 64
+STATE, NEXT_STATE = "state.", "next_state."
+
+
+@dataclass
+class Translation:
+    model: ir.Model
+    state: dict[str, torch.Tensor]  # initial values, by input name
+    values: Values  # what each FX node became
+
+
+def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: Callable[[str], None]) -> Translation:
+    """The program must be functional."""
+    inputs = dict(zip(program.input_names, program.placeholders, strict=True))
+    free = {
+        size: inputs[name].meta["val"].shape[axis]
+        for name, axes in free_axes.items()
+        for axis, size in (axes.items() if name in inputs else ())
+    }
+    lowering = Lowering(opset, program.fake_mode, {f"axis '{label}'": size for label, size in free.items()})
+    translator = Translator(lowering, _size_namer(free))
+    writes = final_writes(program.module)
+    values: Values = {}
+    graph_inputs = _user_inputs(inputs, translator, values)
+    state, initializers = _weights(program.module, writes, translator, values)
+    results = translator.graph(program.module, values, skip=list(writes.values()))
+    outputs = _named_results(program, results, {str(value.name) for value in graph_inputs})
+    for name, node in inputs.items():
+        if node in writes:
+            warn(f"the model writes to its input '{name}'; an ONNX model leaves the caller's array as it is")
+        elif isinstance(node.meta["val"], bool | int | float) and outputs:
+            warn(f"input '{name}' is fixed to {node.meta['val']}; the file fails on any other value")
+            first = next(iter(outputs))
+            outputs[first] = _guarded(translator, outputs[first], values[node], node.meta["val"])
+    outputs |= {NEXT_STATE + name.removeprefix(STATE): values[writes[node].args[1]] for name, node in state.items()}  # type: ignore[index]
+    graph_outputs: list[ir.Value] = []
+    for name, value in outputs.items():
+        producer = value.producer() if isinstance(value, ir.Value) else None
+        is_own = producer is not None and producer.op_type != "Constant" and value not in graph_outputs
+        graph_outputs.append(value if is_own else translator.own_copy(value))
+        graph_outputs[-1].name = name
+    for name, node in state.items():
+        graph_inputs.append(values[node])
+        translator.describe(graph_outputs[list(outputs).index(NEXT_STATE + name.removeprefix(STATE))], node.meta["val"])
+    graph = ir.Graph(
+        graph_inputs,
+        graph_outputs,
+        nodes=translator.nodes,
+        initializers=initializers,
+        opset_imports=lowering.opset_imports,
+        name="main",
+    )
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="freezecli")
+    common.RemoveUnusedNodesPass()(model)
+    return Translation(model, {name: fetch(program.module, node.target) for name, node in state.items()}, values)
+
+
+def _size_namer(free: dict[Any, Any]) -> Callable[[Any], int | str | None]:
+    """Sizes in terms of the names of the free axes; None for one that depends on data."""
+    labels = {_torch.expression_of(size): label for label, size in reversed(free.items())}
+    names: dict[Any, int | str | None] = {}
+
+    def name(size: Any) -> int | str | None:
+        expression = _torch.expression_of(size)
+        if not isinstance(expression, int) and expression not in names:
+            renamed = expression.xreplace(labels)
+            names[expression] = None if renamed.free_symbols & expression.free_symbols else str(renamed)
+        return expression if isinstance(expression, int) else names[expression]
+
+    return name
+
+
+def _user_inputs(inputs: dict[str, fx.Node], translator: Translator, values: Values) -> list[ir.Value]:
+    for name, node in inputs.items():
+        fake = node.meta["val"]
+        _refuse_complex(f"input '{name}'", fake)
+        is_numeric = isinstance(fake, (torch.Tensor, *SCALARS))
+        values[node] = translator.describe(ir.Value(name=name), fake) if is_numeric else fake
+    return [values[node] for node in inputs.values() if isinstance(values[node], ir.Value)]
+
+
+def _weights(
+    module: fx.GraphModule, writes: dict[fx.Node, fx.Node], translator: Translator, values: Values
+) -> tuple[dict[str, fx.Node], list[ir.Value]]:
+    state: dict[str, fx.Node] = {}
+    initializers: dict[Any, ir.Value] = {}
+    taken = {value.name for value in values.values() if isinstance(value, ir.Value)}
+    for node in weight_nodes(module):
+        weight, tensor = weights_of(module)[str(node.target)], fetch(module, node.target)
+        if node in writes:
+            _refuse_complex(f"the state in '{weight.name}'", tensor)
+            state[STATE + weight.name] = node
+            values[node] = translator.describe(ir.Value(name=STATE + weight.name), tensor)
+        elif not weight.named and tensor.numel() <= LARGEST_LITERAL:
+            values[node] = translator.constant(tensor)
+        else:
+            if view_key(tensor) not in initializers:
+                taken.add(name := unused(weight.name, taken))
+                value = ir.Value(name=name, const_value=as_onnx_tensor(tensor, name))
+                initializers[view_key(tensor)] = translator.describe(value, tensor)
+            values[node] = initializers[view_key(tensor)]
+    return state, list(initializers.values())
+
+
+def _named_results(program: Program, results: list[Any], taken: set[str]) -> dict[str, Any]:
+    taken = taken | {weight.name for weight in weights_of(program.module).values()}
+    outputs: dict[str, Any] = {}
+    for name, result, node in zip(program.output_names, results, program.results, strict=True):
+        if isinstance(result, str):
+            raise UnsupportedError(f"the result '{name}' is a string", "ONNX outputs are tensors and numbers.")
+        if result is not None:
+            _refuse_complex(f"the result '{name}'", node.meta["val"] if isinstance(node, fx.Node) else node)
+            outputs[unused(name, taken | outputs.keys())] = result
+    if not outputs:
+        raise UnsupportedError("the model returns no tensor", "An ONNX model needs at least one output.")
+    return outputs
+
+
+def _refuse_complex(what: str, fake: Any) -> None:
+    if isinstance(fake, torch.Tensor) and fake.is_complex():
+        hint = "onnxruntime has no complex tensors. Pass pairs of reals, as torch.view_as_real makes them."
+        raise UnsupportedError(f"{what} is complex", hint)
+
+
+def _guarded(translator: Translator, result: Any, given: ir.Value, expected: float) -> ir.Value:
+    """ONNX has no assertion, but an index out of range does fail. It is 0 only if the input is as expected."""
+    result = translator.value_of(result)
+    differs = translator.emit("Not", translator.emit("Equal", given, translator.value_of(expected)).outputs[0])
+    index = translator.emit("Cast", differs.outputs[0], to=int(ir.DataType.INT64))
+    wrapped = translator.emit("Unsqueeze", result, translator.constant(torch.tensor([0])))
+    guard = translator.emit("Gather", wrapped.outputs[0], index.outputs[0])
+    guard.name = f"{given.name}_must_be_{expected}"
+    guard.outputs[0].type, guard.outputs[0].shape = result.type, result.shape
+    return guard.outputs[0]

@@ -1,0 +1,227 @@
+"""Translate the nodes of an FX graph to ONNX, noting on each which module call it belongs to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
+from torch import fx
+
+from freezecli.base.errors import UnsupportedError
+from freezecli.base.mapping import release_pages
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.graph import (
+    ARGUMENT_OF,
+    RESULT_OF,
+    SCALARS,
+    ModuleCall,
+    bodies_of,
+    fetch,
+    is_getitem,
+    operator_name,
+    place_of,
+    scope_of,
+)
+from freezecli.formats.onnx.copying import Copier, constant_node, with_nested
+from freezecli.formats.onnx.expansions import dtype_of_number
+from freezecli.formats.onnx.lowering import Lowering, NoTranslation, used_results
+from freezecli.formats.onnx.sizes import is_size_arithmetic
+
+Values = dict[fx.Node, Any]
+PIECE_BYTES = 64 << 20
+
+
+class StreamedTensor(TorchTensor):
+    """Written piece by piece, so that a mapped weight is never in memory whole."""
+
+    def tofile(self, file: Any) -> None:
+        rows = max(1, len(self.raw) * PIECE_BYTES // max(self.nbytes, 1)) if self.raw.dim() else 0
+        for piece in self.raw.split(rows) if rows else [self.raw]:
+            TorchTensor(piece).tofile(file)
+            release_pages()
+
+
+def as_onnx_tensor(tensor: torch.Tensor, name: str | None = None) -> ir.TensorProtocol:
+    """A view of the same memory. The library holds complex numbers as pairs of reals."""
+    return StreamedTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor.detach(), name=name)
+
+
+class Translator:
+    def __init__(self, lowering: Lowering, name_size: Callable[[Any], int | str | None]) -> None:
+        self.nodes: list[ir.Node] = []
+        self._lowering = lowering
+        self._name_size = name_size
+        # None for a node that belongs wherever its users do.
+        self._scope: tuple[ModuleCall, ...] | None = ()
+        self._outer_scope: tuple[ModuleCall, ...] = ()
+        self._name = ""
+
+    def graph(self, module: fx.GraphModule, values: Values, skip: Sequence[fx.Node] = ()) -> list[Any]:
+        """Translate a graph whose inputs and weights are in `values`, and return its results."""
+        for node in module.graph.nodes:
+            if node.op == "call_function" and node.target not in _torch.ASSERTIONS and node not in skip:
+                self._enter(node)
+                try:
+                    values[node] = self._call(node, values, may_decompose=True)
+                except NoTranslation as error:
+                    raise _refusal(node, error) from error
+            elif node.op == "get_attr" and node not in values:
+                values[node] = self._attribute(module, node)
+            for key in (ARGUMENT_OF, RESULT_OF) if isinstance(values.get(node), ir.Value) else ():
+                values[node].meta[key] = [*values[node].meta.get(key, ()), *node.meta.get("custom", {}).get(key, ())]
+        self._scope = self._outer_scope
+        results = fx.node.map_arg(module.graph.output_node().args[0], values.get)
+        return list(results) if isinstance(results, list | tuple) else [results]
+
+    def emit(self, op_type: str, *inputs: ir.Value | None, outputs: int = 1, **attributes: Any) -> ir.Node:
+        return self._add(ir.node(op_type, inputs, attributes, num_outputs=outputs))
+
+    def value_of(self, operand: Any) -> ir.Value:
+        """A Python number becomes a constant."""
+        if isinstance(operand, ir.Value):
+            return operand
+        return self.constant(torch.tensor(operand, dtype=dtype_of_number(operand)))
+
+    def constant(self, tensor: torch.Tensor) -> ir.Value:
+        return self._add(constant_node(as_onnx_tensor(tensor))).outputs[0]
+
+    def own_copy(self, operand: Any) -> ir.Value:
+        """A graph's output must be the result of one of its nodes, and no other output."""
+        value = self.value_of(operand)
+        copy = self.emit("Identity", value).outputs[0]
+        copy.type, copy.shape = value.type, value.shape
+        return copy
+
+    def describe(self, value: ir.Value, fake: Any) -> ir.Value:
+        """Give a value the type and shape of a fake one."""
+        if isinstance(fake, SCALARS):
+            value.dtype, value.shape = from_torch_dtype(dtype_of_number(fake)), ir.Shape([])
+        elif isinstance(fake, torch.Tensor):
+            value.dtype = from_torch_dtype(fake.dtype.to_real())
+            value.shape = ir.Shape([*map(self._name_size, fake.shape), *[2] * fake.is_complex()])
+        return value
+
+    def _enter(self, node: fx.Node) -> None:
+        self._name = node.name
+        scope = scope_of(node)
+        # The bodies of a `torch.cond` know nothing of the module around them.
+        self._scope = scope if scope[: len(self._outer_scope)] == self._outer_scope else self._outer_scope
+        if is_size_arithmetic(node) and not node.meta.get("is_placed"):
+            self._scope = None
+
+    def _add(self, node: ir.Node) -> ir.Node:
+        for each in with_nested([node]):
+            if "scope" not in each.meta:
+                each.meta["scope"] = self._scope
+                each.name = self._name
+                for value in each.outputs:
+                    value.name = self._name if value.name != "" else ""
+        self.nodes.append(node)
+        return node
+
+    def _attribute(self, module: fx.GraphModule, node: fx.Node) -> Any:
+        value = fetch(module, node.target)
+        return self.constant(value) if isinstance(value, torch.Tensor) else value
+
+    def _call(self, node: fx.Node, values: Values, *, may_decompose: bool) -> Any:
+        if is_getitem(node):
+            result = values[node.all_input_nodes[0]][node.args[1]]
+        elif isinstance(known := _torch.expression_of(node.meta.get("val")), bool | int | float):
+            result = self.value_of(known)
+        elif bodies_of(node):
+            return self._control_flow(node, fx.node.map_arg(node.args, values.get))
+        else:
+            lowered = self._lowering.lower(node, may_decompose=may_decompose)
+            inputs = [values[each] for each in node.all_input_nodes]
+            if isinstance(lowered, fx.GraphModule):
+                return self._inline(lowered, inputs)
+            results = self._paste(lowered, inputs)
+            if isinstance(node.meta["val"], list | tuple):
+                by_position = dict(zip(used_results(node), results, strict=True))
+                return [by_position.get(position) for position in range(len(node.meta["val"]))]
+            [result] = results
+        return self.describe(result, node.meta["val"]) if result.shape is None else result
+
+    def _inline(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
+        values: Values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = self._attribute(module, node)
+            elif node.op == "call_function" and node.target not in _torch.ASSERTIONS:
+                values[node] = self._call(node, values, may_decompose=False)
+        result = fx.node.map_arg(module.graph.output_node().args[0], values.get)
+        return self.value_of(result) if isinstance(result, bool | int | float) else result
+
+    def _paste(self, graph: ir.Graph, inputs: list[Any]) -> list[ir.Value]:
+        copier = Copier()
+        for expected, value in zip(graph.inputs, map(self.value_of, inputs), strict=True):
+            # Python's floats are doubles here, but the library expects them in float32.
+            if value.dtype != expected.dtype and expected.dtype is not None:
+                value = self.emit("Cast", value, to=int(expected.dtype)).outputs[0]
+                value.dtype = expected.dtype
+            copier.values[expected] = value
+        for node in graph:
+            if node.op_type == "Identity" and not node.domain and node.inputs[0] is not None:
+                copier.values[node.outputs[0]] = copier.values[node.inputs[0]]
+            else:
+                self._add(copier.node(node))
+        return [copier.values[value] for value in graph.outputs]
+
+    def _control_flow(self, node: fx.Node, args: Any) -> list[ir.Value]:
+        count = len(node.meta["val"])
+        if node.target is _torch.COND:
+            condition, if_true, if_false, operands = args
+            arms = {
+                name: self._body(node, name, [], lambda arm=arm: self._run(arm, operands))  # type: ignore[misc]
+                for name, arm in (("then_branch", if_true), ("else_branch", if_false))
+            }
+            result = self.emit("If", self._truth(condition), outputs=count, **arms)
+        elif node.target is _torch.WHILE_LOOP:
+            result = self._loop(node, *args[:4])
+        else:
+            raise NoTranslation("has no ONNX translation")
+        return [self.describe(*pair) for pair in zip(result.outputs, node.meta["val"], strict=True)]
+
+    def _loop(self, node: fx.Node, test: fx.GraphModule, step: fx.GraphModule, initial: Any, operands: Any) -> ir.Node:
+        def turn() -> list[Any]:
+            results = self._run(step, [*carried, *operands])
+            return [self._truth(self._run(test, [*results, *operands])[0]), *results]
+
+        inputs = [self.describe(ir.Value(name=node.name), fake) for fake in (0, True, *node.meta["val"])]
+        carried = inputs[2:]
+        starts = self._truth(self._within(node, lambda: self._run(test, [*initial, *operands]))[0])
+        body = self._body(node, "body", inputs, turn)
+        return self.emit("Loop", None, starts, *map(self.value_of, initial), outputs=len(carried), body=body)
+
+    def _truth(self, condition: Any) -> ir.Value:
+        value = self.value_of(condition)
+        if value.dtype is not ir.DataType.BOOL:
+            value = self.describe(self.emit("Cast", value, to=int(ir.DataType.BOOL)).outputs[0], True)
+        return value
+
+    def _run(self, body: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
+        return self.graph(body, dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)))
+
+    def _within(self, node: fx.Node, translate: Callable[[], list[Any]]) -> list[Any]:
+        around = self._outer_scope
+        self._outer_scope = self._scope or ()
+        results = translate()
+        self._outer_scope = around
+        self._enter(node)
+        return results
+
+    def _body(self, node: fx.Node, name: str, inputs: list[ir.Value], translate: Callable[[], list[Any]]) -> ir.Graph:
+        outer_nodes, self.nodes = self.nodes, []
+        outputs = self._within(node, lambda: [self.own_copy(result) for result in translate()])
+        graph = ir.Graph(inputs, outputs, nodes=self.nodes, name=f"{node.name}_{name}")
+        self.nodes = outer_nodes
+        return graph
+
+
+def _refusal(node: fx.Node, error: NoTranslation) -> UnsupportedError:
+    if "stay free" in str(error):
+        hint = "Give that axis a fixed size: in --input, or for a .pt2 file by exporting it again."
+    else:
+        hint = "Try another --opset, or replace the operator in the model or in a pass of your own."
+    return UnsupportedError(f"`{operator_name(node)}` in {place_of(node)} {error}", hint)

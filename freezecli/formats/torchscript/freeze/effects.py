@@ -1,0 +1,155 @@
+"""Find what the kept methods write to, and what they hand to their caller.
+
+A location is a module attribute with all that it holds, or the result of one node. Each value points to the locations
+that it may share memory with, and each location records what has been stored in it. Order is ignored, so the answer
+holds for any sequence of calls and errs towards "written".
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Sequence
+
+from freezecli.base._torch import has_kernel
+from freezecli.formats.torchscript._torch import Node, Value
+from freezecli.formats.torchscript.freeze.methods import Method
+from freezecli.formats.torchscript.graph import (
+    blocks_of,
+    constants_by_name,
+    holds,
+    inputs_by_name,
+    inputs_of,
+    is_mutable,
+    outputs_of,
+    schema_of,
+    walk,
+)
+from freezecli.formats.torchscript.tree import Holder, Slot, slot_at
+from freezecli.passes.effects import aliased_arguments, written_arguments
+
+Location = Hashable
+CONSTRUCTORS = {"prim::ListConstruct", "prim::TupleConstruct", "prim::DictConstruct"}
+CONTAINERS = {"ListType", "DictType", "ClassType"}
+INERT = {"prim::Constant", "prim::CreateObject", "prim::Uninitialized"}
+
+
+class Effects:
+    def __init__(self, methods: Sequence[Method], as_pure: Container[tuple[Method, int]] = ()) -> None:
+        """`as_pure` has the results of in-place operators that are to be taken as if they returned a new tensor."""
+        self.writers: dict[Location, tuple[Method, Node]] = {}
+        self.assigners: dict[Slot, tuple[Method, Node]] = {}
+        self.read: set[Slot] = set()
+        self._types: dict[Location, object] = {}
+        self._points: dict[Location, set[Location]] = defaultdict(set)
+        self._contents: dict[Location, set[Location]] = defaultdict(set)
+        self._growth = 0
+        graphs = [(method, method.holders, list(walk(method.graph))) for method in methods]
+        for method, _, nodes in graphs if as_pure else ():
+            nodes[:] = [
+                node for node in nodes if not any((method, each.unique()) in as_pure for each in outputs_of(node))
+            ]
+        settled = -1
+        while settled != self._growth:
+            settled = self._growth
+            for method, holders, nodes in graphs:
+                for node in nodes:
+                    self._visit(method, holders, node)
+        exposed = [value for method in methods for value in self._exposed(method)]
+        self._escaped = self._reach([*exposed, *self.assigners])
+
+    def is_written(self, method: Method, value: Value) -> bool:
+        """Whether the value, or anything inside it, may change."""
+        return any(location in self.writers for location in self._reach(self._of(method, value)))
+
+    def escapes(self, method: Method, value: Value) -> bool:
+        """Whether the caller may get hold of the value's memory."""
+        return (method, value.unique()) in self._escaped or not self._escaped.isdisjoint(self._of(method, value))
+
+    def _exposed(self, method: Method) -> list[Location]:
+        values = [*list(method.graph.inputs())[1:], *method.graph.outputs()]
+        return [location for value in values for location in self._of(method, value)]
+
+    def _of(self, method: Method, value: Value) -> set[Location]:
+        key = (method, value.unique())
+        if key not in self._types:
+            self._types[key] = value.type()
+            if is_mutable(value.type()):
+                self._points[key].add(key)
+        return self._points[key]
+
+    def _reach(self, locations: Iterable[Location]) -> set[Location]:
+        reached, pending = set(), list(locations)
+        while pending:
+            location = pending.pop()
+            if location not in reached:
+                reached.add(location)
+                pending.extend(self._contents.get(location, ()))
+        return reached
+
+    def _grow(self, target: set[Location], more: Iterable[Location]) -> None:
+        before = len(target)
+        target.update(more)
+        self._growth += len(target) - before
+
+    def _flow(self, method: Method, targets: Iterable[Value], locations: set[Location]) -> None:
+        for target in targets:
+            if is_mutable(target.type()):
+                self._grow(self._of(method, target), locations)
+
+    def _all(self, method: Method, values: Iterable[Value]) -> set[Location]:
+        return {location for value in values for location in self._of(method, value)}
+
+    def _visit(self, method: Method, holders: dict[int, Holder], node: Node) -> None:
+        kind, inputs = node.kind(), inputs_of(node)
+        if kind in INERT:
+            return
+        if slot := slot_at(node, holders):
+            self._visit_attribute(method, node, slot)
+        elif kind in ("prim::If", "prim::Loop"):
+            self._visit_blocks(method, node)
+        elif kind in CONSTRUCTORS:
+            self._grow(self._contents[method, node.output().unique()], self._all(method, inputs))
+        elif kind in ("prim::SetAttr", "prim::Enter", "prim::Exit", "prim::CallMethod"):
+            self._write(method, node, inputs[0], inputs[1:])
+            self._flow(method, outputs_of(node), self._reach(self._all(method, inputs)))
+        elif (schema := schema_of(node)) is None:
+            self._flow(method, outputs_of(node), self._reach(self._all(method, inputs)))
+        else:
+            named, constants = inputs_by_name(node), constants_by_name(node)
+            for name in written_arguments(schema, constants):
+                self._write(method, node, named[name], [] if has_kernel(schema) else inputs)
+            # Built-ins move things in and out of containers in ways that their schemas do not describe.
+            is_builtin = not has_kernel(schema) and any(holds(value.type(), CONTAINERS) for value in inputs)
+            viewed = inputs if is_builtin else [named[name] for name in aliased_arguments(schema, constants)]
+            self._flow(method, outputs_of(node), self._reach(self._all(method, viewed)))
+
+    def _visit_attribute(self, method: Method, node: Node, slot: Slot) -> None:
+        if slot.module:
+            return
+        self._types[slot] = slot.type
+        if node.kind() == "prim::GetAttr":
+            self.read.add(slot)
+            self._flow(method, outputs_of(node), self._reach([slot]))
+        else:
+            self.assigners.setdefault(slot, (method, node))
+            self._grow(self._contents[slot], self._of(method, node.inputsAt(1)))
+
+    def _visit_blocks(self, method: Method, node: Node) -> None:
+        for block in blocks_of(node):
+            if node.kind() == "prim::If":
+                pairs = list(zip(outputs_of(node), inputs_of(block.returnNode()), strict=True))
+            else:
+                origins = zip(inputs_of(node)[2:], inputs_of(block.returnNode())[1:], strict=True)
+                targets = zip(outputs_of(node), outputs_of(block.paramNode())[1:], strict=True)
+                pairs = [(t, o) for ts, os in zip(targets, origins, strict=True) for t in ts for o in os]
+            for target, origin in pairs:
+                self._flow(method, [target], set(self._of(method, origin)))
+
+    def _write(self, method: Method, node: Node, target: Value, stored: Sequence[Value]) -> None:
+        """A write to a container leaves the tensors in it alone, and the other way round."""
+        schema = schema_of(node)
+        changes_numbers = not holds(target.type(), CONTAINERS) or (schema is not None and has_kernel(schema))
+        locations = self._reach(self._of(method, target)) if changes_numbers else set(self._of(method, target))
+        for location in locations:
+            if holds(self._types[location], {"AnyType", *(["TensorType"] if changes_numbers else CONTAINERS)}):
+                self.writers.setdefault(location, (method, node))
+                if not changes_numbers:
+                    self._grow(self._contents[location], self._all(method, stored))

@@ -1,0 +1,152 @@
+"""Questions about TorchScript graphs, and small edits."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from freezecli.base._torch import Schema
+from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript._torch import Block, Graph, Node, Type, Value
+
+# Operators that look at a tensor's shape or type but not at its values.
+SHAPE_READERS = {"aten::dim", "aten::size", "aten::numel", "aten::len", "prim::dtype", "prim::device"}
+MUTABLE_KINDS = {"TensorType", "ListType", "DictType", "ClassType", "InterfaceType", "AnyType", "FutureType"}
+BLOCK_COUNTS = {"prim::If": 2, "prim::Loop": 1, "prim::RaiseException": 0, "prim::unchecked_cast": 0}
+FORMALITIES = {"prim::Constant", "prim::GetAttr", "prim::ListConstruct", "prim::TupleConstruct"}
+
+
+class Unknown:
+    """The value of an argument that is not a constant."""
+
+
+# torch's iterators end with a C++ exception, which costs many times more than all else that is done with a node.
+def inputs_of(node: Node) -> list[Value]:
+    return [node.inputsAt(index) for index in range(node.inputsSize())]
+
+
+def outputs_of(node: Node) -> list[Value]:
+    return [node.outputsAt(index) for index in range(node.outputsSize())]
+
+
+def blocks_of(node: Node) -> list[Block]:
+    kind = node.kind()
+    if kind in FORMALITIES or kind.startswith("aten::"):
+        return []
+    return list(itertools.islice(node.blocks(), BLOCK_COUNTS.get(kind)))
+
+
+def walk(block: Graph | Block) -> Iterator[Node]:
+    """Every node in order, each before those in its blocks. The node just yielded may be destroyed if it has none."""
+    for node in list(block.nodes()):
+        blocks = blocks_of(node)
+        yield node
+        for inner in blocks:
+            yield from walk(inner)
+
+
+def schema_of(node: Node) -> Schema | None:
+    return _torch.parse_schema(node.schema())
+
+
+def inputs_by_name(node: Node) -> dict[str, Value]:
+    schema = schema_of(node)
+    return {each.name: value for each, value in zip(schema.arguments, inputs_of(node), strict=False)} if schema else {}
+
+
+def constant_of(value: Value) -> Any:
+    """A constant's Python value, or Unknown."""
+    if value.type().kind() == "NoneType":
+        return None
+    is_plain = value.node().kind() == "prim::Constant" and not holds(
+        value.type(), {"ClassType", "EnumType", "FunctionType"}
+    )
+    return value.toIValue() if is_plain else Unknown
+
+
+def constants_by_name(node: Node) -> dict[str, Any]:
+    return {name: constant_of(value) for name, value in inputs_by_name(node).items()}
+
+
+def holds(script_type: Type, kinds: set[str]) -> bool:
+    """Whether a type is of one of these kinds, or contains one."""
+    return script_type.kind() in kinds or any(holds(part, kinds) for part in script_type.containedTypes())
+
+
+def is_mutable(script_type: Type) -> bool:
+    return holds(script_type, MUTABLE_KINDS)
+
+
+def always_raises(block: Block) -> bool:
+    return any(
+        node.kind() == "prim::RaiseException"
+        or (node.kind() == "prim::If" and all(map(always_raises, blocks_of(node))))
+        for node in block.nodes()
+    )
+
+
+def add_node(graph: Graph, kind: str, inputs: Sequence[Value], output: Type | None, name: str | None = None) -> Any:
+    """Insert a node at the graph's insertion point, and return its output if it has one."""
+    node = graph.create(kind, list(inputs), int(output is not None))
+    if name is not None:
+        node.s_("name", name)
+    graph.insertNode(node)
+    return None if output is None else node.output().setType(output)
+
+
+def graph_taking(types: Sequence[Type]) -> tuple[Graph, list[Value]]:
+    graph = _torch.new_graph()
+    return graph, [graph.addInput().setType(script_type) for script_type in types]
+
+
+def as_function(node: Node) -> Callable[..., list[Any]]:
+    """One node as a Python function, with TorchScript's own meaning."""
+    graph, inputs = graph_taking([value.type() for value in inputs_of(node)])
+    remaining = iter(inputs)
+    clone = graph.insertNode(graph.createClone(node, lambda _: next(remaining)))
+    outputs = list(clone.outputs())
+    packed = add_node(graph, "prim::TupleConstruct", outputs, _torch.tuple_type([each.type() for each in outputs]))
+    graph.registerOutput(packed)
+    function = _torch.as_callable(graph)
+    return lambda *arguments: list(function(*arguments))
+
+
+def anchor_of(node: Node) -> Node:
+    """The node that knows where this one stands in the code.
+
+    A saved branch points at its last statement but its test at the `if`, and an assignment points nowhere.
+    """
+    if node.kind() not in ("prim::If", "prim::SetAttr"):
+        return node
+    operand = inputs_of(node)[-1].node()
+    return operand if operand.kind().startswith(("aten::", "prim::GetAttr")) else node
+
+
+def module_path(node: Node) -> str:
+    """The module that an inlined node came from."""
+    names = re.findall(r"(?:^|\.)([^.]+?)\(\w+\)", node.getModuleHierarchy())
+    return ".".join(name for name in names if name not in ("UNKNOWN_INSTANCE", "SELF"))
+
+
+def code_position(node: Node) -> tuple[str, int]:
+    """The file and line in the archive's code."""
+    found = re.findall(r'File "(code/[^"]+)", line (\d+)', node.sourceRange())
+    return (found[-1][0], int(found[-1][1])) if found else ("", 0)
+
+
+def source_line(node: Node) -> str:
+    """The line of TorchScript, as its author wrote it if the file still knows."""
+    lines = re.findall(r"^(.*)\n\s*~+\.* ?<--- HERE", anchor_of(node).sourceRange(), re.MULTILINE)
+    if lines:
+        return str(lines[0].strip())
+    return f"self.{node.s('name')} = ..." if node.kind() == "prim::SetAttr" else str(node.kind())
+
+
+def is_torch_code(node: Node) -> bool:
+    return code_position(node)[0].startswith("code/__torch__/torch/")
+
+
+def plain_class_name(qualified: str) -> str:
+    """`pkg.Block` for `__torch__.pkg.___torch_mangle_3.Block`. TorchScript leaves `__main__` out."""
+    name = re.sub(r"___torch_mangle_\d+\.", "", qualified.removeprefix("__torch__."))
+    return name if "." in name else f"__main__.{name}"

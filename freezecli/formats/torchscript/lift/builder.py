@@ -1,0 +1,224 @@
+"""Record operators in FX graphs, with the fake value that each returns."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from freezecli.base._torch import schema_of
+from freezecli.base.errors import cause_of
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.aliasing import written_by
+from freezecli.formats.exported.graph import is_random, nodes_in, operator_name
+from freezecli.formats.exported.weights import add_constant
+from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor, number_type
+from freezecli.passes.effects import is_uninitialised
+
+aten = torch.ops.aten
+# Tensors up to this size are also computed for real if they can be, since code may turn them into sizes.
+LARGEST_KNOWN = 64
+NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+@dataclass(eq=False)
+class Region:
+    """The top graph, or the body of a branch or loop."""
+
+    module: fx.GraphModule
+    parent: "Region | None" = None
+    # The placeholder for each value of the parent's graph that this one reads.
+    captures: dict[fx.Node, fx.Node] = field(default_factory=dict)
+    written: set[int] = field(default_factory=set)
+
+    def placeholder(self, value: Any) -> fx.Node:
+        graph = self.module.graph
+        with graph.inserting_before(
+            next((node for node in graph.nodes if node.op != "placeholder"), _torch.end_of(graph))
+        ):
+            node = graph.placeholder("operand")
+        node.target, node.meta["val"] = node.name, value
+        return node
+
+    def writes_to(self, node: fx.Node) -> bool:
+        return is_tensor(node) and _torch.fake_storage(node.meta["val"]) in self.written
+
+
+class Builder:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.root = self.region = Region(module)
+        self.mode: _torch.FakeMode = module.meta["fake_mode"]
+        self.stack: dict[str, tuple[str, str]] = {}
+        # Sizes that must stay free, by how to name each in a message.
+        self.free_sizes: dict[str, torch.SymInt] = {}
+        self.known: dict[fx.Node, torch.Tensor] = {}
+        # The symbolic integer inside a tensor of one element. Traced code does its size arithmetic on those.
+        self.shadows: dict[fx.Node, fx.Node] = {}
+        self._latest: dict[fx.Node, fx.Node] = {}
+        self._maybe_shared: list[set[int]] = []
+        self._stale: set[int] = set()
+
+    @contextlib.contextmanager
+    def inside(self, region: Region | None = None) -> Iterator[Region]:
+        outer = self.region
+        self.region = region or Region(fx.GraphModule(torch.nn.Module(), fx.Graph()), outer)
+        try:
+            yield self.region
+        finally:
+            self.region = outer
+
+    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Record an operator. A number that turns out constant is returned as such, a sequence as its parts."""
+        fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), lambda node: self.latest(node).meta["val"])
+        try:
+            value, bindings = _torch.fake_call(self.mode, target, fake_args, fake_kwargs)
+        except Exception as error:
+            raise CannotLift(f"`{_short_name(target)}` cannot be recorded: {cause_of(error)}") from error
+        self.check_free_sizes(_short_name(target))
+        if (constant := _as_constant(value)) is not None:
+            return constant
+        node = self.record(target, args, kwargs, value)
+        if bindings:
+            node.meta["unbacked_bindings"] = bindings
+        if written := written_by(node):
+            return self._note_writes(node, written, args)
+        self._compute_if_known(node, args, kwargs)
+        return self.unpacked(node)
+
+    def record(self, target: Callable[..., Any], args: Any, kwargs: Any, value: Any) -> fx.Node:
+        local: Any = fx.node.map_arg((args, kwargs), self.local)
+        graph = self.region.module.graph
+        node = graph.create_node("call_function", target, local[0], dict(local[1]), name=_short_name(target))
+        node.meta.update(val=value, nn_module_stack=self.stack)
+        return node
+
+    def unpacked(self, node: fx.Node) -> Any:
+        value = node.meta["val"]
+        if not isinstance(value, list | tuple):
+            return None if value is None else node
+        return [self.unpacked(self.record(operator.getitem, (node, i), {}, part)) for i, part in enumerate(value)]
+
+    def latest(self, node: fx.Node) -> fx.Node:
+        """The result of the last operator that wrote to a tensor in place, or the tensor itself."""
+        return self._latest.get(node, node)
+
+    def rebind(self, node: fx.Node, replacement: fx.Node) -> None:
+        if node.graph is not self.region.module.graph:
+            raise CannotLift("a tensor's shape is changed in place inside a branch or loop")
+        self._latest[node] = replacement
+        self.known.pop(node, None)
+
+    def local(self, node: fx.Node, region: Region | None = None) -> fx.Node:
+        """The node as the current graph sees it."""
+        region = region or self.region
+        if is_tensor(node) and _torch.fake_storage(node.meta["val"]) in self._stale:
+            raise CannotLift("a tensor is read after an in-place write that reaches it on some paths only")
+        node = self.latest(node)
+        if node.graph is region.module.graph:
+            return node
+        assert region.parent is not None
+        if number_type(node) in (bool, float) and node.op == "call_function":
+            # A body takes only tensors and integers, so other numbers are computed again inside it.
+            return region.module.graph.node_copy(node, lambda argument: self.local(argument, region))
+        outer = self.local(node, region.parent)
+        if outer not in region.captures:
+            region.captures[outer] = region.placeholder(outer.meta["val"])
+        return region.captures[outer]
+
+    def constant(self, tensor: torch.Tensor) -> fx.Node:
+        node = add_constant(self.root.module, "lifted_tensor", tensor.detach(), named=False)
+        if tensor.numel() <= LARGEST_KNOWN:
+            self.known[node] = tensor.detach()
+        return node
+
+    def number_in(self, tensor: fx.Node) -> Any:
+        """The one number that a tensor holds."""
+        if tensor in self.known:
+            return self.known[tensor].item()
+        return self.shadows.get(tensor) or self.call(aten.item.default, tensor)
+
+    def tensor_of(self, number: Any, dtype: torch.dtype | None = None) -> fx.Node:
+        dtype = dtype or NUMBER_DTYPES[number_type(number) or float]
+        tensor: fx.Node = self.call(aten.scalar_tensor.default, number, dtype=dtype)
+        if isinstance(number, fx.Node) and number_type(number) is int and dtype is torch.int64:
+            self.shadows[tensor] = number
+        return tensor
+
+    def size(self, tensor: fx.Node, axis: int) -> Any:
+        shape = self.latest(tensor).meta["val"].shape
+        if not -len(shape) <= axis < len(shape):
+            raise CannotLift(f"a tensor with {len(shape)} axes is asked for the size of axis {axis}")
+        fixed = _torch.expression_of(shape[axis])
+        return fixed if isinstance(fixed, int) else self.call(aten.sym_size.int, tensor, axis % len(shape))
+
+    def find_size(self, size: int | torch.SymInt) -> Any:
+        """A size as a value of the current graph, or None if no tensor in reach has it."""
+        wanted = _torch.expression_of(size)
+        region: Region | None = None if isinstance(wanted, int) else self.region
+        while region:
+            for node in filter(is_tensor, region.module.graph.find_nodes(op="placeholder") + _calls(region)):
+                for axis, each in enumerate(node.meta["val"].shape):
+                    if _torch.expression_of(each) == wanted:
+                        return self.size(node, axis)
+            region = region.parent
+        return wanted if isinstance(wanted, int) else None
+
+    def may_share_memory(self, first: fx.Node, second: Any) -> None:
+        """In the source these are one tensor on some paths, here never: a write to one makes the other unusable."""
+        if is_tensor(second):
+            self._maybe_shared.append({_torch.fake_storage(fake_of(each)) for each in (first, second)})
+
+    def spoil(self, node: fx.Node) -> None:
+        self._stale.add(_torch.fake_storage(node.meta["val"]))
+
+    def check_free_sizes(self, cause: str) -> None:
+        for label, size in self.free_sizes.items():
+            if isinstance(fixed := _torch.expression_of(size), int):
+                raise CannotLift(f"{label} cannot stay free: `{cause}` fixes it to {fixed}")
+
+    def _note_writes(self, node: fx.Node, written: list[fx.Node], args: Any) -> Any:
+        storages = {_torch.fake_storage(each.meta["val"]) for each in written}
+        self.region.written |= storages
+        self._stale.update(*(group - storages for group in self._maybe_shared if group & storages))
+        for table in (self.known, self.shadows):
+            for each in [each for each in table if _torch.fake_storage(each.meta["val"]) in storages]:
+                del table[each]
+        if not (written[0] is node.args[0] and isinstance(node.meta["val"], torch.Tensor)):
+            return self.unpacked(node)
+        if args[0].graph is node.graph:
+            self._latest[args[0]] = node
+        return args[0]
+
+    def _compute_if_known(self, node: fx.Node, args: Any, kwargs: Any) -> None:
+        value = node.meta["val"]
+        is_small = isinstance(value, torch.Tensor) and isinstance(value.numel(), int) and value.numel() <= LARGEST_KNOWN
+        is_repeatable = not (is_random(node) or is_uninitialised(operator_name(node)))
+        if (
+            is_small
+            and is_repeatable
+            and schema_of(node.target)
+            and all(n in self.known for n in nodes_in((args, kwargs)))
+        ):
+            real: Any = fx.node.map_arg((args, kwargs), self.known.get)
+            with contextlib.suppress(RuntimeError, IndexError):
+                self.known[node] = node.target(*real[0], **real[1])  # type: ignore[operator]
+
+
+def _calls(region: Region) -> list[fx.Node]:
+    return [node for node in region.module.graph.nodes if node.op == "call_function"]
+
+
+def _short_name(target: Callable[..., Any]) -> str:
+    return target.__name__.partition(".")[0]
+
+
+def _as_constant(value: Any) -> Any:
+    if isinstance(value, torch.SymBool):
+        return True if _torch.is_known(value) else False if _torch.is_known(torch.sym_not(value)) else None
+    expression = _torch.expression_of(value)
+    if isinstance(value, torch.SymFloat) and getattr(expression, "is_number", True):
+        return float(expression)
+    return expression if isinstance(expression, bool | int | float) else None

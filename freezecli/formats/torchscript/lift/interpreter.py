@@ -1,0 +1,328 @@
+"""Run TorchScript graphs node by node."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from freezecli.base._torch import has_kernel
+from freezecli.base.errors import UnsupportedError, cause_of
+from freezecli.base.names import module_label
+from freezecli.formats.exported.graph import ARGUMENT_OF, RESULT_OF, add_role
+from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript._torch import Block, Graph, Node
+from freezecli.formats.torchscript.graph import (
+    always_raises,
+    as_function,
+    blocks_of,
+    inputs_of,
+    is_torch_code,
+    outputs_of,
+    plain_class_name,
+    schema_of,
+    source_line,
+)
+from freezecli.formats.torchscript.lift import branches, containers, numbers, tensors
+from freezecli.formats.torchscript.lift.builder import Builder, aten
+from freezecli.formats.torchscript.lift.loops import ENDLESS, Loop
+from freezecli.formats.torchscript.lift.values import (
+    CannotLift,
+    Conflict,
+    Instance,
+    Raised,
+    Uninitialized,
+    World,
+    is_tensor,
+    leaves,
+    map_leaves,
+    number_type,
+)
+from freezecli.formats.torchscript.source import ScriptSource
+from freezecli.formats.torchscript.tree import Member, read_member
+
+Frame = dict[int, Any]
+LONGEST_UNROLLING = 10_000
+NUMBER_KINDS = {"IntType": int, "FloatType": float, "BoolType": bool}
+PYTHON_KINDS: dict[str, type] = {
+    "StringType": str,
+    "ListType": list,
+    "TupleType": tuple,
+    "DictType": dict,
+    "NoneType": type(None),
+}
+IGNORED = {"prim::Print", "aten::warn", "aten::set_grad_enabled", "prim::AddStatValue"}
+# Nodes that have no schema, or need none. Each takes the node and its arguments.
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "prim::ListConstruct": lambda _, *items: list(items),
+    "prim::TupleConstruct": lambda _, *items: items,
+    "prim::DictConstruct": lambda _, *parts: dict(zip(parts[::2], parts[1::2], strict=True)),
+    "prim::TupleSlice": lambda node, items: items[node.i("beg") : node.i("end")],
+    "prim::CreateObject": lambda node: Instance("", node.output().type()),
+    "prim::Uninitialized": lambda _: Uninitialized,
+    "prim::EnumName": lambda _, member: member.name,
+    "prim::EnumValue": lambda _, member: member.value,
+    "prim::isinstance": lambda node, value: any(_is_instance(value, each) for each in node.tys("types")),
+    "aten::__is__": lambda _, left, right: left is right,
+    "aten::__isnot__": lambda _, left, right: left is not right,
+    "aten::is_grad_enabled": lambda _: False,
+    # torch's attention layers take their fused path unless autocast is on. That path is one opaque operator.
+    "aten::is_autocast_enabled": lambda node, *_: is_torch_code(node),
+    **dict.fromkeys(("prim::unchecked_cast", "prim::unchecked_unwrap_optional"), lambda _, value: value),
+    **dict.fromkeys(("aten::_unwrap_optional", "aten::wait"), lambda _, value: value),
+}
+
+
+class Interpreter:
+    def __init__(self, builder: Builder, root: Instance, source: ScriptSource, *, for_onnx: bool) -> None:
+        self.builder = builder
+        self.root = root
+        # The attributes whose value from before the call is read, as (instance, name).
+        self.read_first: set[tuple[Instance, str]] = set()
+        self._assigned: set[tuple[Instance, str]] = set()
+        self._functions = source.loaded.functions
+        # Tracing gives each submodule a signature of its own making.
+        self._has_signatures = not source.is_traced
+        self._for_onnx = for_onnx
+        self._modules = [root]
+        self._calls: collections.Counter[str] = collections.Counter()
+        self._built_ins: dict[tuple[str, ...], Callable[..., list[Any]]] = {}
+        self._handlers: dict[str, Callable[..., Any]] = {
+            "prim::Constant": self._constant,
+            "prim::GetAttr": self._get_attribute,
+            "prim::SetAttr": self._set_attribute,
+            "prim::CallMethod": lambda node, instance, *rest: self._call_method(instance, node.s("name"), list(rest)),
+            "prim::CallFunction": lambda _, function, *rest: self.run(function.graph, list(rest)),
+            "prim::fork": lambda node, *arguments: self.run(node.g("Subgraph"), list(arguments)),
+            "prim::ModuleContainerIndex": self._index_modules,
+            "prim::RaiseException": self._raise,
+            "prim::Enter": lambda _, manager: self._manage(manager, "__enter__", []),
+            "prim::Exit": lambda _, manager: self._manage(manager, "__exit__", [None] * 3),
+            "prim::tolist": lambda _, *arguments: tensors.BUILT_INS["tolist"](self.builder, *arguments),
+        }
+
+    def run(self, graph: Graph, arguments: list[Any]) -> Any:
+        return self._block(graph, {}, arguments)[0]
+
+    def _block(self, block: Graph | Block, frame: Frame, arguments: list[Any]) -> list[Any]:
+        frame.update(zip((value.unique() for value in block.inputs()), arguments, strict=True))
+        for node in block.nodes():
+            try:
+                results = self._node(node, frame)
+            except CannotLift as error:
+                raise self._explain(node, str(error)) from error
+            frame.update(zip((value.unique() for value in outputs_of(node)), results, strict=False))
+        return [frame[value.unique()] for value in block.outputs()]
+
+    def _explain(self, node: Node, problem: str) -> UnsupportedError:
+        is_about_axes = "stay free" in problem
+        hint = (
+            "Give that axis a fixed size in --input."
+            if is_about_axes
+            else "`freezecli freeze` keeps such code as it is."
+        )
+        return UnsupportedError(f"{problem}, in {module_label(self._modules[-1].path)}, at `{source_line(node)}`", hint)
+
+    def _node(self, node: Node, frame: Frame) -> Any:
+        kind = node.kind()
+        arguments = [frame[value.unique()] for value in inputs_of(node)]
+        if kind == "prim::If":
+            return self._if(node, frame, _usable(arguments[0]))
+        if kind == "prim::Loop":
+            return self._loop(node, frame, _usable(arguments[0]), _usable(arguments[1]), arguments[2:])
+        if kind in IGNORED:
+            return [None]
+        if kind != "prim::SetAttr":
+            arguments = [_usable(argument) for argument in arguments]
+        if kind in ("prim::TupleUnpack", "prim::ListUnpack"):
+            return self._unpack(node, arguments[0])
+        if handler := self._handlers.get(kind) or PRIMITIVES.get(kind):
+            return [handler(node, *arguments)]
+        result = self._operator(node, arguments)
+        if node.outputsSize() != 1:
+            return result or []
+        wanted = NUMBER_KINDS.get(node.output().type().kind())
+        return [numbers.convert(self.builder, result, wanted) if wanted and number_type(result) else result]
+
+    def _operator(self, node: Node, arguments: list[Any]) -> Any:
+        name, schema = node.kind().partition("::")[2], schema_of(node)
+        is_constant = not any(isinstance(leaf, fx.Node) for _, leaf in leaves(arguments))
+        is_tensor_operator = schema is not None and has_kernel(schema)
+        if name == "format" and not is_constant:
+            return arguments[0]  # only ever a message
+        if name in ("eq", "ne") and isinstance(arguments[0], Member):
+            return (arguments[0] == arguments[1]) == (name == "eq")
+        if name == "mul" and isinstance(arguments[1], list):
+            arguments.reverse()
+        if arguments and isinstance(arguments[0], list | tuple | dict) and not is_tensor_operator:
+            result = containers.operate(self.builder, name, arguments[0], arguments[1:])
+            if result is not NotImplemented:
+                return result
+        if schema is None:
+            raise CannotLift(f"`{node.kind()}` is not supported")
+        if name in tensors.PROPERTIES and is_tensor(arguments[0]):
+            return self._built_in(node, [tensors.stand_in(self.builder, arguments[0])])
+        if is_constant and not is_tensor_operator and not schema.is_mutable:
+            return self._built_in(node, arguments)
+        branches.check_no_conflict(arguments)
+        if built_in := tensors.BUILT_INS.get(f"{name}.{schema.overload_name or 'default'}") or tensors.BUILT_INS.get(
+            name
+        ):
+            return built_in(self.builder, *arguments)
+        if is_tensor_operator:
+            return tensors.call_operator(self.builder, tensors.operator_for(schema), arguments)
+        if all(map(number_type, arguments)):
+            return numbers.compute(self.builder, name, arguments, None)
+        raise CannotLift(f"`{node.kind()}` is not supported on values that depend on the input")
+
+    def _built_in(self, node: Node, arguments: list[Any]) -> Any:
+        """Let TorchScript itself do an operation on constants."""
+        key = (node.kind(), *(value.type().annotation_str for value in [*inputs_of(node), *outputs_of(node)]))
+        try:
+            if key not in self._built_ins:
+                self._built_ins[key] = as_function(node)
+            results = map_leaves(self._built_ins[key](*arguments), lambda _, leaf: self._own_copy(leaf))
+        except RuntimeError as error:
+            raise CannotLift(f"`{node.kind()}` fails: {cause_of(error)}") from error
+        return results[0] if len(results) == 1 else results
+
+    def _own_copy(self, value: Any) -> Any:
+        """Code may write to a tensor that it has just made, so each call needs its own."""
+        is_made = isinstance(value, torch.Tensor)
+        return self.builder.call(aten.clone.default, self.builder.constant(value)) if is_made else value
+
+    def _constant(self, node: Node) -> Any:
+        script_type = node.output().type()
+        if script_type.kind() == "FunctionType":
+            return self._functions[script_type.annotation_str]
+        if script_type.kind() == "EnumType":
+            return read_member(lambda finish: _evaluate_constant(node, finish), script_type)
+        if script_type.kind() == "ClassType":
+            raise CannotLift(f"a constant of class {plain_class_name(script_type.annotation_str)} is not supported")
+        value = node.output().toIValue()
+        return map_leaves(
+            value, lambda _, leaf: self.builder.constant(leaf) if isinstance(leaf, torch.Tensor) else leaf
+        )
+
+    def _unpack(self, node: Node, items: Any) -> Any:
+        if len(containers.operate(self.builder, "list", items, [])) != node.outputsSize():
+            raise Raised(f"{len(items)} values are unpacked into {node.outputsSize()}")
+        return items
+
+    def _raise(self, node: Node, message: str, *_: Any) -> None:
+        raise Raised(f"{message} ({module_label(self._modules[-1].path)}, at `{source_line(node)}`)")
+
+    def _get_attribute(self, node: Node, instance: Instance) -> Any:
+        if (instance, node.s("name")) not in self._assigned:
+            self.read_first.add((instance, node.s("name")))
+        return instance.fields[node.s("name")]
+
+    def _set_attribute(self, node: Node, instance: Instance, value: Any) -> None:
+        if self.builder.region is self.builder.root:
+            self._assigned.add((instance, node.s("name")))
+        instance.fields[node.s("name")] = value
+
+    def _index_modules(self, _: Node, container: Instance, index: Any) -> Any:
+        if isinstance(index, fx.Node):
+            raise CannotLift(f"{module_label(container.path)} is indexed by a value that depends on the input")
+        modules = [name for name, value in container.fields.items() if isinstance(value, Instance)]
+        return container.fields[modules[index] if isinstance(index, int) else index]
+
+    def _manage(self, manager: Instance, method: str, arguments: list[Any]) -> Any:
+        if "autocast" in manager.type.qualified_name():
+            raise CannotLift("`autocast` is not supported")
+        return self._call_method(manager, method, arguments)
+
+    def _call_method(self, instance: Any, name: str, arguments: list[Any]) -> Any:
+        function = (
+            self._functions.get(f"{instance.type.qualified_name()}.{name}") if isinstance(instance, Instance) else None
+        )
+        if function is None:
+            raise CannotLift(f"`{name}` is a method of a native class, such as a quantized layer's packed weights")
+        if instance.handle is None or instance is self._modules[-1]:
+            return self.run(function.graph, [instance, *arguments])
+        with self._inside_module(instance) as key:
+            names = [argument.name for argument in function.schema.arguments[1:]]
+            named = leaves(dict(zip(names, arguments, strict=True)))
+            for position, (path, leaf) in enumerate(named):
+                self._mark(leaf, ARGUMENT_OF, [key, position, "_".join(map(str, path))])
+            result = self.run(function.graph, [instance, *arguments])
+            for position, (_, leaf) in enumerate(leaves(result)):
+                self._mark(leaf, RESULT_OF, [key, position])
+        return result
+
+    def _mark(self, value: Any, kind: str, role: list[Any]) -> None:
+        if self._has_signatures and is_tensor(value):
+            add_role(self.builder.local(value), kind, role)
+
+    @contextlib.contextmanager
+    def _inside_module(self, module: Instance) -> Iterator[str]:
+        earlier = self._calls[module.path]
+        self._calls[module.path] += 1
+        key = f"L__self__{module.path}" + (f"@{earlier}" if earlier else "")
+        outer = self.builder.stack
+        self.builder.stack = outer | {key: (module.path, plain_class_name(module.type.qualified_name()))}
+        self._modules.append(module)
+        try:
+            yield key
+        finally:
+            self._modules.pop()
+            self.builder.stack = outer
+
+    def _site(self, node: Node) -> branches.Site:
+        return branches.Site(source_line(node), not is_torch_code(node), lambda problem: self._explain(node, problem))
+
+    def _if(self, node: Node, frame: Frame, condition: Any) -> list[Any]:
+        if_true, if_false = blocks_of(node)
+        arms = (lambda: self._block(if_true, frame, []), lambda: self._block(if_false, frame, []))
+        if isinstance(condition, bool):
+            return arms[not condition]()
+        for index, block in enumerate((if_true, if_false)):
+            if always_raises(block):
+                return branches.assertion(self.builder, condition, arms, index, source_line(node))
+        return branches.branch(self.builder, World([self.root, *frame.values()]), condition, arms, self._site(node))
+
+    def _loop(self, node: Node, frame: Frame, turns: Any, goes_on: Any, carried: list[Any]) -> list[Any]:
+        [block] = blocks_of(node)
+
+        def body(index: Any, values: list[Any]) -> tuple[Any, list[Any]]:
+            again, *results = self._block(block, frame, [index, *values])
+            return _usable(again), results
+
+        index = 0
+        is_long = isinstance(turns, int) and LONGEST_UNROLLING < turns < ENDLESS
+        while goes_on is True and isinstance(turns, int) and index < min(turns, LONGEST_UNROLLING) and not is_long:
+            goes_on, carried = body(index, carried)
+            index += 1
+        if goes_on is False or (isinstance(turns, int) and index >= turns):
+            return carried
+        world = World([self.root, *frame.values(), *carried])
+        return Loop(self.builder, world, body, self._site(node), self._for_onnx).run(index, turns, goes_on, carried)
+
+
+def _usable(value: Any) -> Any:
+    if isinstance(value, Conflict):
+        raise value.error
+    return value
+
+
+def _evaluate_constant(node: Node, finish: Callable[..., Any]) -> Any:
+    graph = _torch.new_graph()
+    constant = graph.insertNode(graph.createClone(node, lambda value: value)).output()
+    graph.registerOutput(finish(graph, constant))
+    return _torch.as_callable(graph)()
+
+
+def _is_instance(value: Any, script_type: _torch.Type) -> bool:
+    kind, parts = script_type.kind(), script_type.containedTypes()
+    if kind in ("OptionalType", "UnionType"):
+        return (value is None and kind == "OptionalType") or any(_is_instance(value, part) for part in parts)
+    if kind in NUMBER_KINDS or kind == "TensorType":
+        return is_tensor(value) if kind == "TensorType" else number_type(value) is NUMBER_KINDS[kind]
+    if kind == "ListType" and isinstance(value, list):
+        return all(_is_instance(item, parts[0]) for item in value)
+    if kind == "ClassType":
+        return isinstance(value, Instance) and bool(value.type == script_type)
+    return kind == "AnyType" or isinstance(value, PYTHON_KINDS.get(kind.removeprefix("Any"), ()))

@@ -1,0 +1,197 @@
+"""Record `forward` as a program: its inputs, its state and its results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from freezecli.base._torch import pytree
+from freezecli.base.errors import UnsupportedError, UsageError
+from freezecli.base.names import listing
+from freezecli.core.model import Inputs
+from freezecli.core.results import fresh_copy, named_leaves
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.aliasing import Aliases
+from freezecli.formats.exported.graph import graph_modules
+from freezecli.formats.exported.passes.removal import remove_dead_code
+from freezecli.formats.exported.program import Program, empty_module
+from freezecli.formats.exported.weights import weight_nodes, weights_of
+from freezecli.formats.torchscript._torch import Type
+from freezecli.formats.torchscript.freeze.methods import with_hooks
+from freezecli.formats.torchscript.lift import branches
+from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder
+from freezecli.formats.torchscript.lift.interpreter import Interpreter
+from freezecli.formats.torchscript.lift.state import Heap, StatePlan
+from freezecli.formats.torchscript.lift.values import (
+    CannotLift,
+    Instance,
+    Raised,
+    describe,
+    leaves,
+    map_leaves,
+    number_type,
+)
+from freezecli.formats.torchscript.loading import call_arguments, find_method
+from freezecli.formats.torchscript.source import ScriptSource
+from freezecli.formats.torchscript.tree import Member
+
+
+def lift(source: ScriptSource, inputs: Inputs, warn: Callable[[str], None], *, for_onnx: bool) -> Program:
+    """Numbers among the inputs stay variable if the code allows it, and else are fixed to their example values."""
+    numbers = [name for name, value in inputs.samples[0].items() if number_type(value)]
+    try:
+        return _with_state(source, inputs, fixed=[], for_onnx=for_onnx)
+    except UnsupportedError as error:
+        if not numbers or any(
+            sample.get(name) != inputs.samples[0][name] for sample in inputs.samples for name in numbers
+        ):
+            raise
+        program = _with_state(source, inputs, fixed=numbers, for_onnx=for_onnx)
+        warn(f"{listing(numbers)} cannot vary: {error.message}")
+        return program
+
+
+def _with_state(source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool) -> Program:
+    """Record until every attribute that carries over from one call to the next is known."""
+    plan = StatePlan()
+    while True:
+        try:
+            if program := _Recording(source, inputs, fixed, for_onnx).run(plan):
+                return program
+        except Raised as error:
+            raise UnsupportedError(
+                f"the model raises: {error}", "Check the inputs, and which of their axes are free."
+            ) from error
+        except CannotLift as error:
+            raise UnsupportedError(
+                f"{error}, in the top module", "`freezecli freeze` keeps such code as it is."
+            ) from error
+
+
+class _Recording:
+    def __init__(self, source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool) -> None:
+        self._source = source
+        self._inputs = inputs
+        self._fixed = fixed
+        self._for_onnx = for_onnx
+        self._module = empty_module(_torch.new_fake_mode())
+        self._builder = Builder(self._module)
+        self._sizes: dict[sympy.Expr, torch.SymInt] = {}
+        self._guard_names: dict[Any, str] = {}
+        self._placeholders: dict[str, fx.Node] = {}
+        self._forward: Any = find_method(source.loaded.module, "forward")
+        if self._forward is None:
+            raise UsageError(f"{source.path} has no `forward` method", "Only `freezecli freeze` takes other methods.")
+
+    def run(self, plan: StatePlan) -> Program | None:
+        """None if the plan had to be extended."""
+        sample = fresh_copy(self._inputs.samples[0], self._source.device)
+        names = [argument.name for argument in self._forward.schema.arguments[1:]]
+        examples = dict(zip(names, call_arguments(self._forward, sample), strict=True))
+        given = {
+            name: value for name, value in examples.items() if any(key.partition(".")[0] == name for key in sample)
+        }
+        nodes = map_leaves(given, self._placeholder)
+        heap = Heap(self._builder, self._source.root, plan)
+        interpreter = Interpreter(self._builder, heap.root, self._source, for_onnx=self._for_onnx)
+        graph = with_hooks(self._forward, self._source.root)
+
+        def forward() -> Any:
+            arguments = map_leaves(examples | nodes, lambda path, leaf: self._argument(leaf, path[0] in given, path))
+            return interpreter.run(graph, [heap.root, *arguments.values()])
+
+        result = heap.call(forward)
+        if heap.learn(interpreter.read_first):
+            return None
+        branches.check_no_conflict(result)
+        return self._program(heap.write_back(result), next(graph.outputs()).type(), names, given)
+
+    def _placeholder(self, path: tuple[Any, ...], example: Any) -> fx.Node:
+        name = ".".join(map(str, path))
+        node = self._placeholders[name] = self._module.graph.placeholder(name)
+        node.target = node.name
+        mode, kind = self._builder.mode, number_type(example)
+        if isinstance(example, torch.Tensor):
+            place = "L" + "".join(f"[{key!r}]" for key in path)
+            sizes = [self._size(name, axis, size, place) for axis, size in enumerate(example.shape)]
+            with _torch.faking(mode):
+                node.meta["val"] = torch.empty(sizes, dtype=example.dtype, device=example.device)
+        elif kind is int and name not in self._fixed:
+            node.meta["val"] = self._builder.free_sizes[f"input '{name}'"] = _torch.new_size(
+                mode, node.name, example, None
+            )
+        elif kind and self._for_onnx and name not in self._fixed:
+            node.meta["val"] = _torch.as_fake(mode, torch.tensor(example, dtype=NUMBER_DTYPES[kind]))
+        else:
+            node.meta["val"] = example
+        return node
+
+    def _size(self, name: str, axis: int, example: int, place: str) -> Any:
+        symbol = self._inputs.free_axes.get(name, {}).get(axis)
+        if symbol is not None and symbol not in self._sizes:
+            size = self._sizes[symbol] = _torch.new_size(self._builder.mode, str(symbol), example, least=1)
+            self._builder.free_sizes[f"axis '{symbol}'"] = size
+            self._guard_names[_torch.expression_of(size)] = f"{place}.size()[{axis}]"
+        return example if symbol is None else self._sizes[symbol]
+
+    def _argument(self, leaf: Any, is_given: bool, path: tuple[Any, ...]) -> Any:
+        if not is_given:
+            return self._builder.constant(leaf) if isinstance(leaf, torch.Tensor) else leaf
+        value = leaf.meta["val"]
+        if not isinstance(value, torch.Tensor):
+            return leaf if isinstance(value, torch.SymInt) else value
+        is_number = number_type(self._inputs.samples[0].get(".".join(map(str, path))))
+        return self._builder.number_in(leaf) if is_number else leaf
+
+    def _program(self, result: Any, result_type: Type, names: list[str], given: dict[str, Any]) -> Program:
+        result = map_leaves(result, lambda _, leaf: self._result(leaf))
+        self._module.graph.output(tuple(leaf for _, leaf in leaves(result)))
+        self._settle_weights()
+        positional = next((index for index, name in enumerate(names) if name not in given), len(names))
+        example = (
+            tuple(given[name] for name in names[:positional]),
+            {n: given[n] for n in names[positional:] if n in given},
+        )
+        return Program(
+            self._module,
+            input_names=list(self._placeholders),
+            output_names=[name for name, _ in named_leaves(self._with_field_names(result, result_type))],
+            in_spec=pytree.tree_structure(example),
+            out_spec=pytree.tree_structure(result),
+            argument_names=list(given),
+            example_inputs=example,
+            module_classes=self._source.module_classes(),
+            range_constraints=_torch.ranges(self._builder.mode),
+            guards=_torch.guard_code(self._builder.mode, self._guard_names),
+        )
+
+    def _result(self, leaf: Any) -> Any:
+        if isinstance(leaf, fx.Node):
+            return self._builder.local(leaf)
+        if isinstance(leaf, Instance | Member) or not isinstance(leaf, int | float | str | None):
+            raise CannotLift(f"`forward` returns {describe(leaf)}, which is not a tensor or a number")
+        return leaf
+
+    def _with_field_names(self, value: Any, script_type: Type) -> Any:
+        """Named tuples as dictionaries. The program returns plain tuples, which load without the author's class."""
+        if not isinstance(value, tuple) or script_type.kind() != "TupleType":
+            return value
+        parts = list(map(self._with_field_names, value, script_type.containedTypes()))
+        declaration = self._source.archive.declarations.get(script_type.annotation_str)
+        return dict(zip(declaration.fields, parts, strict=True)) if declaration else parts
+
+    def _settle_weights(self) -> None:
+        """Only a buffer may be written, and a plain tensor that nothing reads need not be kept."""
+        aliases = Aliases(self._module.graph)
+        for node in weight_nodes(self._module):
+            weight = weights_of(self._module)[str(node.target)]
+            if weight.kind == "constant" and aliases.writers(node):
+                weight.kind, weight.live = "buffer", True
+        remove_dead_code(self._module)
+        for each in graph_modules(self._module):
+            for node in each.graph.find_nodes(op="get_attr"):
+                if node.meta["val"] is None:
+                    del node.meta["val"]
+            each.recompile()

@@ -1,0 +1,233 @@
+"""Attributes that `forward` assigns become buffers that it writes in place.
+
+Most keep their shape, and a number becomes a buffer without axes. Some are created by the first call, from None or an
+empty tensor. Then the program holds `forward` twice, for the first call and for later ones, and a flag in the state
+chooses between them.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from freezecli.base.errors import UnsupportedError
+from freezecli.base.names import join, unused
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.weights import Weight, add_weight
+from freezecli.formats.torchscript.lift import branches
+from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder, aten
+from freezecli.formats.torchscript.lift.values import (
+    Instance,
+    World,
+    describe,
+    differences,
+    fake_of,
+    is_tensor,
+    leaves,
+    map_leaves,
+    number_type,
+    parts_of,
+)
+from freezecli.formats.torchscript.tree import Holder
+from freezecli.passes.memory import view_key
+
+STARTED = "started"
+
+
+@dataclass
+class StatePlan:
+    """What earlier recordings of `forward` have shown, by attribute path."""
+
+    # The value at the start of a call, in real tensors and numbers.
+    variables: dict[str, Any] = field(default_factory=dict)
+    # With state that the first call creates: what it sets to a constant that later calls leave alone.
+    settled: dict[str, Any] = field(default_factory=dict)
+    has_first_call: bool = False
+
+
+class Heap:
+    """The model's attributes during one recording."""
+
+    def __init__(self, builder: Builder, root: Holder, plan: StatePlan) -> None:
+        self._builder = builder
+        self._plan = plan
+        self._instances: dict[Holder, Instance] = {}
+        self._nodes: dict[Hashable, fx.Node] = {}
+        self._buffers: dict[str, list[fx.Node]] = {}
+        self._own: dict[str, fx.Node] = {}
+        self._started: fx.Node | None = None
+        # Parameters and buffers first, so that a list that also holds them refers to them by their own names.
+        for _, slot in root.attributes():
+            if slot.kind != "attribute" and isinstance(slot.value, torch.Tensor) and not self._is_state(slot.path):
+                self._own[slot.path] = self._own.get(slot.path) or self._add(slot.path, slot.kind, slot.value)
+                self._nodes.setdefault(view_key(slot.value), self._own[slot.path])
+        self.root = self._instance(root)
+        self._before = {path: map_leaves(instance.fields[name], _same) for path, instance, name, _ in self._slots()}
+
+    def call(self, forward: Callable[[], Any]) -> Any:
+        if not self._plan.has_first_call:
+            return forward()
+        name = unused(STARTED, self.root.fields)
+        flag = self._add(name, "buffer", torch.tensor(False))
+
+        def first_call() -> list[Any]:
+            for path, instance, name, saved in self._slots():
+                if self._is_state(path):
+                    instance.fields[name] = map_leaves(saved, lambda _, leaf: self._fresh(leaf))
+            return [forward()]
+
+        site = branches.Site(
+            "the first call", False, lambda problem: _refusal(f"first and later calls disagree: {problem}")
+        )
+        condition = self._builder.number_in(flag)
+        [result] = branches.branch(
+            self._builder, World([self.root]), condition, (lambda: [forward()], first_call), site
+        )
+        self._started = flag
+        return result
+
+    def learn(self, read_first: set[tuple[Instance, str]]) -> bool:
+        """Add to the plan each attribute that this call changed and the next would read. Whether there was any."""
+        plan = self._plan
+        changed = [
+            (path, instance.fields[name], saved)
+            for path, instance, name, saved in self._slots()
+            if (instance, name) in read_first and path not in plan.variables
+            if any(differences(self._before[path], instance.fields[name]))
+        ]
+        for path, final, _ in changed:
+            branches.check_no_conflict(final)
+            plan.has_first_call |= not _have_same_form(self._before[path], final)
+        for path, final, saved in changed:
+            is_constant = not any(isinstance(leaf, fx.Node | Instance) for _, leaf in leaves(final))
+            if plan.has_first_call and is_constant and path not in plan.settled:
+                plan.settled[path] = final
+            else:
+                plan.settled.pop(path, None)
+                template = map_leaves(final, lambda _, leaf, path=path: _blank(path, leaf))  # type: ignore[misc]
+                plan.variables[path] = saved if _have_same_form(saved, final) else template
+        return bool(changed)
+
+    def write_back(self, result: Any) -> Any:
+        """Store the new state, and return the result with copies of whatever that would overwrite."""
+        builder = self._builder
+        storages = {_torch.fake_storage(fake_of(node)) for nodes in self._buffers.values() for node in nodes}
+
+        def safe(value: Any) -> Any:
+            is_at_risk = is_tensor(value) and _torch.fake_storage(fake_of(value)) in storages
+            return builder.call(aten.clone.default, value) if is_at_risk else value
+
+        result = map_leaves(result, lambda _, leaf: safe(leaf))
+        writes = [(self._started, builder.tensor_of(True))] if self._started else []
+        for path, instance, name, _ in self._slots():
+            if path in self._plan.variables:
+                final = instance.fields[name]
+                branches.check_no_conflict(final)
+                if not _have_same_form(self._before[path], final):
+                    change = f"{describe(self._before[path])} to {describe(final)}"
+                    raise _refusal(f"the state in '{path}' changes its form with each call, from {change}")
+                values = [
+                    leaf if is_tensor(leaf) else builder.tensor_of(leaf)
+                    for _, leaf in leaves(final)
+                    if leaf is not None
+                ]
+                writes += [
+                    (buffer, safe(new))
+                    for buffer, new in zip(self._buffers[path], values, strict=True)
+                    if new is not buffer
+                ]
+        for buffer, value in writes:
+            builder.call(aten.copy_.default, buffer, value)
+        return result
+
+    def _is_state(self, path: str) -> bool:
+        return path in self._plan.variables or path in self._plan.settled
+
+    def _slots(self) -> Iterator[tuple[str, Instance, str, Any]]:
+        """Each attribute's path, owner, name and saved value."""
+        for holder, instance in self._instances.items():
+            yield from ((slot.path, instance, name, slot.value) for name, slot in holder.slots.items())
+
+    def _instance(self, holder: Holder) -> Instance:
+        if holder not in self._instances:
+            instance = self._instances[holder] = Instance(holder.path, holder.type, holder.handle)
+            for name, slot in holder.slots.items():
+                if slot.path in self._plan.variables:
+                    instance.fields[name] = self._variable(slot.path)
+                else:
+                    value = self._plan.settled.get(slot.path, slot.value)
+                    instance.fields[name] = self._own.get(slot.path) or self._stored(slot.path, value)
+        return self._instances[holder]
+
+    def _stored(self, path: str, value: Any) -> Any:
+        def convert(keys: tuple[Any, ...], leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return self._instance(leaf) if isinstance(leaf, Holder) else leaf
+            if view_key(leaf) not in self._nodes:
+                self._nodes[view_key(leaf)] = self._add(_name(path, keys), "constant", leaf)
+            return self._nodes[view_key(leaf)]
+
+        return map_leaves(value, convert)
+
+    def _variable(self, path: str) -> Any:
+        self._buffers[path] = []
+
+        def convert(keys: tuple[Any, ...], leaf: Any) -> Any:
+            if leaf is None:
+                return None
+            kind = number_type(leaf)
+            tensor = torch.tensor(leaf, dtype=NUMBER_DTYPES[kind]) if kind else leaf.detach().clone()
+            self._buffers[path].append(node := self._add(_name(path, keys), "buffer", tensor))
+            return self._builder.number_in(node) if kind else node
+
+        return map_leaves(self._plan.variables[path], convert)
+
+    def _fresh(self, leaf: Any) -> Any:
+        is_stored = isinstance(leaf, torch.Tensor)
+        return self._builder.call(aten.clone.default, self._builder.constant(leaf)) if is_stored else leaf
+
+    def _add(self, name: str, kind: Any, tensor: torch.Tensor) -> fx.Node:
+        if tensor.layout is not torch.strided or tensor.is_quantized:
+            raise UnsupportedError(f"'{name}' is a sparse or quantized tensor", "`freezecli freeze` keeps it as it is.")
+        return add_weight(self._builder.root.module, Weight(name, kind), tensor)
+
+
+def _same(_: object, leaf: Any) -> Any:
+    return leaf
+
+
+def _name(path: str, keys: tuple[Any, ...]) -> str:
+    return join(path, ".".join(map(str, keys))).rstrip(".")
+
+
+def _refusal(problem: str) -> UnsupportedError:
+    return UnsupportedError(
+        problem, "State must keep one shape from call to call. `freezecli freeze` has no such limit."
+    )
+
+
+def _have_same_form(old: Any, new: Any) -> bool:
+    ours, theirs = parts_of(old), parts_of(new)
+    if ours is not None and theirs is not None:
+        return list(ours) == list(theirs) and all(_have_same_form(ours[key], theirs[key]) for key in ours)
+    first, second = fake_of(old), fake_of(new)
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        shapes = [[_torch.expression_of(size) for size in each.shape] for each in (first, second)]
+        return first.dtype == second.dtype and shapes[0] == shapes[1]
+    return old is new is None or (number_type(old) is not None and number_type(old) is number_type(new))
+
+
+def _blank(path: str, like: Any) -> Any:
+    if kind := number_type(like):
+        return kind()
+    if like is None:
+        return None
+    if not is_tensor(like):
+        raise _refusal(f"the state in '{path}' is neither tensors nor numbers")
+    sizes = [_torch.expression_of(size) for size in fake_of(like).shape]
+    if not all(isinstance(size, int) for size in sizes):
+        hint = "Give that axis a fixed size in --input."
+        raise UnsupportedError(f"an axis cannot stay free: the shape of the state in '{path}' depends on it", hint)
+    return torch.zeros(sizes, dtype=fake_of(like).dtype, device=fake_of(like).device)

@@ -1,0 +1,228 @@
+"""Tensor operators, and TorchScript's built-ins that take or make tensors."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from freezecli.base._torch import Operator, Schema, schema_of
+from freezecli.formats.exported import _torch
+from freezecli.formats.torchscript.lift import numbers
+from freezecli.formats.torchscript.lift.builder import Builder, aten
+from freezecli.formats.torchscript.lift.containers import stack_of
+from freezecli.formats.torchscript.lift.values import (
+    Appended,
+    CannotLift,
+    fake_of,
+    is_tensor,
+    leaves,
+    map_leaves,
+    number_type,
+)
+from freezecli.passes.effects import is_idle_dropout
+
+# TorchScript holds these as integers.
+ENUMERATIONS: dict[str, Any] = {
+    "ScalarType": (
+        *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64),
+        *(torch.complex32, torch.complex64, torch.complex128, torch.bool, torch.qint8, torch.quint8, torch.qint32),
+        torch.bfloat16,
+    ),
+    "Layout": (torch.strided, torch.sparse_coo, torch.sparse_csr),
+    "MemoryFormat": (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d),
+}
+# Answered by asking TorchScript about a real tensor of the same dtype, device and rank.
+PROPERTIES = {
+    *("dim", "dtype", "device", "layout", "element_size", "get_device", "requires_grad", "is_floating_point"),
+    *("is_complex", "is_cpu", "is_cuda", "is_meta", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
+}
+# torch.export records these for a number too, and what reads its programs expects that.
+TENSOR_OVERLOADS = {
+    getattr(aten, name).Scalar: getattr(aten, name).Tensor
+    for name in ("add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_")
+}
+SIZE_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "floor_divide": "floordiv", "remainder": "remainder"}
+
+
+def stand_in(builder: Builder, tensor: fx.Node) -> torch.Tensor:
+    fake = fake_of(builder.latest(tensor))
+    return torch.empty([0] * fake.dim(), dtype=fake.dtype, device=fake.device)
+
+
+def operator_for(schema: Schema) -> Operator:
+    namespace, _, name = schema.name.partition("::")
+    found: Operator = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
+    return found
+
+
+def call_operator(builder: Builder, target: Operator, arguments: list[Any]) -> Any:
+    """Call an operator with TorchScript's arguments: all of them, by position."""
+    target = TENSOR_OVERLOADS.get(target, target)
+    schema: Any = schema_of(target)
+    name = schema.name.removeprefix("aten::")
+    if torch.Tag.inplace_view in target.tags:
+        functional = getattr(getattr(aten, name.removesuffix("_"), None), schema.overload_name or "default", None)
+        if functional is None:
+            raise CannotLift(f"`{name}` changes a tensor's memory in place")
+        builder.rebind(arguments[0], call_operator(builder, functional, arguments))
+        return arguments[0]
+    values = {each.name: _converted(each, value) for each, value in zip(schema.arguments, arguments, strict=True)}
+    if is_idle_dropout(schema.name, values):
+        return arguments[0]  # as the real operator does; the fake one would return a copy
+    shadow = _size_arithmetic(builder, name.removesuffix("_"), values)
+    if name.removesuffix("_") in ("add", "sub", "mul", "div"):
+        values["other"] = _as_number_if_equivalent(builder, values["self"], values["other"])
+    args = [values[each.name] for each in schema.arguments if not each.kwarg_only]
+    kwargs = {
+        each.name: values[each.name] for each in schema.arguments if each.kwarg_only and not _is_default(each, values)
+    }
+    result = builder.call(target, *args, **kwargs)
+    if shadow is not None and result.graph is builder.region.module.graph:
+        if isinstance(shadow, fx.Node):
+            builder.shadows[result] = shadow
+        else:
+            builder.known[result] = torch.tensor(shadow)
+    return result
+
+
+def _converted(argument: Any, value: Any) -> Any:
+    kind = str(argument.real_type).removeprefix("Optional[").removesuffix("]")
+    return ENUMERATIONS[kind][value] if kind in ENUMERATIONS and isinstance(value, int) else value
+
+
+def _is_default(argument: Any, values: dict[str, Any]) -> bool:
+    value = values[argument.name]
+    return (
+        argument.has_default_value() and type(value) is type(argument.default_value) and value == argument.default_value
+    )
+
+
+def _integer_in(builder: Builder, value: Any) -> Any:
+    """An integer, or the one in a tensor without axes if it is known; else None."""
+    if not is_tensor(value):
+        return value if number_type(value) is int else None
+    is_integer = fake_of(value).dim() == 0 and fake_of(value).dtype is torch.int64
+    return builder.number_in(value) if is_integer and (value in builder.known or value in builder.shadows) else None
+
+
+def _size_arithmetic(builder: Builder, name: str, values: dict[str, Any]) -> Any:
+    """Tracing turns `n // 2` into an operator on tensors. Follow it on the numbers too, so that sizes stay symbolic."""
+    left = _integer_in(builder, values["self"]) if is_tensor(values.get("self")) else None
+    if left is None or "out" in values:
+        return None
+    if name in ("clone", "detach", "alias") or (name == "to" and values.get("dtype") is torch.int64):
+        return left
+    if name == "neg":
+        return builder.call(operator.neg, left)
+    right = _integer_in(builder, values.get("other"))
+    if right is None or values.get("alpha", 1) != 1:
+        return None
+    is_positive = _torch.is_known(fake_of(left) >= 0) and _torch.is_known(fake_of(right) > 0)
+    if name == "div" and values.get("rounding_mode") in (("floor", "trunc") if is_positive else ("floor",)):
+        name = "floor_divide"
+    if name == "rsub":
+        name, left, right = "sub", right, left
+    return numbers.compute(builder, SIZE_ARITHMETIC[name], [left, right], int) if name in SIZE_ARITHMETIC else None
+
+
+def _as_number_if_equivalent(builder: Builder, tensor: Any, other: Any) -> Any:
+    """Tracing also turns the 2.0 in `x * 2.0` into a tensor."""
+    if not (is_tensor(tensor) and is_tensor(other) and (other in builder.known or other in builder.shadows)):
+        return other
+    left, right = fake_of(tensor), fake_of(other)
+    is_equivalent = left.dim() > 0 and right.dim() == 0 and left.is_floating_point() and not right.is_complex()
+    return builder.number_in(other) if is_equivalent else other
+
+
+def _sizes(builder: Builder, tensor: fx.Node, axis: int | None = None) -> Any:
+    if axis is not None:
+        return builder.size(tensor, axis)
+    return [builder.size(tensor, each) for each in range(fake_of(builder.latest(tensor)).dim())]
+
+
+def _to_list(builder: Builder, tensor: fx.Node, *_: Any) -> Any:
+    sizes = _sizes(builder, tensor)
+    if not sizes:
+        return builder.number_in(tensor)
+    if not isinstance(sizes[0], int):
+        raise CannotLift("`tolist` makes a list whose length depends on the input")
+    return [_to_list(builder, builder.call(aten.select.int, tensor, 0, index)) for index in range(sizes[0])]
+
+
+def _to(builder: Builder, tensor: fx.Node, device: Any, dtype: Any, copy: bool) -> Any:
+    fake = fake_of(tensor)
+    dtype = fake.dtype if dtype is None else ENUMERATIONS["ScalarType"][dtype]
+    return builder.call(aten.to.device, tensor, device or fake.device, dtype, False, copy)
+
+
+def _from_data(builder: Builder, data: Any, dtype: Any, device: Any, *_: Any) -> Any:
+    """`torch.tensor` of numbers, some of which depend on the input."""
+    if is_tensor(data):
+        return _to(builder, data, device, dtype, False)
+    kind = number_type(next(leaf for _, leaf in leaves(data)))
+    natural = torch.get_default_dtype() if kind is float else None
+    tensors = map_leaves(
+        data, lambda _, n: builder.tensor_of(n, natural if dtype is None else ENUMERATIONS["ScalarType"][dtype])
+    )
+
+    def stacked(value: Any) -> Any:
+        return builder.call(aten.stack.default, [stacked(each) for each in value]) if isinstance(value, list) else value
+
+    return _to(builder, stacked(tensors), device, None, False) if device else stacked(tensors)
+
+
+def _join(builder: Builder, name: str, items: list[Any], axis: int) -> Any:
+    if not any(isinstance(each, Appended) for each in items):
+        return builder.call(getattr(aten, name).default, items, axis)
+    stacked = stack_of(builder, items)
+    axis %= fake_of(stacked).dim() - (name == "cat")
+    order = [*range(1, axis + 1), 0, *range(axis + 1, fake_of(stacked).dim())]
+    moved = builder.call(aten.permute.default, stacked, order)
+    return moved if name == "stack" else builder.call(aten.flatten.using_ints, moved, axis, axis + 1)
+
+
+def _broadcast_sizes(builder: Builder, first: list[Any], second: list[Any]) -> Any:
+    blanks = [builder.call(aten.zeros.default, sizes) for sizes in (first, second)]
+    return _sizes(builder, builder.call(aten.add.Tensor, *blanks))
+
+
+def _twin(target: Operator) -> Callable[..., Any]:
+    return lambda builder, *arguments: builder.call(target, *arguments)
+
+
+# By TorchScript's name, or by name and overload.
+BUILT_INS: dict[str, Callable[..., Any]] = {
+    "size": _sizes,
+    "shape": _sizes,
+    "len.Tensor": lambda builder, tensor: builder.size(tensor, 0),
+    "numel": lambda builder, tensor: functools.reduce(
+        functools.partial(builder.call, operator.mul), _sizes(builder, tensor), 1
+    ),
+    "is_contiguous": lambda builder, tensor, *_: builder.call(torch.Tensor.is_contiguous, tensor),
+    **dict.fromkeys(("Int.Tensor", "Float.Tensor", "Bool.Tensor", "item"), Builder.number_in),
+    **dict.fromkeys(("IntImplicit", "FloatImplicit", "ScalarImplicit", "is_nonzero"), Builder.number_in),
+    "tolist": _to_list,
+    "NumToTensor": Builder.tensor_of,
+    "tensor": _from_data,
+    "as_tensor": _from_data,
+    "data": _twin(aten.detach.default),
+    "requires_grad_": lambda _, tensor, *__: tensor,
+    "cpu": lambda builder, tensor: _to(builder, tensor, torch.device("cpu"), None, False),
+    "cuda": lambda builder, tensor: _to(builder, tensor, torch.device("cuda"), None, False),
+    "to.prim_Device": lambda builder, tensor, device, dtype, _, copy: _to(builder, tensor, device, dtype, copy),
+    "to.prim_dtype": lambda builder, tensor, dtype, _, copy: _to(builder, tensor, None, dtype, copy),
+    "to.prim_other": lambda builder, tensor, _, copy: _to(builder, tensor, None, None, copy),
+    "copy_.Tensor": _twin(aten.copy_.default),
+    **dict.fromkeys(("copy_.int", "copy_.float"), _twin(aten.fill_.Scalar)),
+    "index.Tensor_hacked_twin": _twin(aten.index.Tensor),
+    "index_put.hacked_twin": _twin(aten.index_put.default),
+    "index_put_.hacked_twin": _twin(aten.index_put_.default),
+    "split.default": _twin(aten.split_with_sizes.default),
+    "_convolution": lambda builder, *arguments: builder.call(aten.convolution.default, *arguments[:9]),
+    "stack.default": lambda builder, items, axis: _join(builder, "stack", items, axis),
+    "cat.default": lambda builder, items, axis: _join(builder, "cat", items, axis),
+    "_infer_size": _broadcast_sizes,
+}

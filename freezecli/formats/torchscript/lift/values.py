@@ -1,0 +1,146 @@
+"""The interpreter's values: FX nodes for tensors and for numbers not known until run time, else plain Python."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from freezecli.formats.exported.graph import type_text
+from freezecli.formats.torchscript._torch import Module, Type
+
+Path = tuple[Any, ...]
+
+
+class CannotLift(Exception):
+    """The interpreter adds the module and the line."""
+
+
+class Raised(Exception):
+    """The model raises on the path being followed."""
+
+
+@dataclass(eq=False)
+class Instance:
+    """A module, or an instance of a TorchScript class, which has no handle."""
+
+    path: str
+    type: Type
+    handle: Module | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+class Uninitialized:
+    """Stands for a variable on the paths that never read it."""
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """A value that the arms of a branch disagree on. That matters only if something reads it."""
+
+    error: Exception
+
+
+@dataclass(frozen=True)
+class Appended:
+    """In a list: all that a loop of unknown length has added, as one tensor. None while the loop runs."""
+
+    stacked: fx.Node | None
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, fx.Node) and isinstance(value.meta["val"], torch.Tensor)
+
+
+def fake_of(value: Any) -> Any:
+    return value.meta["val"] if isinstance(value, fx.Node) else value
+
+
+def number_type(value: Any) -> type | None:
+    """bool, int or float, for a plain or symbolic number."""
+    plain = type(fake_of(value))
+    symbolic: dict[type, type] = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
+    return plain if plain in (bool, int, float) else symbolic.get(plain)
+
+
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else None
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    parts = parts_of(value)
+    if parts is None:
+        yield path, value
+    for key, part in (parts or {}).items():
+        yield from leaves(part, (*path, key))
+
+
+def map_leaves(value: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    parts = parts_of(value)
+    if parts is None:
+        return function(path, value)
+    return _rebuilt(value, {key: map_leaves(part, function, (*path, key)) for key, part in parts.items()})
+
+
+def differences(first: Any, second: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
+    """The places where two values differ, going as deep as their structures agree."""
+    if first is second:
+        return
+    ours, theirs = parts_of(first), parts_of(second)
+    if ours is not None and theirs is not None and list(ours) == list(theirs):
+        for key in ours:
+            yield from differences(ours[key], theirs[key], (*path, key))
+    elif ours is not None or type(first) is not type(second) or first != second:
+        yield path, first, second
+
+
+def value_at(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def replaced(value: Any, path: Path, new: Any) -> Any:
+    """A copy of the value with one place changed. Parts off the path keep their identity."""
+    if not path:
+        return new
+    return _rebuilt(value, {**(parts_of(value) or {}), path[0]: replaced(value[path[0]], path[1:], new)})
+
+
+def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
+    return parts if isinstance(like, dict) else (list if isinstance(like, list) else tuple)(parts.values())
+
+
+def describe(value: Any) -> str:
+    fake = fake_of(value)
+    if isinstance(fake, torch.Tensor):
+        return type_text(fake)
+    if isinstance(value, list | tuple | dict):
+        return f"a collection of {len(value)}"
+    kind = number_type(value)
+    return kind.__name__ if kind else f"module '{value.path}'" if isinstance(value, Instance) else repr(value)
+
+
+class World:
+    """Every list, dictionary and object that some code can reach, so that what it does to them can be undone."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        found: dict[int, Any] = {}
+        while roots:
+            value = roots.pop()
+            value = value.fields if isinstance(value, Instance) else value
+            if isinstance(value, list | dict | tuple) and id(value) not in found:
+                found[id(value)] = value
+                roots.extend(value.values() if isinstance(value, dict) else value)
+        self._containers = [value for value in found.values() if not isinstance(value, tuple)]
+
+    def contents(self) -> tuple[Any, ...]:
+        return tuple(container.copy() for container in self._containers)
+
+    def restore(self, contents: tuple[Any, ...]) -> None:
+        for container, content in zip(self._containers, contents, strict=True):
+            container.clear()
+            container.update(content) if isinstance(container, dict) else container.extend(content)

@@ -1,0 +1,122 @@
+"""Load a TorchScript file for inference on one device, and call it."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from freezecli.base.archives import FETCH_AGAIN
+from freezecli.base.errors import UnsupportedError, UsageError, cause_of
+from freezecli.core.model import Results, Sample
+from freezecli.core.results import fresh_copy, named_leaves, snapshot
+from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript._torch import Function, Module, Type
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: Module
+    functions: dict[str, Function]
+    was_training: bool
+
+
+def load(path: Path, device: torch.device) -> Loaded:
+    try:
+        module, functions = _torch.load(path, device)
+    except Exception as error:  # a damaged file raises many kinds
+        if "Unknown builtin op" in str(error) or "Unknown type name" in str(error):
+            hint = "Save the model again without it, or import its library and call freezecli from Python."
+            raise UnsupportedError(f"{path} needs an extension: {cause_of(error)}", hint) from error
+        hint = f"{FETCH_AGAIN} If a newer torch than {torch.__version__} wrote it, use that one."
+        raise UsageError(f"cannot load {path}: {cause_of(error)}", hint) from error
+    _move_device_constants(functions, device)
+    training = [each for each in _modules(module) if each.hasattr("training") and each.getattr("training")]
+    for each in training:
+        each.setattr("training", False)
+    return Loaded(module, functions, bool(training))
+
+
+def _modules(module: Module) -> Iterator[Module]:
+    yield module
+    for child in _torch.submodules(module).values():
+        yield from _modules(child)
+
+
+def _move_device_constants(functions: Mapping[str, Function], device: torch.device) -> None:
+    """torch's loader moves weights only. A GPU model's deliberate CPU tensors stay on the CPU."""
+    constants = [
+        node
+        for function in functions.values()
+        for node in function.graph.findAllNodes("prim::Constant")
+        if node.output().type().kind() == "DeviceObjType"
+    ]
+    for node in [node for node in constants if node.s("value") != "cpu"] or constants:
+        node.s_("value", str(device))
+    if device.type == "cpu":
+        for function in functions.values():
+            for node in function.graph.findAllNodes("aten::cuda"):
+                node.output().replaceAllUsesWith(node.input())
+                node.destroy()
+
+
+def find_method(module: Module, dotted: str) -> Function | None:
+    *path, name = dotted.split(".")
+    for part in path:
+        module = _torch.submodules(module).get(part)
+        if module is None:
+            return None
+    return _torch.methods(module).get(name)
+
+
+def call_arguments(method: Function, sample: Sample) -> list[Any]:
+    """A method's arguments in order, nested ones put together from their parts."""
+    arguments = []
+    for argument in method.schema.arguments[1:]:
+        is_given = any(name == argument.name or name.startswith(argument.name + ".") for name in sample)
+        arguments.append(nested(argument.name, argument.type, sample) if is_given else argument.default_value)
+    return arguments
+
+
+def nested(name: str, script_type: Type, sample: Sample) -> Any:
+    kind, parts = script_type.kind(), script_type.containedTypes()
+    keys = list(
+        dict.fromkeys(each[len(name) + 1 :].partition(".")[0] for each in sample if each.startswith(name + "."))
+    )
+    if not keys:
+        value = sample.get(name)
+        return (
+            value.item() if isinstance(value, torch.Tensor) and kind in ("IntType", "FloatType", "BoolType") else value
+        )
+    if kind == "OptionalType":
+        return nested(name, parts[0], sample)
+    if kind == "DictType":
+        return {
+            int(key) if parts[0].kind() == "IntType" else key: nested(f"{name}.{key}", parts[1], sample) for key in keys
+        }
+    if kind == "TupleType":
+        return tuple(nested(f"{name}.{index}", part, sample) for index, part in enumerate(parts))
+    return [nested(f"{name}.{index}", parts[0], sample) for index in range(len(keys))]
+
+
+class ScriptRunner:
+    def __init__(self, module: Module, device: torch.device) -> None:
+        self._module = module
+        self._python_module = _torch.as_python_module(module)
+        self._device = device
+
+    def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
+        function = find_method(self._module, method)
+        arguments = call_arguments(function, fresh_copy(sample, self._device))
+        return functools.partial(
+            self._python_module if method == "forward" or function is None else function, *arguments
+        )
+
+    def call(self, method: str, sample: Sample) -> Results:
+        with torch.no_grad():
+            return snapshot(named_leaves(self.prepare(method, sample)()))
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        return self._python_module.state_dict()

@@ -1,0 +1,98 @@
+"""What surrounds every job: its stages, errors and report files. Importing this loads neither torch nor pydantic."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from freezecli.base.announcements import announce
+from freezecli.base.destination import output_path, refuse_overwriting
+from freezecli.base.digests import forget_digests
+from freezecli.base.errors import FreezeError
+from freezecli.base.file_formats import detect_format
+from freezecli.base.guard import collector_relaxed, explained
+from freezecli.base.staging import check_writable
+from freezecli.report.data import ErrorRecord, FileRecord, Report
+
+if TYPE_CHECKING:
+    from freezecli.recipe.schema import Recipe
+
+Progress = Callable[[str], None]
+
+
+class Run:
+    """One command. It may do several jobs, which share the models that it has loaded."""
+
+    def __init__(self, progress: Progress = lambda _: None) -> None:
+        self.sources: dict[Any, Any] = {}
+        self._progress = progress
+        self._stage = "reading the settings"
+        forget_digests()
+
+    def enter(self, stage: str) -> None:
+        self._stage = stage
+        announce(stage=stage)
+        self._progress(stage)
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Whatever is raised inside comes out as a FreezeError."""
+        with explained(lambda: self._stage), collector_relaxed():
+            yield
+
+    @contextlib.contextmanager
+    def reporting(self, report: Report, early: Sequence[Path] = ()) -> Iterator[Callable[[Sequence[Path]], None]]:
+        """Write the report on leaving, on failure too. Yields a function that sets the files to write it to.
+
+        `early` has those that are known before the recipe is read, so that a mistake in the recipe is reported too.
+        """
+        from freezecli.report.files import check_report_path, write_report
+
+        paths: list[Path] = []
+
+        def report_to(wanted: Sequence[Path]) -> None:
+            paths[:] = map(check_report_path, wanted)
+            announce(report=id(report), command=report.command, paths=[str(path.absolute()) for path in paths])
+
+        report_to(early)
+        try:
+            with self.guarded():
+                yield report_to
+        except FreezeError as error:
+            report.error, error.report = ErrorRecord(error.exit_code, error.message, error.hint), report
+            raise
+        finally:
+            for path in paths:
+                write_report(report, path)
+            report_to([])
+
+    def job(self, recipe: "Recipe", model: Path, report: Report) -> None:
+        source_format = detect_format(model)
+        report.source = FileRecord.of(model, source_format)
+        output = output_path(report.command, model, source_format, recipe.output)
+        check_writable(output)
+        self.enter("importing torch")
+        from freezecli.jobs.produce import build
+
+        build(model, source_format, output, recipe, report, self.enter, self.sources)
+
+
+def run_job(
+    command: str, recipe_path: Path | None, options: Mapping[str, Any], progress: Progress = lambda _: None
+) -> Report:
+    from freezecli.recipe.locate import find_model, gather_settings
+
+    run, report = Run(progress), Report(command)
+    with run.reporting(report, paths_in(options.get("report"))) as report_to:
+        recipe = gather_settings(recipe_path, options)
+        model = find_model(recipe)
+        report_to([])
+        refuse_overwriting(recipe.report, [model, *filter(None, [recipe_path, recipe.output])])
+        report_to(recipe.report)
+        run.job(recipe, model, report)
+    return report
+
+
+def paths_in(value: Any) -> list[Path]:
+    return [Path(each) for each in ([value] if isinstance(value, str | os.PathLike) else value or [])]
