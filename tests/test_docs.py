@@ -14,7 +14,7 @@ import yaml
 
 import freezecli
 from freezecli.recipe.reading import read_recipe
-from tests.onnx_export.test_faithful import Running
+from tests.formats.onnx.test_faithful import Running
 from tests.support import IMAGE, Net, X, cli, run_job, save, trained
 
 ROOT = Path(__file__).parent.parent

@@ -9,9 +9,9 @@ from torch import nn
 
 import freezecli
 from freezecli.recipe.schema import BUILT_IN_PASSES, TUNING_PASSES
+from tests.jobs.test_tuning import Residual
+from tests.passes.test_precision import TEXT, Encoder
 from tests.support import IMAGE, JOBS, KINDS, Net, assert_behaves_like, assert_close, cli, load, save, trained
-from tests.test_precision import TEXT, Encoder
-from tests.test_tuning import Residual
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
