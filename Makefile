@@ -5,7 +5,7 @@ VENV := .venv$(if $(filter $(DEFAULT_TORCH),$(TORCH)),,-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint bench schema clean
+.PHONY: demo test lint bench clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py build/demo
@@ -26,9 +26,6 @@ endif
 bench: $(READY)
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python scripts/bench.py $(BENCH)
-
-schema: $(READY)
-	$(BIN)/python -m freezecli.recipe.json_schema > freezecli/recipe/recipe.schema.json
 
 # torch goes in first and pinned, so that resolving the rest does not pick another release.
 $(READY): pyproject.toml

@@ -1,11 +1,9 @@
 """The commands that serve shells and editors: `completion` and `schema`."""
 
-from pathlib import Path
+import json
 
 import click
 from click.shell_completion import get_completion_class
-
-SCHEMA = Path(__file__).parent.parent / "recipe" / "recipe.schema.json"
 
 
 @click.command()
@@ -27,4 +25,6 @@ def completion(shell: str) -> None:
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of a recipe, for your editor."""
-    click.echo(SCHEMA.read_text(encoding="utf-8"), nl=False)
+    from freezecli.recipe.json_schema import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=2))

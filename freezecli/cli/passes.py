@@ -6,13 +6,18 @@ import click
 @click.command()
 def passes() -> None:
     """List the built-in passes in their default order."""
-    from freezecli.recipe.schema import BUILT_IN_PASSES, TUNING_PASSES
+    from freezecli.recipe.pass_table import PASSES, Kind
 
+    titles = {
+        Kind.EXACT: "Passes, in their default order",
+        Kind.TUNING: "Passes that `freeze --tune` tries, which are not run by default",
+        Kind.LOSSY: "Passes that change results, which only their flag adds",
+    }
     formatter = click.HelpFormatter()
-    with formatter.section("Passes, in their default order"):
-        formatter.write_dl(list(BUILT_IN_PASSES.items()))
-    with formatter.section("Passes that `freeze --tune` tries, which are not run by default"):
-        formatter.write_dl(list(TUNING_PASSES.items()))
+    for kind, title in titles.items():
+        rows = [row for row in PASSES.values() if row.kind is kind]
+        with formatter.section(title):
+            formatter.write_dl([(row.name, f"{row.summary} [{', '.join(row.modules)}]") for row in rows])
     formatter.write_paragraph()
     formatter.write_text("Choose and order them with `passes` in a recipe. Name your own as package.module:function.")
     click.echo(formatter.getvalue(), nl=False)

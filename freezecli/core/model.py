@@ -1,21 +1,19 @@
-"""What a job needs from a model file of any format, and from the copy that it works on."""
+"""What a job needs from a model file of any format."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 import sympy
 import torch
 
 from freezecli.base.file_formats import Format
-from freezecli.recipe.schema import PassStep
+from freezecli.core.results import Results, Sample
 from freezecli.report.data import Summary
 
-# The arguments of one call by name. Parts of a nested argument are named `state.0` or `features.image`.
-Sample: TypeAlias = dict[str, Any]
-# The results of one call, flattened and named.
-Results: TypeAlias = dict[str, Any]
+__all__ = ["Argument", "FreeAxes", "Hints", "Inputs", "Results", "Runner", "Sample", "Source"]
+
 # For each input, the axes that are free and their sizes in terms of named symbols.
 FreeAxes: TypeAlias = dict[str, dict[int, sympy.Expr]]
 
@@ -64,14 +62,19 @@ class Source(Protocol):
     path: Path
     format: Format
     device: torch.device
+    # The path, and then the files that go with it.
+    files: list[Path]
 
     def signature(self, method: str) -> list[Argument] | None:
-        """None if there is no such method."""
+        """A method's arguments, or None if there is no such method."""
 
     def hints(self, method: str) -> Hints: ...
 
     def runner(self) -> Runner:
         """A separate load, in the state that the file was saved in."""
+
+    def reference(self) -> Runner:
+        """As `runner`, but loaded by plain torch where it can, so that a fault in our loader cannot hide itself."""
 
     def checker(self) -> Runner | None:
         """Accepts the inputs that the model does without running it, if the file states them all."""
@@ -86,30 +89,3 @@ class Source(Protocol):
 
     def check_mode(self, warn: Callable[[str], None]) -> None:
         """Refuse a model that was captured in training mode."""
-
-
-@dataclass(frozen=True)
-class Observation:
-    """What happened inside a model during some calls."""
-
-    # What each module returned, in the order in which they finished.
-    module_outputs: dict[str, torch.Tensor] = field(default_factory=dict)
-    # Each arm of each branch, and whether a call reached it.
-    arms: dict[str, bool] = field(default_factory=dict)
-
-
-class Draft(Protocol):
-    """The copy of a model that passes work on."""
-
-    def apply(self, step: PassStep, custom: Callable[..., Any] | None) -> int | None:
-        """Run a pass and return how many nodes it changed, or None if it does not apply to this format."""
-
-    def problems(self) -> list[str]:
-        """What the checks find wrong with the graph."""
-
-    def runner(self) -> Runner:
-        """Run the draft as it stands, leaving its state as it was."""
-
-    def has_branches(self) -> bool: ...
-
-    def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation: ...

@@ -1,25 +1,44 @@
 """Arguments on their way into a model, and results on their way out."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 
-from freezecli.core.model import Results, Sample
+# The arguments of one call by name. Parts of a nested argument are named `state.0` or `features.image`.
+Sample: TypeAlias = dict[str, Any]
+
+
+class Fields(dict[str, Any]):
+    """In a structure: a named tuple."""
+
+
+@dataclass(frozen=True)
+class Results:
+    """What one call returned."""
+
+    # Copies of the tensors and numbers, flattened and named.
+    values: dict[str, Any]
+    # The lists, dictionaries and Nones around them, with `...` for each value. None for a flat format.
+    structure: Any = None
+
+    @classmethod
+    def of(cls, returned: Any) -> "Results":
+        return cls(snapshot(named_leaves(returned)), _structure(returned))
 
 
 def fresh_copy(sample: Sample, device: torch.device) -> Sample:
-    """A model may write to its inputs, so each call gets its own."""
-    return {
-        name: value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
-        for name, value in sample.items()
-    }
+    """Copy the arguments for one call, since a model may write to them."""
+    return {name: _copied(value, device) for name, value in sample.items()}
 
 
 def named_leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Flatten a result. Keys and fields name their values; positions give `output_0`, `output_1`."""
-    if isinstance(value, Mapping) or hasattr(value, "_asdict"):
-        for key, part in (value if isinstance(value, Mapping) else value._asdict()).items():
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        for key, part in value.items():
             yield from named_leaves(part, f"{name}.{key}" if name else str(key))
     elif isinstance(value, list | tuple):
         for index, part in enumerate(value):
@@ -28,12 +47,35 @@ def named_leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name or "output", value
 
 
-def snapshot(leaves: Iterator[tuple[str, Any]]) -> Results:
-    """Copies of the results, since a later call may write to the tensors that this one returned."""
-    results: Results = {}
+def snapshot(leaves: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Copy named results, since a later call may write to the tensors that this one returned."""
+    values: dict[str, Any] = {}
     for name, value in leaves:
-        while name in results:
+        while name in values:
             name += "_"
         if value is not None:
-            results[name] = value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
-    return results
+            values[name] = _copied(value, torch.device("cpu"))
+    return values
+
+
+def _copied(value: Any, device: torch.device) -> Any:
+    return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def _structure(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return Fields(_structure(value._asdict()))
+    if isinstance(value, Mapping):
+        return {key: _structure(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_structure(part) for part in value]
+    return None if value is None else ...
+
+
+def without_fields(structure: Any) -> Any:
+    """The structure with plain tuples in place of named ones."""
+    if isinstance(structure, Fields):
+        structure = list(structure.values())
+    if isinstance(structure, dict):
+        return {key: without_fields(part) for key, part in structure.items()}
+    return list(map(without_fields, structure)) if isinstance(structure, list) else structure

@@ -1,1 +1,1 @@
-"""What each command does to each format. `build` runs them all the same way."""
+"""Each job as a list of steps, the one loop that runs them, tuning and gates."""

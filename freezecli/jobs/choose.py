@@ -1,15 +1,27 @@
 """Load a source and pick its job. Each format's code is imported only when a file needs it."""
 
+import importlib
+from collections.abc import Hashable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from freezecli.base.digests import stamp_of
 from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format
-from freezecli.jobs.base import Job
+from freezecli.core.model import Source
+from freezecli.jobs.job import Job
 from freezecli.recipe.schema import Recipe
+
+# The module and the function that make each job.
+JOBS = {
+    ("freeze", Format.TORCHSCRIPT): ("freeze", "freeze_script"),
+    ("freeze", Format.EXPORTED): ("freeze", "freeze_exported"),
+    ("convert", Format.TORCHSCRIPT): ("programs", "convert"),
+    ("export-onnx", Format.TORCHSCRIPT): ("export_onnx", "from_torch"),
+    ("export-onnx", Format.EXPORTED): ("export_onnx", "from_torch"),
+    ("export-onnx", Format.ONNX): ("export_onnx", "from_onnx"),
+}
 
 
 def device_named(name: str) -> torch.device:
@@ -27,8 +39,8 @@ def device_named(name: str) -> torch.device:
     return torch.device("cuda", device.index or 0)
 
 
-def shared_source(path: Path, source_format: Format, recipe: Recipe, loaded: dict[Any, Any]) -> Any:
-    """The source that the last job used, if this one reads the same. Only one is kept."""
+def shared_source(path: Path, source_format: Format, recipe: Recipe, loaded: dict[Hashable, Source]) -> Source:
+    """Load a source, unless the last job read the same. `loaded` keeps that one."""
     key = path.resolve(), stamp_of(path), recipe.device, recipe.trust
     if key not in loaded:
         loaded.clear()
@@ -36,7 +48,7 @@ def shared_source(path: Path, source_format: Format, recipe: Recipe, loaded: dic
     return loaded[key]
 
 
-def load_source(path: Path, source_format: Format, device: torch.device, *, trust: bool = False) -> Any:
+def load_source(path: Path, source_format: Format, device: torch.device, *, trust: bool = False) -> Source:
     if source_format is Format.TORCHSCRIPT:
         from freezecli.formats.torchscript.source import ScriptSource
 
@@ -50,16 +62,7 @@ def load_source(path: Path, source_format: Format, device: torch.device, *, trus
     return OnnxSource(path, device)
 
 
-def new_job(command: str, source: Any, recipe: Recipe) -> Job:
-    source_format = source.format
-    if command == "export-onnx":
-        from freezecli.jobs.export_onnx import ExportOnnx, ExtractFunctions
-
-        return (ExtractFunctions if source_format is Format.ONNX else ExportOnnx)(source, recipe)
-    if command == "convert":
-        from freezecli.jobs.convert import Convert
-
-        return Convert(source, recipe)
-    from freezecli.jobs.freeze import FreezeExported, FreezeScript
-
-    return (FreezeScript if source_format is Format.TORCHSCRIPT else FreezeExported)(source, recipe)
+def new_job(command: str, source: Source, recipe: Recipe) -> Job:
+    module, function = JOBS[command, source.format]
+    job: Job = getattr(importlib.import_module(f"freezecli.jobs.{module}"), function)(source, recipe)
+    return job

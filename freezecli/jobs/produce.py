@@ -1,94 +1,121 @@
-"""A job from start to finish: load, passes, stage, verify, publish."""
+"""A job from start to finish: find inputs, run the steps, stage, verify, publish."""
 
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from freezecli.base.destination import companions, refuse_overwriting
 from freezecli.base.digests import stamp_of
 from freezecli.base.errors import UnsupportedError, UsageError, VerificationError
-from freezecli.base.file_formats import Format
+from freezecli.base.names import did_you_mean, listing, matching
 from freezecli.base.staging import publish, staged
 from freezecli.core.model import Inputs
-from freezecli.jobs.base import Job
-from freezecli.jobs.choose import new_job, shared_source
+from freezecli.core.steps import Context
 from freezecli.jobs.gates import check_output, check_verified
+from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning.search import tune
-from freezecli.jobs.verification import ROUNDING_CAN_REACH, verify_output
-from freezecli.recipe.schema import Recipe
+from freezecli.jobs.verification import ROUNDING_CAN_REACH, is_needed_to_verify, verify_output
+from freezecli.recipe.pass_table import PRECISION_PASS, TUNING_PASSES
 from freezecli.report.data import FileRecord, Report
-from freezecli.verify.inputs.resolve import with_fewer_free_axes
+from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, with_fewer_free_axes
+from freezecli.verify.inputs.samples import Trial
 
 Progress = Callable[[str], None]
+Stamp = tuple[int, ...]
 
 
-def build(
-    model: Path,
-    source_format: Format,
-    output: Path,
-    recipe: Recipe,
-    report: Report,
-    progress: Progress,
-    sources: dict[Any, Any],
-) -> None:
-    """`sources` holds the models that earlier jobs of this command have loaded."""
-    progress(f"loading {model}")
-    stamp = stamp_of(model)
-    job = new_job(report.command, shared_source(model, source_format, recipe, sources), recipe)
-    refuse_overwriting([output, *companions(output, job.output_format)], [*job.source_files(), *recipe.input_files])
-    job.check_settings(report.warn)
-    job.source.check_mode(report.warn)
+def produce(job: Job, stamp: Stamp, output: Path, report: Report, progress: Progress) -> None:
+    """Run one job and publish its output. `stamp` is the model file's from before it was loaded."""
+    source = job.source
+    refuse_overwriting([output, *companions(output, job.output_format)], [*source.files, *job.recipe.input_files])
+    _check_settings(job, report)
+    source.check_mode(report.warn)
     assert report.source is not None
-    report.source.companions = [FileRecord.of(path, path.suffix[1:]) for path in job.source_files()[1:]]
-    report.before = job.source.summary()
+    report.source.companions = [FileRecord.of(path, path.suffix[1:]) for path in source.files[1:]]
+    report.before = source.summary()
     report.before.bytes = report.source.total_bytes
     progress("finding inputs")
-    inputs = job.find_inputs()
-    *attempts, last = with_fewer_free_axes(inputs) if inputs and job.keeps_axes_free else [inputs]
+    inputs = _find_inputs(job)
+    job.reclaim_memory()
+    *attempts, last = with_fewer_free_axes(inputs) if inputs and job.records_on_inputs else [inputs]
     for attempt in attempts:
         earlier = copy.deepcopy(report)
         try:
-            return _produce(job, attempt, stamp, output, report, progress)
+            return _attempt(job, attempt, stamp, output, report, progress)
         except (UnsupportedError, VerificationError) as error:
-            if not _may_be_due_to_free_axes(error, report):
+            if isinstance(error, VerificationError) and not _may_be_due_to_free_axes(report):
                 raise
             vars(report).update(vars(earlier))
             report.warn(f"some axes that seemed free were fixed: {error.message}")
-    return _produce(job, last, stamp, output, report, progress)
+    return _attempt(job, last, stamp, output, report, progress)
 
 
-def _produce(
-    job: Job, inputs: Inputs | None, stamp: tuple[int, ...], output: Path, report: Report, progress: Progress
-) -> None:
+def _check_settings(job: Job, report: Report) -> None:
+    tuning = [wanted.name for wanted in job.recipe.passes if wanted.name in TUNING_PASSES]
+    if job.recipe.tune:
+        tuning.insert(0, "tune")
+    if tuning and not job.may_tune:
+        report.warn(f"{listing(tuning)}: not applied, since only `freeze` tunes for torch's kernels")
+    for warning in job.warnings:
+        report.warn(warning)
+    if not job.dtype:
+        return
+    paths = [path for path in job.source.module_classes() if path]
+    for pattern in job.recipe.keep_float32:
+        if not matching(pattern, paths):
+            hint = f"{did_you_mean(pattern, paths)}`freezecli inspect {job.source.path}` lists them all."
+            raise UsageError(f"{job.source.path} has no module '{pattern}' to keep in float32", hint)
+
+
+def _find_inputs(job: Job) -> Inputs | None:
+    is_required = job.records_on_inputs or job.tunes
+    if not (is_required or job.recipe.verify):
+        return None
+    arguments = job.source.signature(job.methods[0])
+    if arguments is None:
+        raise UsageError(f"{job.source.path} has no `forward` method", "Only `freezecli freeze` takes other methods.")
+    trial = Trial.of(job.source, job.methods, may_skip_running=not (job.recipe.verify or job.tunes))
+    inputs = resolve_inputs(job.source, job.recipe, trial)
+    if inputs is None and is_required:
+        message = f"{job.source.path} records no inputs that it accepts, and none could be guessed"
+        raise UsageError(message, flags_to_add(arguments))
+    return inputs
+
+
+def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report: Report, progress: Progress) -> None:
     with staged(output) as stage:
-        if job.tunes and inputs:
-            report.tuning = tune(job, inputs, stage, progress)
-        job.prepare(inputs, report, progress)
+        context = Context(job.source, job.recipe, inputs, report, scratch=stage.parent)
+        if job.tunes:
+            job, report.tuning = tune(job, context, stage, progress)
+        drafts = run_steps(job.steps(), context, progress)
+        if any(each.name == PRECISION_PASS and not each.nodes_changed for each in report.passes):
+            report.warn(f"--dtype {job.dtype} changed nothing: no convolution or matrix product is in another dtype")
         progress(f"writing {output}")
-        report.after = job.write(stage, report)
-        files = [stage, *(path for path in companions(stage, job.output_format) if path.exists())]
-        report.after.bytes = sum(path.stat().st_size for path in files)
+        written = drafts[-1].write(stage, report.warn)
+        in_torch = drafts[0] if is_needed_to_verify(job, drafts[0]) else None
+        del drafts
+        job.reclaim_memory()
+        others = [path for path in companions(stage, job.output_format) if path.exists()]
+        report.after = written.summary
+        report.after.bytes = sum(path.stat().st_size for path in [stage, *others])
         check_output(job.recipe.gates, report.after, report.warn)
         progress("verifying")
-        verify_output(job, inputs, stage, report)
+        verify_output(job, context, written, in_torch)
         check_verified(job.recipe.gates, report.verification)
         if stamp_of(job.source.path) != stamp:
             # Weights are read from the file as needed, so the output and its reference may both mix two models.
             raise UsageError(f"{job.source.path} changed while it was being read", "Run again once it is complete.")
         progress(f"publishing {output}")
-        records = [FileRecord.of(path, job.output_format if path is stage else path.suffix[1:]) for path in files]
+        record = FileRecord.of(stage, job.output_format)
+        record.companions = [FileRecord.of(path, path.suffix[1:]) for path in others]
         publish(stage, output, companions(output, job.output_format))
-    for record in records:
-        record.path = str(output.with_name(Path(record.path).name))
-    report.output = records[0]
-    report.output.companions = records[1:]
-    report.status = "written"
+    for each in [record, *record.companions]:
+        each.path = str(output.with_name(Path(each.path).name))
+    report.output, report.status = record, "written"
 
 
-def _may_be_due_to_free_axes(error: Exception, report: Report) -> bool:
-    if isinstance(error, UnsupportedError):
-        return True
+def _may_be_due_to_free_axes(report: Report) -> bool:
     worst, blame = report.verification.worst, report.verification.blame
-    is_a_passes_fault = blame is not None and blame.step.startswith("pass")
-    return worst is not None and worst.severity > ROUNDING_CAN_REACH and not is_a_passes_fault
+    if blame and blame.is_pass:
+        return False
+    return worst is not None and worst.severity > ROUNDING_CAN_REACH

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from freezecli.base.announcements import announce
 from freezecli.base.destination import output_path, refuse_overwriting
-from freezecli.base.digests import forget_digests
+from freezecli.base.digests import forget_digests, stamp_of
 from freezecli.base.errors import FreezeError
 from freezecli.base.file_formats import detect_format
 from freezecli.base.guard import collector_relaxed, explained
@@ -16,6 +16,7 @@ from freezecli.base.staging import check_writable
 from freezecli.report.data import ErrorRecord, FileRecord, Report
 
 if TYPE_CHECKING:
+    from freezecli.core.model import Source
     from freezecli.recipe.schema import Recipe
 
 Progress = Callable[[str], None]
@@ -25,7 +26,7 @@ class Run:
     """One command. It may do several jobs, which share the models that it has loaded."""
 
     def __init__(self, progress: Progress = lambda _: None) -> None:
-        self.sources: dict[Any, Any] = {}
+        self.sources: dict[Hashable, Source] = {}
         self._progress = progress
         self._stage = "reading the settings"
         forget_digests()
@@ -73,9 +74,13 @@ class Run:
         output = output_path(report.command, model, source_format, recipe.output)
         check_writable(output)
         self.enter("importing torch")
-        from freezecli.jobs.produce import build
+        from freezecli.jobs.choose import new_job, shared_source
+        from freezecli.jobs.produce import produce
 
-        build(model, source_format, output, recipe, report, self.enter, self.sources)
+        self.enter(f"loading {model}")
+        stamp = stamp_of(model)
+        job = new_job(report.command, shared_source(model, source_format, recipe, self.sources), recipe)
+        produce(job, stamp, output, report, self.enter)
 
 
 def run_job(
@@ -95,4 +100,6 @@ def run_job(
 
 
 def paths_in(value: Any) -> list[Path]:
-    return [Path(each) for each in ([value] if isinstance(value, str | os.PathLike) else value or [])]
+    if isinstance(value, str | os.PathLike):
+        return [Path(value)]
+    return [Path(each) for each in value or []]

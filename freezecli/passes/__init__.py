@@ -1,1 +1,1 @@
-"""The reasoning behind the rewrites, which is the same for TorchScript and exported programs."""
+"""Running passes, and the passes that are written once for several formats. `recipe/pass_table.py` lists all."""

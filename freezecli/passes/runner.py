@@ -1,72 +1,96 @@
-"""Run a recipe's passes over a draft, check the graph between them, and record what each changed."""
+"""Make a step of a pass: find its function, run it, and record what it changed."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from freezecli.base.errors import FreezeError, UsageError, VerificationError, cause_of
 from freezecli.base.names import did_you_mean
-from freezecli.core.model import Draft
-from freezecli.recipe.schema import PassStep, Recipe
-from freezecli.report.data import PassRecord, Report
+from freezecli.core.steps import Context, Draft, LoadedPass, Step
+from freezecli.recipe.pass_table import PASSES, Level
+from freezecli.recipe.schema import PassStep
+from freezecli.report.data import PassRecord
 
-NOT_FOR_TORCHSCRIPT = "takes an FX graph, so it does not apply to a TorchScript output"
-
-
-def run_passes(
-    draft: Draft, steps: Sequence[PassStep], recipe: Recipe, report: Report, progress: Callable[[str], None]
-) -> None:
-    for step in steps:
-        progress(f"running pass '{step.name}'")
-        record = run_pass(draft, step, recipe.folder)
-        report.passes.append(record)
-        if record.skipped:
-            report.warn(f"pass '{step.name}' was not run: it {record.skipped}; `freezecli convert` the model first")
-        elif recipe.checks.when == "each":
-            _check(draft, f"after pass '{step.name}'", recipe, report)
-    if recipe.checks.when == "end":
-        _check(draft, "after the last pass", recipe, report)
+GRAPHS = {Level.TORCHSCRIPT: "a TorchScript graph", Level.PROGRAM: "an FX graph", Level.ONNX: "an ONNX graph"}
+WHERE_THEY_RUN = {
+    Level.TORCHSCRIPT: "only `freeze` of a TorchScript file has one",
+    Level.PROGRAM: "`freezecli convert` gives a TorchScript file one",
+    Level.ONNX: "only `export-onnx` has one",
+}
 
 
-def run_pass(draft: Draft, step: PassStep, folder: Path) -> PassRecord:
-    with _importable(folder) if ":" in step.name else contextlib.nullcontext():
-        custom = _load_custom_pass(step) if ":" in step.name else None
+def pass_step(wanted: PassStep) -> Step:
+    return Step(wanted.name, f"pass '{wanted.name}'", functools.partial(_run, wanted), is_pass=True)
+
+
+def _run(wanted: PassStep, draft: Draft, context: Context) -> Draft:
+    if draft.level not in wanted.levels:
+        [level] = wanted.levels
+        reason = f"takes {GRAPHS[level]}, which this job does not have"
+        context.report.passes.append(PassRecord(wanted.name, 0, 0.0, skipped=reason))
+        context.report.warn(f"pass '{wanted.name}' was not run: it {reason}; {WHERE_THEY_RUN[level]}")
+        return draft
+    with _importable(context.recipe.folder) if wanted.is_custom else contextlib.nullcontext():
+        loaded = _load_custom(wanted) if wanted.is_custom else _load_built_in(wanted, draft.level)
         started = time.perf_counter()
-        try:
-            changed = draft.apply(step, custom)
-        except FreezeError:
-            raise
-        except Exception as error:
-            raise (UsageError if custom else VerificationError)(
-                f"pass '{step.name}' raised {type(error).__name__}: {cause_of(error)}",
-                "Leave it out of the recipe's `passes`, or run again with --debug to see where.",
-            ) from error
-    seconds = round(time.perf_counter() - started, 4)
-    return PassRecord(step.name, changed or 0, seconds, NOT_FOR_TORCHSCRIPT if changed is None else None)
+        changed = _apply(loaded, draft)
+    context.report.passes.append(PassRecord(wanted.name, changed, round(time.perf_counter() - started, 4)))
+    return draft
 
 
-def check_options(step: PassStep, function: Callable[..., Any]) -> None:
+def _apply(loaded: LoadedPass, draft: Draft) -> int:
+    try:
+        return draft.apply(loaded)
+    except FreezeError:
+        raise
+    except Exception as error:
+        failure = UsageError if loaded.is_custom else VerificationError
+        raise failure(
+            f"pass '{loaded.name}' raised {type(error).__name__}: {cause_of(error)}",
+            "Leave it out of the recipe's `passes`, or run again with --debug to see where.",
+        ) from error
+
+
+def _load_built_in(wanted: PassStep, level: Level) -> LoadedPass:
+    row = PASSES[wanted.name]
+    function = getattr(importlib.import_module(f"freezecli.{row.modules[level]}"), row.name)
+    options = dict(row.options.model_validate(wanted.options))
+    return LoadedPass(row.name, functools.partial(function, **options), takes_editor=row.takes_editor)
+
+
+def _load_custom(wanted: PassStep) -> LoadedPass:
+    module_name, _, function_name = wanted.name.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise UsageError(
+            f"cannot import '{module_name}' for pass '{wanted.name}': {cause_of(error)}",
+            "Put the module beside the recipe, or install its package.",
+        ) from error
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        public = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
+        hint = did_you_mean(function_name, public) + "Name a pass as package.module:function."
+        raise UsageError(f"'{module_name}' has no function '{function_name}'", hint)
+    _check_options(wanted, function)
+    return LoadedPass(wanted.name, functools.partial(function, **wanted.options), is_custom=True)
+
+
+def _check_options(wanted: PassStep, function: Callable[..., Any]) -> None:
     signature = inspect.signature(function)
     try:
-        signature.bind(None, **step.options)
+        signature.bind(None, **wanted.options)
     except TypeError as error:
         known = list(signature.parameters)[1:]
-        nearest = "".join(did_you_mean(option, known) for option in step.options if option not in known)
+        nearest = "".join(did_you_mean(option, known) for option in wanted.options if option not in known)
         hint = f"{nearest}Its options: {', '.join(known) or 'none'}."
-        raise UsageError(f"pass '{step.name}' cannot take these options: {error}", hint) from error
-
-
-def _check(draft: Draft, moment: str, recipe: Recipe, report: Report) -> None:
-    for problem in draft.problems():
-        if recipe.checks.on_failure == "error":
-            hint = "Mend the pass, or set `checks: {on_failure: warn}` to leave the judgement to verification."
-            raise VerificationError(f"a check failed {moment}: {problem}", hint)
-        report.warn(f"a check failed {moment}: {problem}")
+        raise UsageError(f"pass '{wanted.name}' cannot take these options: {error}", hint) from error
 
 
 @contextlib.contextmanager
@@ -74,26 +98,10 @@ def _importable(folder: Path) -> Iterator[None]:
     entry = str(folder.resolve())
     sys.path.insert(0, entry)
     # Python takes bytecode as current if the source's size and second agree, which would hide a quick edit.
-    wrote_bytecode, sys.dont_write_bytecode = not sys.dont_write_bytecode, True
+    before = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
     try:
         yield
     finally:
-        sys.dont_write_bytecode = not wrote_bytecode
+        sys.dont_write_bytecode = before
         sys.path.remove(entry)
-
-
-def _load_custom_pass(step: PassStep) -> Callable[..., Any]:
-    module_name, _, function_name = step.name.partition(":")
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        raise UsageError(
-            f"cannot import '{module_name}' for pass '{step.name}': {cause_of(error)}",
-            "Put the module beside the recipe, or install its package.",
-        ) from error
-    function: Callable[..., Any] | None = getattr(module, function_name, None)
-    if not callable(function):
-        public = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
-        hint = did_you_mean(function_name, public) + "Name a pass as package.module:function."
-        raise UsageError(f"'{module_name}' has no function '{function_name}'", hint)
-    return function

@@ -1,10 +1,10 @@
 """The recipe's JSON Schema, for editors. It allows the short forms that the reader does."""
 
-import json
 from typing import Any
 
+from freezecli.recipe.pass_table import BUILT_IN_PASSES, PASSES, TUNING_PASSES
 from freezecli.recipe.reading import KEY_ALIASES, NEGATED_KEYS
-from freezecli.recipe.schema import BUILT_IN_PASSES, DTYPE_SPELLINGS, TUNING_PASSES, Recipe
+from freezecli.recipe.schema import DTYPE_SPELLINGS, Recipe
 
 TEXT = {"type": "string"}
 # YAML hands an editor's validator a number or a boolean for a name such as `0` or `no`.
@@ -18,12 +18,14 @@ def json_schema() -> dict[str, Any]:
         _allow_short_forms(section["properties"])
     for name in ("Target", "FunctionRule"):
         definitions[name] = {"anyOf": [TEXT, definitions[name]]}
-    pass_name = {"anyOf": [{"enum": [*BUILT_IN_PASSES, *TUNING_PASSES]}, {"type": "string", "pattern": ".:."}]}
+    names = [*BUILT_IN_PASSES, *TUNING_PASSES]
+    pass_name = {"anyOf": [{"enum": names}, {"type": "string", "pattern": ".:."}]}
     with_options = {
         "type": "object",
         "minProperties": 1,
         "maxProperties": 1,
         "propertyNames": pass_name,
+        "properties": {name: {"anyOf": [PASSES[name].options.model_json_schema(), {"type": "null"}]} for name in names},
         "additionalProperties": {"type": ["object", "null"]},
     }
     nested = {"type": "array", "items": {"$ref": "#/$defs/PassStep"}}
@@ -51,7 +53,3 @@ def _allow_short_forms(keys: dict[str, Any]) -> None:
             alias: {"type": "boolean", "description": f"The opposite of {key}."} for alias, key in NEGATED_KEYS.items()
         }
     keys |= {key.replace("_", "-"): rule for key, rule in keys.items()}
-
-
-if __name__ == "__main__":
-    print(json.dumps(json_schema(), indent=2))

@@ -6,31 +6,24 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean
 from freezecli.recipe.input_spec import parse_input_spec
+from freezecli.recipe.pass_table import BUILT_IN_PASSES, PASSES, TUNING_PASSES, Level, Options
 
 Item = TypeVar("Item")
-BUILT_IN_PASSES = {
-    "remove_dropout": "Remove dropout that is switched off.",
-    "remove_no_ops": "Remove casts, detaches and checks that change nothing.",
-    "fold_constants": "Compute what depends on constants alone, unless the file would grow.",
-    "fold_batch_norm": "Fold batch norm into the convolution or linear layer before it.",
-    "fold_arithmetic": "Fold a constant add, subtract, multiply or divide into the layer before it.",
-    "remove_dead_code": "Remove work whose result nothing reads.",
-}
-# Whether these help depends on the device and the inputs. --tune tries them, in this order.
-TUNING_PASSES = {
-    "fold_padding": "Let a convolution do the zero padding that comes before it.",
-    "channels_last": "Keep convolutions' weights and results with the channels innermost.",
-    "fuse_conv_activation": "Compute a convolution, a residual sum and an activation in one call of oneDNN or cuDNN.",
-    "merge_linears": "Compute linear layers that read one input as one.",
-    "reuse_memory": "Let an activation overwrite an input that nothing else reads.",
-}
 PATH_KEYS = ("model", "output", "input_files", "report")
-PRECISION_PASS = "set_precision"
 DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
@@ -100,6 +93,15 @@ class PassStep(Settings):
 
     name: str
     options: dict[str, Any] = {}
+    level: Level | None = Field(default=None, description="The graph that your own pass takes. By default, program.")
+
+    @property
+    def is_custom(self) -> bool:
+        return ":" in self.name
+
+    @property
+    def levels(self) -> list[Level]:
+        return [self.level or Level.PROGRAM] if self.is_custom else list(PASSES[self.name].modules)
 
     @model_validator(mode="before")
     @classmethod
@@ -113,12 +115,29 @@ class PassStep(Settings):
 
     @model_validator(mode="after")
     def _is_known(self) -> "PassStep":
-        if ":" not in self.name and self.name not in BUILT_IN_PASSES | TUNING_PASSES:
+        if self.is_custom:
+            return self
+        known = [*BUILT_IN_PASSES, *TUNING_PASSES]
+        if self.name not in known:
             raise ValueError(
-                f"unknown pass '{self.name}'\n{did_you_mean(self.name, BUILT_IN_PASSES | TUNING_PASSES)}"
+                f"unknown pass '{self.name}'\n{did_you_mean(self.name, known)}"
                 "`freezecli passes` lists them; name your own as package.module:function."
             )
+        if self.level:
+            raise ValueError(f"pass '{self.name}' is built in, and has its own levels\nRemove `level`.")
+        self._check_options(PASSES[self.name].options)
         return self
+
+    def _check_options(self, types: type[Options]) -> None:
+        try:
+            types.model_validate(self.options)
+        except ValidationError as error:
+            option, known = str(error.errors()[0]["loc"][0]), list(types.model_fields)
+            nearest = "" if option in known else did_you_mean(option, known)
+            raise ValueError(
+                f"pass '{self.name}' cannot take {option}: {self.options.get(option)!r}\n"
+                f"{nearest}Its options: {', '.join(known) or 'none'}."
+            ) from error
 
 
 class Checks(Settings):
@@ -205,7 +224,7 @@ class Recipe(Target):
 
     @property
     def has_custom_passes(self) -> bool:
-        return any(":" in step.name for step in self.passes)
+        return any(step.is_custom for step in self.passes)
 
     def placed_in(self, folder: Path, places: Sequence[str] = ()) -> "Recipe":
         targets = [target.model_copy(update=target.paths_in(folder)) for target in self.targets]

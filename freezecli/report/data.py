@@ -64,6 +64,12 @@ class PassRecord:
 
 
 @dataclass
+class StepRecord:
+    name: str
+    seconds: float
+
+
+@dataclass
 class OutputRecord:
     """The worst element of one output over all calls. It passes if `error` is at most `allowed`."""
 
@@ -88,6 +94,8 @@ class Blame:
     step: str
     module: str | None = None
     overflow: bool = False  # that module's result was finite before the step, and is not after it
+    name: str = ""  # the step's, as in `steps`
+    is_pass: bool = False
 
 
 @dataclass
@@ -162,6 +170,7 @@ class Report:
     targets: list["Report"] = field(default_factory=list)
     target: str | None = None
     stale_reason: str | None = None
+    steps: list[StepRecord] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -25,6 +25,7 @@ class Call:
 
 @dataclass
 class Plan:
+    inputs: Inputs
     calls: list[Call] = field(default_factory=list)
     second_sizes: dict[str, int] = field(default_factory=dict)
     rigid_axes: list[str] = field(default_factory=list)  # called free, but the source took no other size
@@ -32,7 +33,7 @@ class Plan:
 
 
 def plan_calls(inputs: Inputs, trial: Trial, editable: Sequence[str]) -> Plan:
-    plan = Plan()
+    plan = Plan(inputs)
     for number, sample in enumerate(inputs.samples, start=1):
         plan.calls += _round(sample, trial, f"input {number}", CALLS_IN_A_ROW)
     first = inputs.samples[0]

@@ -17,7 +17,6 @@ from tests.support import IMAGE, Net, cli, save, trained
 
 
 def test_the_shipped_schema_is_current():
-    """`make schema` writes it."""
     assert json.loads(cli("schema").stdout) == json_schema()
 
 

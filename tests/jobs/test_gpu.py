@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import freezecli
-from freezecli.recipe.schema import BUILT_IN_PASSES, TUNING_PASSES
+from freezecli.recipe.pass_table import BUILT_IN_PASSES, TUNING_PASSES
 from tests.jobs.test_tuning import Residual
 from tests.passes.test_precision import TEXT, Encoder
 from tests.support import IMAGE, JOBS, KINDS, Net, assert_behaves_like, assert_close, cli, load, save, trained

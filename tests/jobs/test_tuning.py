@@ -13,8 +13,8 @@ from torch.nn import functional
 
 import freezecli
 from freezecli.jobs.tuning import timing
-from freezecli.passes import fusion, passes
-from freezecli.recipe.schema import BUILT_IN_PASSES, TUNING_PASSES
+from freezecli.passes import fusion, linears, reuse
+from freezecli.recipe.pass_table import BUILT_IN_PASSES, TUNING_PASSES
 from tests.cli.test_errors import NeedsRate, refusal
 from tests.support import IMAGE, KINDS, X, assert_behaves_like, cli, load, rand, run_job, save, trained
 
@@ -207,8 +207,8 @@ def test_a_candidate_that_is_wrong_or_breaks_is_dropped_however_fast(monkeypatch
         return len(calls)
 
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval()
-    monkeypatch.setitem(passes.SHARED_PASSES, "reuse_memory", drop_activations)
-    monkeypatch.setitem(passes.SHARED_PASSES, "merge_linears", lambda editor: 1 // 0)
+    monkeypatch.setattr(reuse, "reuse_memory", drop_activations)
+    monkeypatch.setattr(linears, "merge_linears", lambda editor: 1 // 0)
     made_up_races(monkeypatch, 9.0, 9.0)
 
     report = run_job("freeze", model, "trace", X, tune=True)

@@ -9,9 +9,6 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 import freezecli
 from freezecli import UsageError, VerificationError
-from freezecli.formats.exported.passes import PASSES
-from freezecli.formats.torchscript.freeze import passes as script_passes
-from freezecli.recipe.schema import BUILT_IN_PASSES
 from tests.support import IMAGE, Net, cli, load, run_job, save, trained
 
 aten = torch.ops.aten
@@ -77,10 +74,6 @@ def changes_the_signature(module):
 
 def breaks_the_order(module):
     module.graph.output_node().prepend(relus(module)[0])
-
-
-def test_both_formats_implement_every_listed_pass():
-    assert list(PASSES) == list(script_passes.PASSES) == list(BUILT_IN_PASSES)
 
 
 @pytest.mark.parametrize("job", ["freeze", "onnx"])

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, TypeAlias
 from unittest import mock
 
@@ -23,7 +23,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from freezecli.base._torch import pytree
 from freezecli.formats.exported import shapes
-from freezecli.formats.exported.document import Json, module_stack
+from freezecli.formats.exported.document import Json, graphs_in, module_stack
 from freezecli.formats.exported.schema import converter_for
 
 FakeMode: TypeAlias = FakeTensorMode
@@ -54,25 +54,59 @@ def dtype_from_code(code: int) -> torch.dtype:
 def deserialize(
     document: Json, state_dict: dict[str, Any], constants: dict[str, Any], examples: Any
 ) -> ExportedProgram:
-    """Build a program from the JSON of an archive. Its graph modules must be compiled before they are called.
+    """Build a program from the JSON of an archive. Its graph modules must be compiled before they are called."""
+    stacks = _take_module_stacks(document)
+    program = converter_for(schema.ExportedProgram)(document)
+    graph = program.graph_module.graph
+    inputs = {id(graph.tensor_values[each.as_tensor.name]) for each in graph.inputs if each.type == "as_tensor"}
+    # torch 2.11 to 2.16 compile each graph twice while loading, with no way to ask them not to. Few are ever called.
+    with _repeats_parsed_once(inputs), mock.patch.object(fx.GraphModule, "recompile", lambda _: None):
+        exported = serialize.ExportedProgramDeserializer().deserialize(program, state_dict, constants, examples)
+    for module in exported.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            for number in node.meta.pop("nn_module_stack", ()):
+                node.meta["nn_module_stack"] = dict(module_stack(stacks[int(number)]))
+    return exported
 
-    Layers repeat, and torch would parse the same sizes and work out the same fake tensors for each of them.
+
+def _take_module_stacks(document: Json) -> list[str]:
+    """Put a number in place of each node's module stack: torch parses them slowly, and fails on some names."""
+    stacks: dict[str, int] = {}
+    for graph in graphs_in(document["graph_module"]["graph"]):
+        for metadata in (node["metadata"] for node in graph["nodes"]):
+            metadata.pop("from_node", None)
+            if text := metadata.get("nn_module_stack"):
+                metadata["nn_module_stack"] = f"{stacks.setdefault(text, len(stacks))},path,class"
+    return list(stacks)
+
+
+def load_with_torch(file: BinaryIO) -> ExportedProgram:
+    """torch.export.load, with caches that make it five times as fast and leave the graph and weights to torch."""
+    # torch 2.11 to 2.16 read the schema's annotations anew for each value in the file.
+    type_hints = functools.cache(lambda cls: typing.get_type_hints(cls, vars(schema)))
+    hints = types.SimpleNamespace(**vars(typing) | {"get_type_hints": lambda cls, **_: type_hints(cls)})
+    with _repeats_parsed_once(), mock.patch.object(serialize, "typing", hints):
+        return torch.export.load(file)
+
+
+@contextlib.contextmanager
+def _repeats_parsed_once(unshared: Container[int] = ()) -> Iterator[None]:
+    """Cache the sizes and fake tensors that repeated layers describe again and again.
+
+    torch 2.11 to 2.16 have no such cache, and make their parser themselves from a class that cannot be subclassed.
+    Equal fake tensors share memory, but for those whose descriptions have their id in `unshared`.
     """
     parser = serialize.GraphModuleDeserializer
-    read_metadata, read_tensor = parser.deserialize_metadata, parser.deserialize_tensor_meta
-    program = converter_for(schema.ExportedProgram)(document)
-    keys = _repeatable_tensors(document, program)
-    fakes: dict[str, FakeTensor] = {}
-
-    def metadata(self: Any, texts: dict[str, str]) -> dict[str, Any]:
-        read = read_metadata(self, texts | {"nn_module_stack": "", "from_node": ""})
-        return (
-            read | {"nn_module_stack": dict(module_stack(stack))} if (stack := texts.get("nn_module_stack")) else read
-        )
+    read_tensor = parser.deserialize_tensor_meta
+    fakes: dict[Hashable, FakeTensor] = {}
 
     def tensor(self: Any, meta: Any) -> FakeTensor:
-        if (key := keys.get(id(meta))) is None:
+        if id(meta) in unshared:
             return read_tensor(self, meta)
+        sizes = [
+            getattr(size.value, "expr_str", size.value) for size in (*meta.sizes, *meta.strides, meta.storage_offset)
+        ]
+        key = meta.dtype, meta.layout, meta.requires_grad, meta.device.type, meta.device.index, *sizes
         if key not in fakes:
             fakes[key] = read_tensor(self, meta)
         with in_kernel_invocation_manager(self.fake_tensor_mode):
@@ -80,31 +114,9 @@ def deserialize(
 
     with (
         mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)),
-        mock.patch.object(parser, "deserialize_metadata", metadata),
         mock.patch.object(parser, "deserialize_tensor_meta", tensor),
-        mock.patch.object(fx.GraphModule, "recompile", lambda _: None),
     ):
-        return serialize.ExportedProgramDeserializer().deserialize(program, state_dict, constants, examples)
-
-
-def load_with_torch(file: BinaryIO) -> ExportedProgram:
-    """torch.export.load, with two of its pure functions cached."""
-    parser = serialize.GraphModuleDeserializer
-    type_hints = functools.cache(lambda cls, original=typing.get_type_hints: original(cls, vars(schema)))
-    hints = types.SimpleNamespace(**vars(typing) | {"get_type_hints": lambda cls, **_: type_hints(cls)})
-    with (
-        mock.patch.object(serialize, "typing", hints),
-        mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)),
-    ):
-        return torch.export.load(file)
-
-
-def _repeatable_tensors(document: Json, program: Any) -> dict[int, str]:
-    """A key, equal for equal tensors, by the id of each description. Inputs are left out: they must share no memory."""
-    graph = document["graph_module"]["graph"]
-    inputs = {each["as_tensor"]["name"] for each in graph["inputs"] if "as_tensor" in each}
-    described = program.graph_module.graph.tensor_values
-    return {id(described[name]): repr(meta) for name, meta in graph["tensor_values"].items() if name not in inputs}
+        yield
 
 
 def with_tensors(program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]) -> ExportedProgram:
@@ -119,8 +131,15 @@ def guards_of(program: ExportedProgram) -> list[str]:
 
 
 def assemble(guards: Sequence[str], **parts: Any) -> ExportedProgram:
-    with mock.patch("torch.export.exported_program._convert_guards_to_code", return_value=list(guards)):
-        return ExportedProgram(**parts, verifiers=[TrainingIRVerifier])
+    shape_env = fake_mode_of(parts["graph"]).shape_env
+    # torch would print the guards that it has collected, and cannot name the sizes of a loaded program.
+    collected, shape_env.guards = shape_env.guards, []
+    try:
+        program = ExportedProgram(**parts, verifiers=[TrainingIRVerifier])
+    finally:
+        shape_env.guards = collected
+    program._guards_code = list(guards)
+    return program
 
 
 def is_type_registered(name: str) -> bool:

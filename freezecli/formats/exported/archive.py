@@ -13,12 +13,18 @@ from torch.export import ExportedProgram
 
 from freezecli.base._torch import pytree
 from freezecli.base.archives import FETCH_AGAIN
+from freezecli.base.digests import stamp_of
 from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
 from freezecli.base.mapping import data_offset, map_privately, release_pages
 from freezecli.formats.exported import _torch, screening
 from freezecli.formats.exported.document import Document, Json, graphs_in
 from freezecli.formats.exported.structure import register_missing_types
 
+# What torch.export.save writes for plain tensors. torch's loader would unpickle or run some other kinds of entry.
+ORDINARY_ENTRY = re.compile(
+    r"archive_format|archive_version|byteorder|\.data/(version|serialization_id)|extra/.*|models/model\.json"
+    r"|data/(sample_inputs/model\.pt|weights/weight_\d+|constants/tensor_\d+|(\w+)/model_\3_config\.json)"
+)
 ADD_TRUST = "Loading that can run any code. If you trust the file's author, add --trust."
 
 
@@ -29,6 +35,9 @@ class Archive:
         self.document = Document(path)
         self.has_unread_examples = False
         self._trust = trust
+        self._stamp = stamp_of(path)
+        # Whether torch would load the same program that `load` has screened and adapted.
+        self._is_as_saved = True
         self._payloads = {folder: self.document.payload(folder) for folder in ("weights", "constants")}
 
     def load(self) -> ExportedProgram:
@@ -38,9 +47,11 @@ class Archive:
             if not self._trust:
                 if finding := next(screening.findings(program), None):
                     raise UsageError(f"{self.path} holds {finding}", ADD_TRUST)
+                provenance = _provenance(program)
                 screening.drop_unusual_provenance(program)
+                self._is_as_saved = _provenance(program) == provenance
             register_missing_types(program)
-            _move_devices(program, self.device)
+            self._is_as_saved &= not _move_devices(program, self.device)
         try:
             tensors = self.tensors(torch.device("cpu"), stays_unchanged=True)
             return _torch.deserialize(program, *tensors, self._example_inputs())
@@ -52,6 +63,29 @@ class Archive:
                 raise UnsupportedError(f"{self.path} uses the unknown operator {missing[1]}", hint) from error
             hint = f"{FETCH_AGAIN} If a newer torch than {torch.__version__} wrote it, use that one."
             raise UsageError(f"cannot load {self.path}: {cause_of(error)}", hint) from error
+
+    def load_with_torch(self) -> ExportedProgram | None:
+        """The program as torch.export.load gives it. None if that fails, or would run what has not been screened."""
+        if not (self._is_as_saved and self.device.type == "cpu" and (self._trust or self._holds_only_tensors())):
+            return None
+        with self.path.open("rb") as file:
+            if stamp_of(file.fileno()) != self._stamp:
+                return None
+            try:
+                exported = _torch.load_with_torch(file)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                return None
+        # The weights may have been on a GPU even if the graph names none.
+        return exported if all(each.is_cpu for each in exported.state_dict.values()) else None
+
+    def _holds_only_tensors(self) -> bool:
+        records = self.document.records
+        folders = {name.partition("/")[0] for name in records.full_names}
+        if self.has_unread_examples or len(folders) > 1 or not all(map(ORDINARY_ENTRY.fullmatch, records.entries)):
+            return False
+        return not any(entry["use_pickle"] for config in self._payloads.values() for entry in (config or {}).values())
 
     def tensors(
         self, device: torch.device, *, stays_unchanged: bool
@@ -124,12 +158,20 @@ class Archive:
         return None
 
 
-def _move_devices(program: Json, device: torch.device) -> None:
-    """Move what was on the model's own device; a GPU model's deliberate CPU tensors stay on the CPU."""
+def _provenance(program: Json) -> int:
+    """How many nodes say which function they were traced from."""
+    graphs = graphs_in(program["graph_module"]["graph"])
+    return sum("source_fn_stack" in node["metadata"] for graph in graphs for node in graph["nodes"])
+
+
+def _move_devices(program: Json, device: torch.device) -> bool:
+    """Move what was on the model's own device, and say if any was not a CPU. Deliberate CPU tensors stay."""
     devices = []
     for graph in graphs_in(program["graph_module"]["graph"]):
         devices += [tensor["device"] for tensor in graph["tensor_values"].values()]
         arguments = (argument["arg"] for node in graph["nodes"] for argument in node["inputs"])
         devices += [argument["as_device"] for argument in arguments if "as_device" in argument]
-    for saved in [each for each in devices if each["type"] != "cpu"] or devices:
+    elsewhere = [each for each in devices if each["type"] != "cpu"]
+    for saved in elsewhere or devices:
         saved.update(type=device.type, index=device.index)
+    return bool(elsewhere)

@@ -11,10 +11,10 @@ from torch.export import graph_signature as spec
 from freezecli.base._torch import pytree
 from freezecli.base.names import join
 from freezecli.core.model import Results, Sample
-from freezecli.core.results import fresh_copy, snapshot
+from freezecli.core.results import fresh_copy
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.program import weight_for
-from freezecli.formats.exported.structure import leaf_names
+from freezecli.formats.exported.structure import in_containers
 
 
 class ExportedRunner:
@@ -34,7 +34,7 @@ class ExportedRunner:
     def call(self, method: str, sample: Sample) -> Results:
         with torch.no_grad():
             leaves = pytree.tree_leaves(self.prepare(method, sample)())
-        return snapshot(zip(leaf_names(self._call_spec.out_spec), leaves, strict=True))
+        return Results.of(in_containers(self._call_spec.out_spec, iter(leaves)))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         modules = self._module.named_modules(remove_duplicate=False)
@@ -102,7 +102,7 @@ class LiftedRunner:
                     written[str(output.target)].copy_(value)
                 else:
                     results.append(value)
-        return snapshot(zip(leaf_names(self._exported.call_spec.out_spec), results, strict=True))
+        return Results.of(in_containers(self._exported.call_spec.out_spec, iter(results)))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return self._weights

@@ -1,66 +1,73 @@
-"""A program under the pass pipeline."""
+"""An exported program as the draft of a job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassResult
 
-from freezecli.base.errors import UsageError
-from freezecli.core.model import Observation, Runner, Sample
-from freezecli.formats.exported import checks, running
+from freezecli.base.archives import as_text
+from freezecli.base.mapping import release_pages
+from freezecli.core.model import Runner, Sample
+from freezecli.core.steps import LoadedPass, Observation, Written
+from freezecli.formats.exported import _torch, checks, running
+from freezecli.formats.exported.calling import ExportedRunner
 from freezecli.formats.exported.editor import ProgramEditor
 from freezecli.formats.exported.graph import fetch, replace
-from freezecli.formats.exported.passes import PASSES
-from freezecli.formats.exported.program import Program
+from freezecli.formats.exported.program import Program, to_exported
+from freezecli.formats.exported.source import summarize
 from freezecli.formats.exported.weights import store, weight_nodes, weights_of
-from freezecli.passes.passes import SHARED_PASSES
-from freezecli.passes.runner import check_options
-from freezecli.recipe.schema import PassStep
+from freezecli.recipe.pass_table import Level
 
 
+@dataclass
 class ProgramDraft:
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self.program = program
-        self.device = device
-        self._signature = checks.signature(program.module)
+    program: Program
+    device: torch.device
+    extra_files: Mapping[str, bytes]
+    editable: Sequence[str] = ()
+    level: Level = Level.PROGRAM
+
+    def __post_init__(self) -> None:
+        self._signature = checks.signature(self.program.module)
         self._findings: list[str] = []
         self._is_checked = False
         self._ran_custom_pass = False
 
-    def apply(self, step: PassStep, custom: Callable[..., Any] | None) -> int:
-        if rewrite := SHARED_PASSES.get(step.name):
-            return self._edit(step, rewrite)
-        function = custom or PASSES[step.name]
-        check_options(step, function)
+    def apply(self, loaded: LoadedPass) -> int:
+        if loaded.takes_editor:
+            return self._edit(loaded)
         module = self.program.module
-        if custom:
+        if loaded.is_custom:
             module.recompile()
+            self._ran_custom_pass = True
         before = checks.snapshot(module)
-        result = function(module, **step.options)
-        replacement = result.graph_module if isinstance(result, PassResult) else result
-        if isinstance(replacement, fx.GraphModule):
-            self._adopt(replacement)
+        result = loaded.function(module)
+        if isinstance(result, PassResult):
+            result = result.graph_module
+        if isinstance(result, fx.GraphModule):
+            self._adopt(result)
         elif not isinstance(result, int | None):
-            message = f"pass '{step.name}' returned a {type(result).__name__}"
-            raise UsageError(message, "A pass returns nothing, a count, an fx.GraphModule or a PassResult.")
-        if not custom and not result:
+            raise loaded.cannot_return(result, "nothing, a count, an fx.GraphModule or a PassResult")
+        if not loaded.is_custom and not result:
             return 0
-        self._is_checked, self._ran_custom_pass = False, self._ran_custom_pass or bool(custom)
+        self._is_checked = False
         after = checks.snapshot(self.program.module)
         changed = checks.changed_nodes(before, after)
         self._findings += checks.refresh_metadata(self.program.module, checks.retyped_nodes(before, changed))
         self._read_each_weight_once()
-        if isinstance(result, int) and not isinstance(result, bool):
+        if type(result) is int:
             return result
         return sum(node.op != "output" for node in changed) + max(len(before) - len(after), 0)
 
-    def _edit(self, step: PassStep, rewrite: Callable[..., int]) -> int:
-        """An editor keeps the metadata up to date itself."""
-        check_options(step, rewrite)
+    def _edit(self, loaded: LoadedPass) -> int:
+        """Run a pass through an editor, which keeps the metadata up to date itself."""
         editor = ProgramEditor(self.program.module)
-        changed = rewrite(editor, **step.options)
+        changed: int = loaded.function(editor)
         editor.finish()
         self._is_checked = False
         return changed
@@ -108,7 +115,15 @@ class ProgramDraft:
     def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation:
         return running.observe(self.program, self.device, [sample for _, sample in calls], outputs=outputs)
 
+    def write(self, path: Path, warn: Callable[[str], None]) -> Written:
+        exported = to_exported(self.program)
+        # Given a path, torch would name the folder inside the archive after it, and the bytes would depend on -o.
+        with path.open("wb") as file:
+            torch.export.save(exported, file, extra_files=as_text(self.extra_files))
+        release_pages()
+        return Written(summarize(exported), partial(_open, path, self.program.input_names, self.device), self.editable)
 
-def program_of(draft: object) -> Program:
-    assert isinstance(draft, ProgramDraft)
-    return draft.program
+
+def _open(path: Path, input_names: list[str], device: torch.device) -> Runner:
+    with path.open("rb") as file:
+        return ExportedRunner(_torch.load_with_torch(file), input_names, device)

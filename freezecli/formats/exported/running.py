@@ -8,8 +8,9 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import pytree
-from freezecli.core.model import Observation, Results, Sample
+from freezecli.core.model import Results, Sample
 from freezecli.core.results import fresh_copy, snapshot
+from freezecli.core.steps import Observation
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import all_calls, fetch, place_of, scope_of
 from freezecli.formats.exported.program import Program
@@ -36,7 +37,7 @@ class ProgramRunner:
         ]
         with torch.no_grad():
             results = _Interpreter(self.program.module, self).run(*arguments)
-        return snapshot(zip(self.program.output_names, results, strict=True))
+        return Results(snapshot(zip(self.program.output_names, results, strict=True)))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return {weights_of(self.program.module)[target].name: tensor for target, tensor in self.live.items()}
@@ -114,9 +115,8 @@ def observe(program: Program, device: torch.device, samples: Sequence[Sample], *
             runner.call("forward", sample)
     arms: dict[str, bool] = {}
     for node in control_flow_nodes(program.module):
-        for taken, label in (
-            ((True, "true arm"), (False, "false arm")) if node.target is _torch.COND else ((True, "loop"),)
-        ):
+        labels = {True: "true arm", False: "false arm"} if node.target is _torch.COND else {True: "loop"}
+        for taken, label in labels.items():
             description = f"the {label} in {place_of(node)}"
             arms[description] = arms.get(description, False) or (node, taken) in runner.reached
     values = {key: runner.watched[node] for key, node in last.items()}

@@ -1,4 +1,4 @@
-"""A .pt2 file as the source of a job, and as its output."""
+"""A .pt2 file as the source of a job."""
 
 import collections
 import functools
@@ -13,16 +13,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from freezecli.base._torch import pytree
-from freezecli.base.archives import as_text
 from freezecli.base.file_formats import Format
-from freezecli.base.mapping import release_pages
 from freezecli.core.model import Argument, FreeAxes, Hints, Runner
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.archive import Archive
 from freezecli.formats.exported.calling import ExportedRunner, LiftedRunner, input_checker
 from freezecli.formats.exported.freeze import refuse_training_mode
 from freezecli.formats.exported.graph import all_calls, graph_modules, is_getitem, operator_name, scope_of
-from freezecli.formats.exported.program import Program, to_exported, unlift
+from freezecli.formats.exported.program import Program, unlift
 from freezecli.formats.exported.structure import leaf_names
 from freezecli.formats.exported.wrappers import inline_wrappers
 from freezecli.passes.memory import element_count
@@ -35,6 +33,7 @@ class ExportedSource:
 
     def __init__(self, path: Path, device: torch.device, *, trust: bool = False) -> None:
         self.path = path
+        self.files = [path]
         self.device = device
         self.archive = Archive(path, device, trust=trust)
         self.exported = self.archive.load()
@@ -70,10 +69,18 @@ class ExportedSource:
         return Hints(sample, self._free_axes, candidates)
 
     def runner(self) -> Runner:
-        for module in () if self._is_compiled else graph_modules(self.exported.graph_module):
-            module.recompile()
-        self._is_compiled = True
+        if not self._is_compiled:
+            for module in graph_modules(self.exported.graph_module):
+                module.recompile()
+            self._is_compiled = True
         return LiftedRunner(self._separate_load(stays_unchanged=False), list(self._inputs), self.checker(), self.device)
+
+    def reference(self) -> Runner:
+        exported = self.archive.load_with_torch()
+        if exported is None:
+            return self.runner()
+        names = list(self._inputs)
+        return LiftedRunner(exported, names, input_checker(exported, names, self.device), self.device)
 
     def checker(self) -> ExportedRunner:
         return input_checker(self.exported, list(self._inputs), self.device)
@@ -172,18 +179,3 @@ def summarize(exported: ExportedProgram) -> Summary:
     names = (operator_name(node) for node in all_calls(exported.graph_module) if not is_getitem(node))
     parameters = [exported.state_dict[name] for name in exported.graph_signature.parameters]
     return Summary(collections.Counter(name.removeprefix("aten::") for name in names), element_count(parameters))
-
-
-def write_program(program: Program, extra_files: Mapping[str, bytes], path: Path) -> Summary:
-    exported = to_exported(program)
-    # Given a path, torch would name the folder inside the archive after it, and the bytes would depend on -o.
-    with path.open("wb") as file:
-        torch.export.save(exported, file, extra_files=as_text(extra_files))
-    release_pages()
-    return summarize(exported)
-
-
-def open_written(path: Path, input_names: list[str], device: torch.device) -> Runner:
-    """Load an output with torch's own loader, as its users will."""
-    with path.open("rb") as file:
-        return ExportedRunner(_torch.load_with_torch(file), input_names, device)

@@ -1,8 +1,9 @@
 """The containers around a program's flat inputs and outputs, also when their classes are not installed."""
 
 import collections
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,12 +66,13 @@ def _field_names(context: Any, count: int) -> Sequence[Any] | None:
 
 
 def leaf_names(spec: TreeSpec) -> list[str]:
-    return [name for name, _ in named_leaves(_skeleton(spec))]
+    return [name for name, _ in named_leaves(in_containers(spec, itertools.repeat(None)))]
 
 
-def _skeleton(spec: TreeSpec) -> Any:
+def in_containers(spec: TreeSpec, leaves: Iterator[Any]) -> Any:
+    """Put flat values in lists and dictionaries that stand for the program's own containers."""
     if spec.is_leaf():
-        return None
-    children = [_skeleton(child) for child in spec.children()]
+        return next(leaves)
+    children = [in_containers(child, leaves) for child in spec.children()]
     names = _field_names(spec.context, len(children))
-    return dict(zip(names, children, strict=True)) if names else children
+    return children if names is None else dict(zip(names, children, strict=True))

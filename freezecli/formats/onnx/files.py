@@ -101,7 +101,7 @@ class OnnxRunner:
         arrays = self._session.run(None, feeds)
         results = {each.name: array for each, array in zip(self._session.get_outputs(), arrays, strict=True)}
         self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
-        return {name: torch.from_numpy(array) for name, array in results.items()}
+        return Results({name: torch.from_numpy(array) for name, array in results.items()})
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return {}

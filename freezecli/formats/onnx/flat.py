@@ -68,6 +68,8 @@ class OnnxSource:
     def runner(self) -> Runner:
         return OnnxRunner(self.path, self.device)
 
+    reference = runner
+
     def checker(self) -> None:
         return None
 

@@ -32,6 +32,12 @@ Lowered = ir.Graph | fx.GraphModule
 class NoTranslation(Exception):
     """Completes the sentence "`operator` in module ..."."""
 
+    hint = "Try another --opset, or replace the operator in the model or in a pass of your own."
+
+
+class AxisFixed(NoTranslation):
+    hint = "Give that axis a fixed size: in --input, or for a .pt2 file by exporting it again."
+
 
 class Lowering:
     def __init__(self, opset: int, mode: exported.FakeMode, free_sizes: dict[str, torch.SymInt]) -> None:
@@ -47,7 +53,7 @@ class Lowering:
             self._cache[key] = self._lower(node, may_decompose)
             for label, size in self._free_sizes.items():
                 if isinstance(fixed := exported.expression_of(size), int):
-                    raise NoTranslation(f"fixes {label} to {fixed}, so it cannot stay free")
+                    raise AxisFixed(f"fixes {label} to {fixed}, so it cannot stay free")
         return self._cache[key]
 
     def _lower(self, node: fx.Node, may_decompose: bool) -> Lowered:
@@ -88,7 +94,7 @@ class Lowering:
         assumed = len(exported.equalities(self._mode))
         expanded = self._decompose(node, node.target)
         if len(exported.equalities(self._mode)) > assumed:
-            raise NoTranslation("has an ONNX translation only for some sizes, so a free axis cannot stay free")
+            raise AxisFixed("has an ONNX translation only for some sizes, so a free axis cannot stay free")
         return expanded
 
     def _with_numbers_as_tensors(self, node: fx.Node) -> fx.GraphModule:
@@ -145,7 +151,10 @@ def _spell_out_initializers(graph: ir.Graph) -> None:
     for value in list(graph.initializers.values()):
         assert value.const_value is not None
         node = constant_node(value.const_value)
-        graph.insert_before(graph[0], node) if len(graph) else graph.append(node)
+        if len(graph):
+            graph.insert_before(graph[0], node)
+        else:
+            graph.append(node)
         value.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
         del graph.initializers[str(value.name)]
 

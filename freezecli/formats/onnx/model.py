@@ -16,6 +16,7 @@ from freezecli.formats.exported import _torch
 from freezecli.formats.exported.functional import final_writes
 from freezecli.formats.exported.graph import SCALARS, fetch
 from freezecli.formats.exported.program import Program
+from freezecli.formats.exported.running import last_nodes
 from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.onnx.lowering import Lowering
 from freezecli.formats.onnx.translate import Translator, Values, as_onnx_tensor
@@ -31,11 +32,11 @@ STATE, NEXT_STATE = "state.", "next_state."
 class Translation:
     model: ir.Model
     state: dict[str, torch.Tensor]  # initial values, by input name
-    values: Values  # what each FX node became
+    module_results: dict[str, ir.Value]  # the last value that each module call computes
 
 
 def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: Callable[[str], None]) -> Translation:
-    """The program must be functional."""
+    """Translate a program, which must be functional."""
     inputs = dict(zip(program.input_names, program.placeholders, strict=True))
     free = {
         size: inputs[name].meta["val"].shape[axis]
@@ -77,7 +78,9 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
     )
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="freezecli")
     common.RemoveUnusedNodesPass()(model)
-    return Translation(model, {name: fetch(program.module, node.target) for name, node in state.items()}, values)
+    initial = {name: fetch(program.module, node.target) for name, node in state.items()}
+    last = {key: values[node] for key, node in last_nodes(program.module).items() if values.get(node)}
+    return Translation(model, initial, last)
 
 
 def _size_namer(free: dict[Any, Any]) -> Callable[[Any], int | str | None]:

@@ -65,7 +65,9 @@ class Translator:
                 try:
                     values[node] = self._call(node, values, may_decompose=True)
                 except NoTranslation as error:
-                    raise _refusal(node, error) from error
+                    raise UnsupportedError(
+                        f"`{operator_name(node)}` in {place_of(node)} {error}", error.hint
+                    ) from error
             elif node.op == "get_attr" and node not in values:
                 values[node] = self._attribute(module, node)
             for key in (ARGUMENT_OF, RESULT_OF) if isinstance(values.get(node), ir.Value) else ():
@@ -217,11 +219,3 @@ class Translator:
         graph = ir.Graph(inputs, outputs, nodes=self.nodes, name=f"{node.name}_{name}")
         self.nodes = outer_nodes
         return graph
-
-
-def _refusal(node: fx.Node, error: NoTranslation) -> UnsupportedError:
-    if "stay free" in str(error):
-        hint = "Give that axis a fixed size: in --input, or for a .pt2 file by exporting it again."
-    else:
-        hint = "Try another --opset, or replace the operator in the model or in a pass of your own."
-    return UnsupportedError(f"`{operator_name(node)}` in {place_of(node)} {error}", hint)

@@ -11,7 +11,7 @@ import torch
 from freezecli.base.archives import FETCH_AGAIN
 from freezecli.base.errors import UnsupportedError, UsageError, cause_of
 from freezecli.core.model import Results, Sample
-from freezecli.core.results import fresh_copy, named_leaves, snapshot
+from freezecli.core.results import fresh_copy
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Function, Module, Type
 
@@ -87,15 +87,13 @@ def nested(name: str, script_type: Type, sample: Sample) -> Any:
     )
     if not keys:
         value = sample.get(name)
-        return (
-            value.item() if isinstance(value, torch.Tensor) and kind in ("IntType", "FloatType", "BoolType") else value
-        )
+        wants_number = kind in ("IntType", "FloatType", "BoolType")
+        return value.item() if wants_number and isinstance(value, torch.Tensor) else value
     if kind == "OptionalType":
         return nested(name, parts[0], sample)
     if kind == "DictType":
-        return {
-            int(key) if parts[0].kind() == "IntType" else key: nested(f"{name}.{key}", parts[1], sample) for key in keys
-        }
+        key_type = int if parts[0].kind() == "IntType" else str
+        return {key_type(key): nested(f"{name}.{key}", parts[1], sample) for key in keys}
     if kind == "TupleType":
         return tuple(nested(f"{name}.{index}", part, sample) for index, part in enumerate(parts))
     return [nested(f"{name}.{index}", parts[0], sample) for index in range(len(keys))]
@@ -116,7 +114,7 @@ class ScriptRunner:
 
     def call(self, method: str, sample: Sample) -> Results:
         with torch.no_grad():
-            return snapshot(named_leaves(self.prepare(method, sample)()))
+            return Results.of(self.prepare(method, sample)())
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return self._python_module.state_dict()

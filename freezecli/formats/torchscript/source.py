@@ -40,6 +40,7 @@ class ScriptSource:
 
     def __init__(self, path: Path, device: torch.device, *, stays_unchanged: bool = True) -> None:
         self.path = path
+        self.files = [path]
         self.device = device
         # Jobs read this load and build on its tensors, but never run it.
         self.loaded: Loaded = load(path, device)
@@ -69,6 +70,8 @@ class ScriptSource:
 
     def runner(self) -> Runner:
         return ScriptRunner(load(self.path, self.device).module, self.device)
+
+    reference = runner
 
     def summary(self) -> Summary:
         parameters = [slot.value for _, slot in self.root.attributes() if slot.kind == "parameter"]

@@ -1,5 +1,6 @@
 """Try each tuning pass on top of those kept so far. A candidate is written, reloaded, verified and then timed."""
 
+import dataclasses
 import json
 import statistics
 from collections.abc import Callable, Sequence
@@ -9,116 +10,116 @@ from typing import Any
 import torch
 
 from freezecli.base.errors import cause_of, is_out_of_memory
-from freezecli.core.model import Inputs
-from freezecli.jobs.base import Job
+from freezecli.core.steps import Context, Written
+from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning import timing
-from freezecli.jobs.verification import Evidence, gather_evidence
-from freezecli.recipe.schema import TUNING_PASSES, PassStep
+from freezecli.jobs.verification import tolerance_for, verifier_for
+from freezecli.recipe.pass_table import PASSES, TUNING_PASSES
+from freezecli.recipe.schema import PassStep
 from freezecli.report.data import Candidate, Report, Tuning
-from freezecli.verify.check import all_pass, differences
 from freezecli.verify.inputs.samples import describe
-
-# Fused kernels prefer channels_last, so the two may win together where the layout loses alone.
-TOGETHER = {"fuse_conv_activation": "channels_last"}
 
 
 class _Rejected(Exception):
     """Why a candidate is out before it is timed."""
 
 
-def tune(job: Job, inputs: Inputs, scratch: Path, progress: Callable[[str], None]) -> Tuning:
-    """Leaves the job's recipe with the passes that won. Candidates are written to `scratch`, one at a time."""
-    search = _Search(job, inputs, scratch, progress)
+def tune(job: Job, context: Context, scratch: Path, progress: Callable[[str], None]) -> tuple[Job, Tuning]:
+    """Return the job with the passes that won, and the account of it. Candidates are written to `scratch`."""
+    assert context.inputs is not None
     device = job.source.device
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
-    tuning = Tuning(f"{device} ({hardware})", describe(inputs.samples[0], {}))
-    for name in TUNING_PASSES if search.start() else ():
-        if name not in search.names:
-            tuning.candidates.append(search.attempt([name]))
-        if TOGETHER.get(name, name) not in [*search.names, name] and tuning.candidates[-1].nodes_changed:
-            tuning.candidates.append(
-                search.attempt([each for each in (TOGETHER[name], name) if each not in search.names])
-            )
-    job.recipe = job.recipe.model_copy(update={"passes": search.steps})
-    tuning.recipe = ["tune: false", f"passes: [{', '.join(map(_as_yaml, search.steps))}]"]
-    return tuning
+    tuning = Tuning(f"{device} ({hardware})", describe(context.inputs.samples[0], {}))
+    progress("tuning: the model without candidates")
+    try:
+        search = _Search(job, context, scratch, progress)
+    except _Rejected:
+        pass  # even the untuned model fails, which verification will go on to explain
+    else:
+        tuning.candidates = search.run()
+        job = search.best
+    tuning.recipe = ["tune: false", f"passes: [{', '.join(map(_as_yaml, job.recipe.passes))}]"]
+    return job, tuning
 
 
 class _Search:
-    def __init__(self, job: Job, inputs: Inputs, scratch: Path, progress: Callable[[str], None]) -> None:
-        self.steps = list(job.recipe.passes)
-        self._job = job
-        self._inputs = inputs
+    def __init__(self, job: Job, context: Context, scratch: Path, progress: Callable[[str], None]) -> None:
+        assert context.inputs is not None
+        self.best = job
+        self._context = context
         self._scratch = scratch
         self._progress = progress
-        self._evidence: Evidence | None = None
+        written = self._write(job, Candidate([]))
+        self._verifier = verifier_for(job, context.inputs, written)
+        self._best_call = self._verified_call(written)
 
-    @property
-    def names(self) -> list[str]:
-        return [step.name for step in self.steps]
+    def run(self) -> list[Candidate]:
+        candidates = []
+        for row in map(PASSES.__getitem__, TUNING_PASSES):
+            if not any(level in row.modules for level in self.best.levels):
+                continue
+            if self._missing([row.name]):
+                candidates.append(self._attempt([row.name]))
+            if row.partner and self._missing([row.partner]) and candidates[-1].nodes_changed:
+                candidates.append(self._attempt(self._missing([row.partner, row.name])))
+        return candidates
 
-    def start(self) -> bool:
-        """False if even the untuned model fails, which verification will go on to explain."""
-        self._progress("tuning: the model without candidates")
-        self._draft(self.steps)
-        try:
-            self._best = self._verified_call()
-        except _Rejected:
-            return False
-        return True
+    def _missing(self, names: Sequence[str]) -> list[str]:
+        kept = {wanted.name for wanted in self.best.recipe.passes}
+        return [name for name in names if name not in kept]
 
-    def attempt(self, names: Sequence[str]) -> Candidate:
+    def _attempt(self, names: list[str]) -> Candidate:
         self._progress(f"tuning: {' and '.join(names)}")
-        candidate = Candidate(list(names))
-        steps = _in_order([*self.steps, *(PassStep(name=name) for name in names)])
+        candidate, job = Candidate(names), _with_passes(self.best, names)
         try:
-            report = self._draft(steps)
-            candidate.nodes_changed = sum(step.nodes_changed for step in report.passes if step.name in names)
-            if not candidate.nodes_changed:
-                raise _Rejected("nothing to change")
-            call = self._verified_call()
-            race = timing.race(self._best, call, self._job.source.device)
+            call = self._verified_call(self._write(job, candidate))
+            race = timing.race(self._best_call, call, job.source.device)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             candidate.reason = str(error) if isinstance(error, _Rejected) else f"fails: {cause_of(error)}"
             return candidate
-        before, after = (round(1000 * statistics.median(each), 4) for each in (race.before, race.after))
-        candidate.milliseconds_before, candidate.milliseconds_after = before, after
+        candidate.milliseconds_before = round(1000 * statistics.median(race.before), 4)
+        candidate.milliseconds_after = round(1000 * statistics.median(race.after), 4)
         candidate.speedup, candidate.interval = round(race.speedup, 3), [round(each, 3) for each in race.interval]
-        candidate.kept = race.is_won
-        candidate.reason = "faster" if race.is_won else "slower" if race.interval[1] < 1 else "within the noise"
         if race.is_won:
-            self.steps, self._best = steps, call
+            candidate.kept, candidate.reason = True, "faster"
+            self.best, self._best_call = job, call
+        else:
+            candidate.reason = "slower" if race.interval[1] < 1 else "within the noise"
         return candidate
 
-    def _draft(self, steps: list[PassStep]) -> Report:
+    def _write(self, job: Job, candidate: Candidate) -> Written:
         report = Report("tune")
-        self._job.recipe = self._job.recipe.model_copy(update={"passes": steps})
-        self._job.prepare(self._inputs, report, lambda _: None)
-        return report
+        job.reclaim_memory()
+        drafts = run_steps(job.steps(), dataclasses.replace(self._context, report=report))
+        candidate.nodes_changed = sum(each.nodes_changed for each in report.passes if each.name in candidate.passes)
+        if candidate.passes and not candidate.nodes_changed:
+            raise _Rejected("nothing to change")
+        return drafts[-1].write(self._scratch, report.warn)
 
-    def _verified_call(self) -> Callable[[], Any]:
-        job, report = self._job, Report("tune")
-        job.write(self._scratch, report)
-        job.forget_draft()
-        evidence = self._evidence = self._evidence or gather_evidence(job, self._inputs)
-        records = differences(job.open(self._scratch, report), evidence.reference, evidence.tolerance)
-        if not all_pass(records):
-            worst = max(records, key=lambda record: record.severity)
+    def _verified_call(self, written: Written) -> Callable[[], Any]:
+        self.best.reclaim_memory()
+        evidence = self._verifier.check(written.open(), tolerance_for(self.best))
+        if not evidence.passed:
+            worst = max(evidence.outputs, key=lambda record: record.severity)
             raise _Rejected(f"does not verify: {worst.mismatch or f'{worst.severity:.1f} times the tolerance'}")
         # A load of its own: TorchScript specialises on the first sizes that it sees.
-        runner: Any = job.open(self._scratch, report)
-        first = evidence.plan.calls[0]
+        runner: Any = written.open()
+        first = self._verifier.plan.calls[0]
         call: Callable[[], Any] = runner.prepare(first.method, first.sample)
         return call
 
 
-def _in_order(steps: list[PassStep]) -> list[PassStep]:
-    order = list(TUNING_PASSES)
-    return sorted(steps, key=lambda step: order.index(step.name) if step.name in order else -1)
+def _with_passes(job: Job, names: Sequence[str]) -> Job:
+    """Tuning passes go last, in the order of the table."""
+    passes = [*job.recipe.passes, *(PassStep(name=name) for name in names)]
+    passes.sort(key=lambda wanted: TUNING_PASSES.index(wanted.name) if wanted.name in TUNING_PASSES else -1)
+    return dataclasses.replace(job, recipe=job.recipe.model_copy(update={"passes": passes}))
 
 
-def _as_yaml(step: PassStep) -> str:
-    name = json.dumps(step.name) if ":" in step.name else step.name
-    return f"{{{name}: {json.dumps(step.options, default=repr)}}}" if step.options else name
+def _as_yaml(wanted: PassStep) -> str:
+    if wanted.level:
+        return json.dumps(wanted.model_dump(exclude_defaults=True), default=repr)
+    name = json.dumps(wanted.name) if wanted.is_custom else wanted.name
+    return f"{{{name}: {json.dumps(wanted.options, default=repr)}}}" if wanted.options else name

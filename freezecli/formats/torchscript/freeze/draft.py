@@ -1,12 +1,14 @@
-"""A TorchScript module under the pass pipeline."""
+"""A TorchScript module as the draft of a job."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from freezecli.base.errors import cause_of
-from freezecli.core.model import Observation, Runner, Sample
+from freezecli.core.model import Runner, Sample
+from freezecli.core.steps import LoadedPass, Observation, Written
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Module
 from freezecli.formats.torchscript.freeze import watching
@@ -15,19 +17,18 @@ from freezecli.formats.torchscript.freeze.editor import editors_for
 from freezecli.formats.torchscript.freeze.evaluation import copy_returned_constants
 from freezecli.formats.torchscript.freeze.fates import Fates
 from freezecli.formats.torchscript.freeze.methods import Method, inlined_method
-from freezecli.formats.torchscript.freeze.passes import PASSES
 from freezecli.formats.torchscript.freeze.selection import Selection
 from freezecli.formats.torchscript.graph import walk
 from freezecli.formats.torchscript.loading import ScriptRunner
 from freezecli.formats.torchscript.source import ScriptSource, summarize
 from freezecli.formats.torchscript.tree import Slot, tensors_of
-from freezecli.passes.passes import SHARED_PASSES
-from freezecli.passes.runner import check_options
-from freezecli.recipe.schema import PassStep, Recipe
-from freezecli.report.data import Summary
+from freezecli.recipe.pass_table import Level
+from freezecli.recipe.schema import Recipe
 
 
 class ScriptDraft:
+    level = Level.TORCHSCRIPT
+
     def __init__(self, source: ScriptSource, selection: Selection, recipe: Recipe, example: Sample) -> None:
         self._source = source
         self._selection = selection
@@ -37,18 +38,16 @@ class ScriptDraft:
         self.fates = Fates(source, selection, self._methods, recipe.freeze_interfaces)
         copy_returned_constants(self._methods)
 
-    def apply(self, step: PassStep, custom: Callable[..., Any] | None) -> int | None:
-        if custom:
-            return None
-        if rewrite := SHARED_PASSES.get(step.name):
-            check_options(step, rewrite)
-            editors = editors_for(self._methods)
-            changed = sum(rewrite(editor, **step.options) for editor in editors)
-            for editor in editors:
-                editor.finish()
-            return changed
-        check_options(step, PASSES[step.name])
-        return PASSES[step.name](self._methods, **step.options)
+    def apply(self, loaded: LoadedPass) -> int:
+        if loaded.is_custom:
+            return sum(_apply_custom(loaded, method.graph) for method in self._methods)
+        if not loaded.takes_editor:
+            return int(loaded.function(self._methods))
+        editors = editors_for(self._methods)
+        changed: int = sum(map(loaded.function, editors))
+        for editor in editors:
+            editor.finish()
+        return changed
 
     def problems(self) -> list[str]:
         problems = []
@@ -68,11 +67,14 @@ class ScriptDraft:
     def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation:
         return watching.observe(self._methods, self._reloaded, calls, self._source.device, outputs=outputs)
 
-    def write(self, path: Path) -> Summary:
+    def write(self, path: Path, warn: Callable[[str], None]) -> Written:
         with self._assembled(self._methods) as module:
             _torch.save(module, self._source.archive.extra_files, path)
         parameters = [slot.value for slot, kind in self._kinds().items() if kind == "parameter"]
-        return summarize([method.graph for method in self._methods], parameters)
+        summary, device = summarize([method.graph for method in self._methods], parameters), self._source.device
+        preserved = [slot for slot in self._selection.slots if isinstance(slot.value, torch.Tensor)]
+        editable = [slot.path for slot in preserved if slot.kind != "attribute"]
+        return Written(summary, lambda: ScriptRunner(_torch.load(path, device)[0], device), editable)
 
     def _kinds(self) -> dict[Slot, str]:
         """An attribute that stays only because it shares memory is left out of the state dict."""
@@ -85,3 +87,18 @@ class ScriptDraft:
     def _reloaded(self, methods: Sequence[Method]) -> Module:
         with self._assembled(methods) as module:
             return _torch.load(_torch.to_bytes(module), self._source.device)[0]
+
+
+def _apply_custom(loaded: LoadedPass, graph: _torch.Graph) -> int:
+    before = _wiring(graph)
+    result = loaded.function(graph)
+    if not isinstance(result, int | None):
+        raise loaded.cannot_return(result, "nothing or a count, and changes a TorchScript graph in place")
+    if type(result) is int:
+        return result
+    after = _wiring(graph)
+    return max(len(before - after), len(after - before))
+
+
+def _wiring(graph: _torch.Graph) -> set[tuple[str, tuple[int, ...]]]:
+    return {(node.kind(), tuple(value.unique() for value in node.outputs())) for node in walk(graph)}

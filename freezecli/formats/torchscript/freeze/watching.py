@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from freezecli.core.model import Observation, Sample
+from freezecli.core.model import Sample
 from freezecli.core.results import fresh_copy
+from freezecli.core.steps import Observation
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Graph, Module, Node
 from freezecli.formats.torchscript.freeze.methods import Method

@@ -44,9 +44,8 @@ def lift(source: ScriptSource, inputs: Inputs, warn: Callable[[str], None], *, f
     try:
         return _with_state(source, inputs, fixed=[], for_onnx=for_onnx)
     except UnsupportedError as error:
-        if not numbers or any(
-            sample.get(name) != inputs.samples[0][name] for sample in inputs.samples for name in numbers
-        ):
+        numbers_vary = any(sample.get(name) != inputs.samples[0][name] for sample in inputs.samples for name in numbers)
+        if numbers_vary or not numbers:
             raise
         program = _with_state(source, inputs, fixed=numbers, for_onnx=for_onnx)
         warn(f"{listing(numbers)} cannot vary: {error.message}")
@@ -176,6 +175,12 @@ class _Recording:
 
     def _with_field_names(self, value: Any, script_type: Type) -> Any:
         """Named tuples as dictionaries. The program returns plain tuples, which load without the author's class."""
+        if script_type.kind() == "OptionalType":
+            return self._with_field_names(value, script_type.containedTypes()[0])
+        if script_type.kind() == "ListType" and value:
+            return [self._with_field_names(item, script_type.containedTypes()[0]) for item in value]
+        if script_type.kind() == "DictType" and value:
+            return {key: self._with_field_names(item, script_type.containedTypes()[1]) for key, item in value.items()}
         if not isinstance(value, tuple) or script_type.kind() != "TupleType":
             return value
         parts = list(map(self._with_field_names, value, script_type.containedTypes()))

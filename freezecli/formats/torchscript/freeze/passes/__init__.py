@@ -1,16 +1,1 @@
-"""The built-in passes for TorchScript. Each returns how many nodes it changed."""
-
-from collections.abc import Callable
-
-from freezecli.formats.torchscript.freeze.passes.constants import fold_constants
-from freezecli.formats.torchscript.freeze.passes.layers import fold_arithmetic, fold_batch_norm
-from freezecli.formats.torchscript.freeze.passes.simplify import (
-    remove_dead_code,
-    remove_dropout,
-    remove_no_ops,
-)
-
-PASSES: dict[str, Callable[..., int]] = {
-    function.__name__: function
-    for function in (remove_dropout, remove_no_ops, fold_constants, fold_batch_norm, fold_arithmetic, remove_dead_code)
-}
+"""The passes for TorchScript. Each takes the kept methods, and returns how many nodes it changed."""

@@ -1,0 +1,91 @@
+"""The steps that a job is made of, and the draft that each hands to the next."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from freezecli.base.errors import UsageError
+from freezecli.core.model import Inputs, Runner, Sample, Source
+from freezecli.recipe.pass_table import Level
+from freezecli.recipe.schema import Recipe
+from freezecli.report.data import Report, Summary
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What happened inside a model during some calls."""
+
+    # What each module returned, by `path@call`, in the order in which they finished.
+    module_outputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    # Each arm of each branch, and whether a call reached it.
+    arms: dict[str, bool] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Written:
+    """A staged file. It does not keep its draft in memory."""
+
+    summary: Summary
+    # Loads the file as its users will.
+    open: Callable[[], Runner]
+    # The tensors in its state dict that users may edit.
+    editable: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class LoadedPass:
+    """A pass's function with its options filled in, so that it takes only the graph."""
+
+    name: str
+    function: Callable[[Any], Any]
+    is_custom: bool = False
+    takes_editor: bool = False
+
+    def cannot_return(self, result: object, allowed: str) -> UsageError:
+        return UsageError(f"pass '{self.name}' returned a {type(result).__name__}", f"A pass returns {allowed}.")
+
+
+class Draft(Protocol):
+    """The copy of a model that a job works on."""
+
+    level: Level
+
+    def apply(self, loaded: LoadedPass) -> int:
+        """Run a pass of this draft's level, and return how many nodes it changed."""
+
+    def problems(self) -> list[str]:
+        """What the checks find wrong with the graph."""
+
+    def runner(self) -> Runner:
+        """Run the draft as it stands, leaving its state as it was."""
+
+    def has_branches(self) -> bool: ...
+
+    def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation: ...
+
+    def write(self, path: Path, warn: Callable[[str], None]) -> Written: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a step may consult besides its draft, and where it reports."""
+
+    source: Source
+    recipe: Recipe
+    inputs: Inputs | None
+    report: Report
+    # A folder beside the output for files that are not published.
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    # How messages refer to it, as in "It goes wrong in ...". Nothing is decided by it.
+    label: str
+    # From a draft to a draft. A job's first step is given the source.
+    run: Callable[[Any, Context], Draft]
+    is_pass: bool = False

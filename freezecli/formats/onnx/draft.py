@@ -1,0 +1,114 @@
+"""An ONNX graph as the draft of a job."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+
+from freezecli.base.errors import cause_of
+from freezecli.core.model import Runner, Sample
+from freezecli.core.steps import LoadedPass, Observation, Written
+from freezecli.formats.onnx import files
+from freezecli.formats.onnx.tidy import tidy
+from freezecli.recipe.pass_table import Level
+
+
+@dataclass
+class OnnxDraft:
+    model: ir.Model
+    state: Mapping[str, Any]  # initial values, by input name
+    device: torch.device
+    scratch: Path
+    # The last value that each module call computes, for blame.
+    module_results: Mapping[str, ir.Value] = field(default_factory=dict)
+    level: Level = Level.ONNX
+
+    def __post_init__(self) -> None:
+        self._signature = _signature(self.model)
+
+    def apply(self, loaded: LoadedPass) -> int:
+        tidy(self.model)  # the library's passes need unique names
+        before = _wiring(self.model)
+        result = loaded.function(self.model)
+        if isinstance(result, ir.passes.PassResult):
+            result = result.model
+        if isinstance(result, ir.Model):
+            self.model = result
+        elif not isinstance(result, int | None):
+            raise loaded.cannot_return(result, "nothing, a count, an onnx_ir.Model or a PassResult")
+        self.model.graph.sort()
+        if type(result) is int:
+            return result
+        after = _wiring(self.model)
+        return max(len(before - after), len(after - before))
+
+    def problems(self) -> list[str]:
+        problems = []
+        try:
+            tidy(self.model)
+            common.CheckerPass()(self.model)
+        except Exception as error:
+            problems.append(f"the graph is malformed: {cause_of(error)}")
+        if (signature := _signature(self.model)) != self._signature:
+            problems.append(f"the signature changed: it was {self._signature} and is {signature}")
+            self._signature = signature
+        return problems
+
+    def runner(self) -> Runner:
+        tidy(self.model)
+        with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as folder:
+            files.write_model(self.model, self.state, Path(folder, "draft.onnx"))
+            return files.OnnxRunner(Path(folder, "draft.onnx"), self.device)
+
+    def has_branches(self) -> bool:
+        """Branches are watched in the program that the graph was translated from."""
+        return False
+
+    def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation:
+        """Run the first call with each module's result as a further output."""
+        graph = self.model.graph
+        tidy(self.model)
+        watched = {key: value for key, value in self.module_results.items() if _is_computed_in(graph, value)}
+        added = [value for value in dict.fromkeys(watched.values()) if not value.is_graph_output()]
+        graph.outputs.extend(added)
+        results = {}
+        # A graph that does not run has no module to blame.
+        with contextlib.suppress(Exception):
+            results = self.runner().call(*calls[0]).values
+        for value in added:
+            graph.outputs.remove(value)
+        return Observation({key: results[str(value.name)] for key, value in watched.items() if value.name in results})
+
+    def write(self, path: Path, warn: Callable[[str], None]) -> Written:
+        tidy(self.model)
+        summary, device = files.summarize(self.model), self.device
+        files.write_model(self.model, self.state, path)
+        files.check_model(path)
+
+        def open_file() -> Runner:
+            runner = files.OnnxRunner(path, device)
+            if device.type == "cuda" and not runner.uses_cuda:
+                warn("onnxruntime has no CUDA provider here, so the file was verified on the CPU")
+            return runner
+
+        return Written(summary, open_file)
+
+
+def _is_computed_in(graph: ir.Graph, value: ir.Value) -> bool:
+    producer = value.producer()
+    return producer is not None and producer.graph is graph
+
+
+def _wiring(model: ir.Model) -> set[tuple[ir.Node, str, tuple[ir.Value | None, ...]]]:
+    return {(node, node.op_type, tuple(node.inputs)) for node in model.graph.all_nodes()}
+
+
+def _signature(model: ir.Model) -> str:
+    sides = (model.graph.inputs, model.graph.outputs)
+    return " -> ".join(", ".join(f"{value.name}: {value.dtype}" for value in side) for side in sides)

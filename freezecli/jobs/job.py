@@ -1,0 +1,99 @@
+"""A job is a list of steps. The same loop runs every job, for writing, tuning and blame alike."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from freezecli.base.errors import VerificationError
+from freezecli.base.file_formats import Format
+from freezecli.base.mapping import reclaim_memory
+from freezecli.core.model import Source
+from freezecli.core.steps import Context, Draft, Step
+from freezecli.passes.runner import pass_step
+from freezecli.recipe.pass_table import PRECISION_PASS, TUNING_PASSES, Level
+from freezecli.recipe.schema import PassStep, Recipe
+from freezecli.report.data import StepRecord
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    recipe: Recipe
+    output_format: Format
+    # The job's own steps. A level stands for the recipe's passes at that level.
+    outline: Sequence[Step | Level]
+    # The methods that the output will have.
+    methods: Sequence[str] = ("forward",)
+    # Such a job needs inputs, and their free axes decide what the output accepts.
+    records_on_inputs: bool = True
+    may_tune: bool = False
+    may_cast: bool = True
+    # One recipe may serve several commands, so a setting that is not for this one is only a warning.
+    warnings: Sequence[str] = ()
+
+    @property
+    def tunes(self) -> bool:
+        return self.may_tune and self.recipe.tune
+
+    @property
+    def dtype(self) -> str | None:
+        """The precision that this job gives to the output's layers."""
+        return self.recipe.dtype if self.may_cast else None
+
+    @property
+    def levels(self) -> list[Level]:
+        return [entry for entry in self.outline if isinstance(entry, Level)]
+
+    def steps(self) -> list[Step]:
+        steps = []
+        for entry in self.outline:
+            if isinstance(entry, Step):
+                steps.append(entry)
+            else:
+                steps += [pass_step(wanted) for wanted in self._passes() if self._level_for(wanted) is entry]
+        return steps
+
+    def reclaim_memory(self) -> None:
+        """Free the loads that are no longer used, so that a large model is in memory once at a time."""
+        reclaim_memory(sum(path.stat().st_size for path in self.source.files))
+
+    def _passes(self) -> list[PassStep]:
+        """The recipe's passes that apply. A change of precision goes after the folds and before the tuning."""
+        passes = [wanted for wanted in self.recipe.passes if self.may_tune or wanted.name not in TUNING_PASSES]
+        if self.dtype:
+            # In ONNX, attention is spelt out, and its softmax would be in half precision too.
+            casts_attention = self.output_format is not Format.ONNX
+            options = {"dtype": self.dtype, "keep": self.recipe.keep_float32, "attention": casts_attention}
+            position = next((index for index, each in enumerate(passes) if each.name in TUNING_PASSES), len(passes))
+            passes.insert(position, PassStep.model_construct(name=PRECISION_PASS, options=options))
+        return passes
+
+    def _level_for(self, wanted: PassStep) -> Level | None:
+        """Where a pass goes. A custom one without a place still gets a step, which reports that it was not run."""
+        fallback = self.levels[0] if wanted.is_custom else None
+        return next((level for level in self.levels if level in wanted.levels), fallback)
+
+
+def run_steps(steps: Sequence[Step], context: Context, progress: Callable[[str], None] = lambda _: None) -> list[Draft]:
+    """Run the steps on a new copy of the source. Returns the last draft of each level, in order."""
+    drafts: dict[Level, Draft] = {}
+    current: Source | Draft = context.source
+    for step, following in zip(steps, [*steps[1:], None], strict=True):
+        progress(f"running {step.label}" if step.is_pass else step.label)
+        started = time.perf_counter()
+        current = draft = step.run(current, context)
+        context.report.steps.append(StepRecord(step.name, round(time.perf_counter() - started, 4)))
+        drafts[draft.level] = draft
+        if step.is_pass and context.recipe.checks.when == "each":
+            _check(draft, f"after {step.label}", context)
+        elif step.is_pass and not (following and following.is_pass):
+            _check(draft, "after the last pass", context)
+    return list(drafts.values())
+
+
+def _check(draft: Draft, moment: str, context: Context) -> None:
+    for problem in draft.problems():
+        if context.recipe.checks.on_failure == "error":
+            hint = "Mend the pass, or set `checks: {on_failure: warn}` to leave the judgement to verification."
+            raise VerificationError(f"a check failed {moment}: {problem}", hint)
+        context.report.warn(f"a check failed {moment}: {problem}")

@@ -1,0 +1,58 @@
+"""The steps that lead to an exported program, which several jobs share, and `convert`, which is just one of them."""
+
+import dataclasses
+
+from freezecli.base.file_formats import Format
+from freezecli.core.steps import Context, Step
+from freezecli.formats.exported.draft import ProgramDraft
+from freezecli.formats.exported.freeze import freeze_weights
+from freezecli.formats.exported.source import ExportedSource
+from freezecli.formats.exported.weights import weights_of
+from freezecli.formats.torchscript.lift.lifter import lift
+from freezecli.formats.torchscript.source import ScriptSource
+from freezecli.jobs.job import Job
+from freezecli.recipe.pass_table import Level
+from freezecli.recipe.schema import Recipe
+
+
+def convert(source: ScriptSource, recipe: Recipe) -> Job:
+    warnings = []
+    if recipe.dtype:
+        warnings = [
+            "dtype: not applied, since `convert` keeps the parameters as they are; freeze the result to apply it"
+        ]
+    outline: list[Step | Level] = [lifting(for_onnx=False), Level.PROGRAM]
+    return Job(source, recipe, Format.EXPORTED, outline, may_cast=False, warnings=warnings)
+
+
+def lifting(*, for_onnx: bool) -> Step:
+    def run(source: ScriptSource, context: Context) -> ProgramDraft:
+        assert context.inputs is not None
+        own = source.for_passes(context.recipe.has_custom_passes)
+        program = lift(own, context.inputs, context.report.warn, for_onnx=for_onnx)
+        for name, node in zip(program.input_names, program.placeholders, strict=True):
+            if not for_onnx and isinstance(node.meta["val"], bool | int | float | str):
+                context.report.warn(f"input '{name}' is fixed to {node.meta['val']}; the file rejects any other value")
+        return ProgramDraft(program, source.device, source.extra_files())
+
+    return Step("lift", "lifting the TorchScript code", run)
+
+
+def _read_program(source: ExportedSource, context: Context) -> ProgramDraft:
+    program = source.program(for_custom_passes=context.recipe.has_custom_passes)
+    return ProgramDraft(program, source.device, source.extra_files())
+
+
+def freezing(recipe: Recipe) -> Step:
+    """The step that makes weights constants, but for those that this recipe preserves."""
+
+    def run(draft: ProgramDraft, context: Context) -> ProgramDraft:
+        fates = context.report.attributes = freeze_weights(draft.program, recipe, context.source.path)
+        live = {weight.name for weight in weights_of(draft.program.module).values() if weight.live}
+        editable = [each.name for each in fates if each.fate == "preserved" and each.name in live]
+        return dataclasses.replace(draft, editable=editable)
+
+    return Step("freeze_weights", "freezing the weights", run)
+
+
+READ_PROGRAM = Step("read_program", "reading the program", _read_program)

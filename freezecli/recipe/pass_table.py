@@ -1,0 +1,128 @@
+"""The table of built-in passes. The recipe's schema, `freezecli passes`, the default order and the tuner read it.
+
+A row names its code by module, so that reading the table imports no torch.
+"""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field
+
+
+class Level(enum.StrEnum):
+    """The kind of graph that a pass works on."""
+
+    TORCHSCRIPT = "torchscript"
+    PROGRAM = "program"
+    ONNX = "onnx"
+
+
+class Kind(enum.Enum):
+    EXACT = enum.auto()  # runs by default, in the table's order
+    LOSSY = enum.auto()  # changes results, so only its own flag adds it, and the tolerance follows that flag
+    TUNING = enum.auto()  # exact, but whether it helps depends on the device and the inputs
+
+
+class Options(BaseModel):
+    """A pass's keyword arguments."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class FoldOptions(Options):
+    # Small results are always worth folding: a node in the graph takes about as much room.
+    max_growth: Annotated[float | ByteSize, Field(union_mode="left_to_right")] = 1024
+
+
+class PrecisionOptions(Options):
+    dtype: str
+    keep: list[str]
+    attention: bool
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    kind: Kind
+    summary: str
+    # For each level, the module below `freezecli` that has a function of the pass's name.
+    modules: Mapping[Level, str]
+    options: type[Options] = Options
+    # For a tuning pass: an earlier one to try it with, if that one loses alone.
+    partner: str | None = None
+
+    @property
+    def takes_editor(self) -> bool:
+        """Whether one function serves several levels, which it does through an Editor."""
+        return len(set(self.modules.values())) < len(self.modules)
+
+
+def _shared(module: str) -> dict[Level, str]:
+    return dict.fromkeys((Level.TORCHSCRIPT, Level.PROGRAM), f"passes.{module}")
+
+
+def _for_each_format(torchscript: str, program: str) -> dict[Level, str]:
+    return {
+        Level.TORCHSCRIPT: f"formats.torchscript.freeze.passes.{torchscript}",
+        Level.PROGRAM: f"formats.exported.passes.{program}",
+    }
+
+
+_REMOVAL = _for_each_format("simplify", "removal")
+_CONSTANTS = _for_each_format("constants", "constants")
+_LAYERS = _for_each_format("layers", "layers")
+_ROWS = [
+    Pass("remove_dropout", Kind.EXACT, "Remove dropout that is switched off.", _REMOVAL),
+    Pass("remove_no_ops", Kind.EXACT, "Remove casts, detaches and checks that change nothing.", _REMOVAL),
+    Pass(
+        "fold_constants",
+        Kind.EXACT,
+        "Compute what depends on constants alone, unless the file would grow.",
+        _CONSTANTS,
+        FoldOptions,
+    ),
+    Pass("fold_batch_norm", Kind.EXACT, "Fold batch norm into the convolution or linear layer before it.", _LAYERS),
+    Pass(
+        "fold_arithmetic",
+        Kind.EXACT,
+        "Fold a constant add, subtract, multiply or divide into the layer before it.",
+        _LAYERS,
+    ),
+    Pass("remove_dead_code", Kind.EXACT, "Remove work whose result nothing reads.", _REMOVAL),
+    Pass(
+        "set_precision",
+        Kind.LOSSY,
+        "With --dtype: compute convolutions and matrix products in that precision.",
+        _shared("precision"),
+        PrecisionOptions,
+    ),
+    Pass(
+        "fold_padding",
+        Kind.TUNING,
+        "Let a convolution do the zero padding that comes before it.",
+        _shared("convolutions"),
+    ),
+    Pass(
+        "channels_last",
+        Kind.TUNING,
+        "Keep convolutions' weights and results with the channels innermost.",
+        _shared("convolutions"),
+    ),
+    Pass(
+        "fuse_conv_activation",
+        Kind.TUNING,
+        "Compute a convolution, a residual sum and an activation in one call of oneDNN or cuDNN.",
+        _shared("fusion"),
+        partner="channels_last",  # the fused kernels prefer that layout
+    ),
+    Pass("merge_linears", Kind.TUNING, "Compute linear layers that read one input as one.", _shared("linears")),
+    Pass(
+        "reuse_memory", Kind.TUNING, "Let an activation overwrite an input that nothing else reads.", _shared("reuse")
+    ),
+]
+PASSES = {row.name: row for row in _ROWS}
+BUILT_IN_PASSES = [row.name for row in _ROWS if row.kind is Kind.EXACT]
+TUNING_PASSES = [row.name for row in _ROWS if row.kind is Kind.TUNING]
+PRECISION_PASS = "set_precision"

@@ -1,0 +1,59 @@
+"""Make planned calls on a model, repeatably."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from freezecli.core.model import Runner
+from freezecli.core.results import Results
+from freezecli.passes.memory import storage_key
+from freezecli.verify.plan import Call
+
+# Large enough to show at any sensible tolerance, small enough to keep a deep network in its working range.
+EDIT_FACTOR = 1.03125
+
+
+@dataclass(frozen=True)
+class Answer:
+    results: Results
+    drew_random_numbers: bool
+
+
+def make_calls(runner: Runner, calls: Sequence[Call], seed: int = 0) -> Iterator[Answer]:
+    for index, call in enumerate(calls):
+        with repeatable(seed + index):
+            _edit(runner, call.edits)
+            before = _generator_state()
+            answer = Answer(runner.call(call.method, call.sample), not _generator_state().equal(before))
+        yield answer
+
+
+@contextlib.contextmanager
+def repeatable(seed: int) -> Iterator[None]:
+    """Seeded and in full precision: TF32 alone moves a network's output by more than the tolerance."""
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn) if torch.cuda.is_initialized() else ()
+    with contextlib.ExitStack() as restore, torch.random.fork_rng(_gpus_in_use()), torch.no_grad():
+        for backend in backends:
+            restore.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+            setattr(backend, "allow_tf32", False)  # noqa: B010 (typed as read-only)
+        torch.default_generator.manual_seed(seed)
+        if _gpus_in_use():
+            torch.cuda.manual_seed_all(seed)
+        yield
+
+
+def _gpus_in_use() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+
+
+def _generator_state() -> torch.Tensor:
+    return torch.cat([torch.get_rng_state(), *(torch.cuda.get_rng_state(gpu) for gpu in _gpus_in_use())])
+
+
+def _edit(runner: Runner, names: Sequence[str]) -> None:
+    tensors = runner.tensors() if names else {}
+    for tensor in {storage_key(tensors[name]): tensors[name] for name in names}.values():
+        if tensor.is_floating_point() and 0 not in tensor.stride():
+            tensor.mul_(EDIT_FACTOR)
