@@ -13,19 +13,19 @@ from freezecli.formats.onnx.functions.selection import Selection
 def attached_values(
     selection: Selection, known: Mapping[str, Mapping[str, Any]], is_complete: bool, warn: Callable[[str], None]
 ) -> dict[str, dict[str, ir.Attr]]:
-    """By module path. `known` has the values that the file records, and `is_complete` says that it records all."""
+    """The attributes to attach, by module path. `known` has those that the file records: all, if `is_complete`."""
     attached: dict[str, dict[str, ir.Attr]] = {}
     for path, rules in selection.rules.items():
-        values, family = known.get(path, {}), selection.families[path].name
+        values = known.get(path, {})
+        family = selection.families[path].name
         attached[path] = {}
         for name in (name for rule in rules for name in rule.attributes):
             if name not in values and is_complete:
                 hint = f"{did_you_mean(name, values)}Its attributes: {listing(list(values), 12)}."
                 raise UsageError(f"module '{path}' has no attribute '{name}' to attach to its calls", hint)
             if name not in values:
-                warn(
-                    f"'{name}' is not attached to {family}: the file has lost it; only scripted files keep plain values"
-                )
+                reason = "the file has lost it; only scripted files keep plain values"
+                warn(f"'{name}' is not attached to {family}: {reason}")
             elif values[name] is not None:
                 attached[path][name] = _attribute(path, name, values[name])
     return attached

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -22,6 +22,11 @@ class Step(NamedTuple):
     attributes: Hashable
     types: Hashable
     wiring: Hashable
+
+
+class Argument(NamedTuple):
+    position: int
+    name: str | None
 
 
 class Body:
@@ -44,17 +49,17 @@ class Body:
     def stays_in(self, value: ir.Value) -> bool:
         return any(user in self._members for user in value.consumers())
 
-    def argument(self, value: ir.Value) -> tuple[int, str | None] | None:
+    def argument(self, value: ir.Value) -> Argument | None:
         """The value's position and name in the module's `forward`, if the file records them."""
         roles = [role for role in value.meta.get(ARGUMENT_OF, ()) if role[0] == self.call.module.key]
-        return (roles[0][1], roles[0][2]) if len({role[1] for role in roles}) == 1 else None
+        return Argument(roles[0][1], roles[0][2]) if len({role[1] for role in roles}) == 1 else None
 
     def result_position(self, value: ir.Value) -> int | None:
         return next((role[1] for role in value.meta.get(RESULT_OF, ()) if role[0] == self.call.module.key), None)
 
     def _steps(self, node: ir.Node) -> list[Step]:
-        wiring: list[Any] = [self._source((node, index), value) for index, value in enumerate(node.inputs)]
-        types: list[Any] = [value and str(value.type) for value in [*node.inputs, *node.outputs]]
+        wiring: list[Hashable] = [self._source((node, index), value) for index, value in enumerate(node.inputs)]
+        types: list[Hashable] = [value and str(value.type) for value in [*node.inputs, *node.outputs]]
         nested = []
         for graph in subgraphs(node):
             self._number(graph.inputs)
@@ -65,10 +70,8 @@ class Body:
         self.settings |= {(node, each.name): each for each in attributes if each.type is not ir.AttributeType.GRAPH}
         self._number(node.outputs)
         operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-        return [
-            Step(operator, tuple((each.name, each.type) for each in attributes), tuple(types), tuple(wiring)),
-            *nested,
-        ]
+        declared = tuple((each.name, each.type) for each in attributes)
+        return [Step(operator, declared, tuple(types), tuple(wiring)), *nested]
 
     def _number(self, values: Sequence[ir.Value]) -> None:
         for value in values:
@@ -86,7 +89,7 @@ class Body:
 
 
 def _in_order_of_need(nodes: Sequence[ir.Node]) -> list[ir.Node]:
-    """Depth first from the results, so that the order in which independent nodes happen to stand does not matter."""
+    """Sort depth first from the results, so that the order of independent nodes does not matter."""
     members = set(nodes)
     producers = {node: [each for each in producers_of(node) if each in members] for node in nodes}
     feeding = {each for found in producers.values() for each in found}
@@ -110,20 +113,21 @@ def difference(first: Body, other: Body) -> str:
     """In one line, why `other` cannot share the definition of `first`."""
     ours, theirs = (collections.Counter(step.operator for step in body.signature) for body in (first, other))
     if ours != theirs:
-        changes = [
-            f"{label} {', '.join(name.rpartition('.')[2] + f' x{n}' * (n > 1) for name, n in counts.most_common(3))}"
-            for label, counts in (("adds", theirs - ours), ("lacks", ours - theirs))
-            if counts
-        ]
-        return "; ".join(changes)
+        changes = {"adds": theirs - ours, "lacks": ours - theirs}
+        return "; ".join(f"{label} {_commonest(counts)}" for label, counts in changes.items() if counts)
     for one, two in zip(first.signature, other.signature, strict=True):
         if one.operator != two.operator:
             return f"is wired differently: {two.operator} in the place of {one.operator}"
-        for aspect, phrase in (
-            ("wiring", "is wired differently"),
-            ("types", "has other types"),
-            ("attributes", "has other attributes"),
-        ):
-            if getattr(one, aspect) != getattr(two, aspect):
-                return f"its {two.operator} {phrase}"
+        if one.wiring != two.wiring:
+            return f"its {two.operator} is wired differently"
+        if one.types != two.types:
+            return f"its {two.operator} has other types"
+        if one.attributes != two.attributes:
+            return f"its {two.operator} has other attributes"
     return "its inputs are wired differently"
+
+
+def _commonest(operators: collections.Counter[str]) -> str:
+    """As in `Add x2, Relu`."""
+    counts = [(name.rpartition(".")[2], count) for name, count in operators.most_common(3)]
+    return ", ".join(f"{name} x{count}" if count > 1 else name for name, count in counts)

@@ -20,7 +20,7 @@ from freezecli.report.data import FunctionRecord
 def extract_functions(
     model: ir.Model, selection: Selection, own_values: Mapping[str, Mapping[str, ir.Attr]], warn: Callable[[str], None]
 ) -> list[FunctionRecord]:
-    """`own_values` holds, by module path, the attributes to attach to that module's calls."""
+    """Turn the selected modules' calls into functions. `own_values` has the attributes to attach, by module path."""
     extractor = _Extractor(model, own_values)
     assign_scopes(model.graph, selection)
     while calls := innermost_calls(model.graph):
@@ -42,25 +42,27 @@ class _Extractor:
 
     def run_round(self, families: Mapping[Family, Sequence[Call]]) -> None:
         # All calls are compared before any is replaced, since one call's inputs are another's results.
-        groups = [(family, group) for family, calls in families.items() for group in variants(calls)]
         definitions = [
-            Definition(group, [self._own_values.get(b.call.module.path, {}) for b in group]) for _, group in groups
+            (family, Definition(group, self._own_values))
+            for family, calls in families.items()
+            for group in variants(calls)
         ]
-        functions = [self._define(*group, definition) for group, definition in zip(groups, definitions, strict=True)]
+        functions = {definition: self._define(family, definition) for family, definition in definitions}
         replacements: dict[ir.Value, ir.Value] = {}
-        for (_, group), definition, function in zip(groups, definitions, functions, strict=True):
-            for row in range(len(group)):
+        for definition, function in functions.items():
+            for row in range(len(definition.bodies)):
                 replacements |= definition.call_node(row, function)
         for old, new in replacements.items():
             old.replace_all_uses_with(new, replace_graph_outputs=True)
-        for body in (body for _, group in groups for body in group):
+        for body in (body for definition in functions for body in definition.bodies):
             for node in with_nested(body.nodes):
                 for index in range(len(node.inputs)):
                     node.replace_input_with(index, None)
             body.call.graph.remove(body.nodes)
         self._model.graph.sort()
 
-    def _define(self, family: Family, bodies: Sequence[Body], definition: Definition) -> ir.Function:
+    def _define(self, family: Family, definition: Definition) -> ir.Function:
+        bodies = definition.bodies
         name = unused(family.name, [function.name for function in self._model.functions.values()])
         self._model.opset_imports.setdefault(family.domain, 1)
         function = definition.function(family.domain, name, self._model.opset_imports)
@@ -91,11 +93,8 @@ def _check_limits(records: Sequence[FunctionRecord], selection: Selection) -> No
     for rule in {id(rule): rule for rules in selection.rules.values() for rule in rules}.values():
         own = [record for record in records if any(rule in selection.rules[path] for path in record.modules)]
         if rule.max_definitions is not None and len(own) > rule.max_definitions:
-            reasons = [
-                f"{each.name} ({listing(each.modules, 2)}): {each.variant_reason}"
-                for each in own
-                if each.variant_reason
-            ]
+            varying = [record for record in own if record.variant_reason]
+            reasons = [f"{each.name} ({listing(each.modules, 2)}): {each.variant_reason}" for each in varying]
             raise VerificationError(
                 f"'{rule.module}' needs {len(own)} definitions, and max_definitions is {rule.max_definitions}",
                 "\n".join([*reasons, "Select only the modules that are alike, or raise the limit."]),

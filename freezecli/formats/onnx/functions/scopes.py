@@ -29,8 +29,10 @@ class Call:
 def assign_scopes(graph: ir.Graph, selection: Selection, around: Scope = ()) -> None:
     """Set `meta["calls"]` from `meta["scope"]`. Constants belong nowhere: each function gets its own."""
     for node in graph:
-        if (recorded := node.meta.get("scope")) is not None or _is_constant(node):
-            calls = () if _is_constant(node) else selection.within(recorded or ())
+        if node.op_type == "Constant" and not node.domain:
+            node.meta["calls"] = ()
+        elif (recorded := node.meta.get("scope")) is not None:
+            calls = selection.within(recorded)
             node.meta["calls"] = calls[len(around) :] if calls[: len(around)] == around else ()
     for node in reversed(graph):
         if "calls" not in node.meta:
@@ -39,12 +41,11 @@ def assign_scopes(graph: ir.Graph, selection: Selection, around: Scope = ()) -> 
             assign_scopes(body, selection, around + node.meta["calls"])
 
 
-def _is_constant(node: ir.Node) -> bool:
-    return node.op_type == "Constant" and not node.domain
-
-
 def _adopted_scope(node: ir.Node) -> Scope:
-    """That of its users if they agree; else that of a producer whose result stays inside it; else the common one."""
+    """Choose a scope for a node that has none recorded.
+
+    That of its users if they agree; else that of a producer whose result stays inside it; else the common one.
+    """
     users = [scope for value in node.outputs for scope in _user_scopes(value, node)]
     if len(set(users)) > 1:
         for value in filter(None, node.inputs):
@@ -83,7 +84,9 @@ def innermost_calls(graph: ir.Graph) -> list[Call]:
         scope = node.meta["calls"]
         inner = [call for body in subgraphs(node) for call in innermost_calls(body)]
         calls += inner
-        waiting.update(scope[:length] for length in range(len(scope) + bool(inner)))
+        waiting.update(scope[:length] for length in range(len(scope)))
+        if inner:
+            waiting.add(scope)
         members.setdefault(scope, []).append(node)
     order = list(graph)
     position = {node: index for index, node in enumerate(order)}

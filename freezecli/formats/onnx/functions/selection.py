@@ -13,6 +13,8 @@ from freezecli.recipe.schema import FunctionRule
 
 # For a file that records no classes.
 FALLBACK_DOMAIN = "local"
+IDLE_NAMES = ("Identity", "Sequential", "ModuleList", "ModuleDict")
+IDLE_TORCH_CLASSES = {prefix + name for name in IDLE_NAMES for prefix in ("", "nn.", "torch.nn.")}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Family:
 
 class Selection:
     def __init__(self, rules: Sequence[FunctionRule], classes: Mapping[str, str], source: Path) -> None:
-        """`classes` has each module's qualified class name by path, or "" where the file does not say."""
+        """Match the rules. `classes` has each module's qualified class by path, or "" where the file does not say."""
         self.families: dict[str, Family] = {}
         self.rules: dict[str, list[FunctionRule]] = collections.defaultdict(list)
         self.unknown: list[str] = []
@@ -52,7 +54,7 @@ class Selection:
                 "A frozen file has lost its modules. Export from the file as it was before freezing.",
             )
         # A module that ran no operator leaves its path in an exported program, but not its class.
-        if selector in _idle_torch_classes() and any(classes.values()) and "" in classes.values():
+        if selector in IDLE_TORCH_CLASSES and any(classes.values()) and "" in classes.values():
             self.unknown.append(selector)
             return
         counts = collections.Counter(cls.rpartition(".")[2] for cls in classes.values() if cls)
@@ -63,11 +65,6 @@ class Selection:
         raise UsageError(
             f"no module of {source} matches '{selector}'", did_you_mean(selector, [*counts, *classes]) + known
         )
-
-
-def _idle_torch_classes() -> set[str]:
-    names = ("Identity", "Sequential", "ModuleList", "ModuleDict")
-    return {prefix + name for name in names for prefix in ("", "nn.", "torch.nn.")}
 
 
 def _paths_for(selector: str, classes: Mapping[str, str]) -> list[str]:

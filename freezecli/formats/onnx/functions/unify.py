@@ -17,7 +17,10 @@ def variants(calls: Sequence[Call]) -> list[list[Body]]:
     for body in sorted(bodies, key=lambda body: -len(set(body.reads.values()))):
         candidates = groups.setdefault(body.signature, [])
         group = next((group for group in candidates if _reads_alike(group[0], body)), None)
-        group.append(body) if group else candidates.append([body])
+        if group:
+            group.append(body)
+        else:
+            candidates.append([body])
     order = {body: index for index, body in enumerate(bodies)}
     found = [sorted(group, key=order.__getitem__) for candidates in groups.values() for group in candidates]
     return sorted(found, key=lambda group: (-len(group), order[group[0]]))
@@ -36,7 +39,7 @@ def _reads_alike(first: Body, other: Body) -> bool:
 
 
 def _with_shared_work_moved_out(bodies: list[Body]) -> list[Body]:
-    """A first layer often computes a mask or a bias that later layers reuse. Outside it, all layers are alike."""
+    """Move out of a call what later calls reuse, such as a first layer's mask, if the calls are then alike."""
     signatures = {body.signature for body in bodies}
     if len(signatures) == 1:
         return bodies
@@ -70,11 +73,13 @@ def _needed_for(values: list[ir.Value], body: Body, stop_at: list[ir.Value]) -> 
 
 
 def _move_out(nodes: list[ir.Node], staying: set[ir.Node], call: Call) -> None:
-    """What both the moved work and the rest of the call need, such as a size, is computed twice."""
+    """Hand nodes to the call's caller. What the rest of the call needs too, such as a size, is computed twice."""
     copier = Copier(lambda node, position: node.inputs[position])  # type: ignore[arg-type, return-value]
     for node in nodes:
         if node in staying:
-            call.graph.insert_after(node, node := copier.node(node))
+            copy = copier.node(node)
+            call.graph.insert_after(node, copy)
+            node = copy
         for each in with_nested([node]):
             for position, value in enumerate(each.inputs):
                 if value in copier.values:
