@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import _C
@@ -15,13 +15,26 @@ from torch.jit import _recursive, _state
 
 from freezecli.base._torch import Schema
 
-Graph: TypeAlias = Any
-Block: TypeAlias = Any
-Node: TypeAlias = Any
-Value: TypeAlias = Any
+Block: TypeAlias = _C.Block
+Node: TypeAlias = _C.Node
+Value: TypeAlias = _C.Value
+# torch's stubs for these lack most of what we call, such as `containedTypes`, `qualified_name` and `getattr`.
 Type: TypeAlias = Any
 Module: TypeAlias = Any
 Function: TypeAlias = Any
+
+if TYPE_CHECKING:
+
+    class Graph(_C.Graph):
+        """torch's stub, with the methods that it leaves out."""
+
+        def insert(self, kind: str, inputs: list[Value]) -> Value: ...
+        def insertConstant(self, value: object) -> Value: ...
+        def findAllNodes(self, kind: str) -> list[Node]: ...
+        def createClone(self, node: Node, inputs: Callable[[Value], Value]) -> Node: ...
+        def copy(self) -> "Graph": ...
+else:
+    Graph = _C.Graph
 
 INT, STRING = _C.IntType.get(), _C.StringType.get()
 DRAFT_MARK = rb"(___torch_mangle_\d+)_draft\d+"
@@ -61,10 +74,6 @@ def type_of(module: Module) -> Type:
 
 def is_module(value: object) -> bool:
     return isinstance(value, _C.ScriptModule)
-
-
-def is_value(value: object) -> bool:
-    return isinstance(value, _C.Value)
 
 
 def submodules(module: Module) -> dict[str, Module]:
@@ -134,7 +143,8 @@ def class_namer(taken: Iterable[str]) -> Callable[[str], str]:
     mark, which `save` removes.
     """
     used = [int(number) for name in taken for number in re.findall(r"___torch_mangle_(\d+)", name)]
-    numbers, mark = itertools.count(max(used, default=-1) + 1), next(_marks)
+    numbers = itertools.count(max(used, default=-1) + 1)
+    mark = next(_marks)
 
     def qualified(name: str) -> str:
         *package, cls = name.removeprefix("__main__.").split(".")
@@ -143,11 +153,13 @@ def class_namer(taken: Iterable[str]) -> Callable[[str], str]:
     return qualified
 
 
-def new_module(name: str, attributes: Sequence[tuple[str, Type, bool, bool]], children: Mapping[str, Module]) -> Module:
-    """A module of a class of its own. `attributes` are (name, type, is_parameter, is_buffer), and are left unset."""
+def new_module(
+    name: str, types: Mapping[str, Type], kinds: Mapping[str, str], children: Mapping[str, Module]
+) -> Module:
+    """Make a module of a class of its own. Its attributes have these types and kinds, and are left unset."""
     builder = _C.ConcreteModuleTypeBuilder(type("Frozen", (torch.nn.Module,), {"_jit_override_qualname": name}))
-    for attribute in attributes:
-        builder.add_attribute(*attribute)
+    for attribute, script_type in types.items():
+        builder.add_attribute(attribute, script_type, kinds[attribute] == "parameter", kinds[attribute] == "buffer")
     builder.add_attribute("training", _C.BoolType.get(), False, False)
     for child_name, child in children.items():
         builder.add_module(child_name, _C.ConcreteModuleType.from_jit_type(child._type()))
@@ -184,7 +196,8 @@ def save(module: Module, extra_files: Mapping[str, bytes], path: Path) -> None:
         if not name.endswith((".debug_pkl", ".data/serialization_id")):
             data = reader.get_record(name)
             if name.startswith("code/") or name in ("data.pkl", "constants.pkl"):
-                name, data = re.sub(DRAFT_MARK, rb"\1", name.encode()).decode(), re.sub(DRAFT_MARK, rb"\1", data)
+                name = re.sub(DRAFT_MARK, rb"\1", name.encode()).decode()
+                data = re.sub(DRAFT_MARK, rb"\1", data)
             writer.write_record(name, data, len(data))
     writer.write_end_of_file()
     del reader, writer

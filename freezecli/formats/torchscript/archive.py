@@ -43,7 +43,7 @@ class Archive:
 
     @functools.cached_property
     def declarations(self) -> dict[str, Declaration]:
-        """By qualified class name."""
+        """The head of each class in the code, by qualified name."""
         found: dict[str, Declaration] = {}
         for file, lines in self.code.items():
             package = file.removeprefix("code/").removesuffix(".py").replace("/", ".")

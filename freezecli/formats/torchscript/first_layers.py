@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import cast
 
 import torch
 
@@ -25,8 +26,9 @@ SEQUENCE_LAYERS = RECURRENT | {"aten::scaled_dot_product_attention", "aten::_nat
 
 
 def suggest_shapes(graph: Graph, root: Holder, arguments: Mapping[str, Value]) -> dict[str, list[Candidate]]:
-    """For each argument of an inlined graph, the likeliest first."""
-    nodes, holders = list(walk(graph)), holders_in(graph, root)
+    """Suggest shapes and dtypes for each argument of an inlined graph, the likeliest first."""
+    nodes = list(walk(graph))
+    holders = holders_in(graph, root)
     is_sequence_model = any(node.kind() in SEQUENCE_LAYERS for node in nodes)
     dtype = next((each.dtype for each in tensors_of(root) if each.is_floating_point()), torch.float32)
     evidence: dict[str, list[Candidate]] = {name: [] for name in arguments}
@@ -43,7 +45,7 @@ def suggest_shapes(graph: Graph, root: Holder, arguments: Mapping[str, Value]) -
 
 
 def _also_unbatched(candidates: list[Candidate]) -> list[Candidate]:
-    """A model that keeps state often takes one item at a time."""
+    """Add the first candidates with a batch of one: a model that keeps state often takes one item at a time."""
     return list(dict.fromkeys([*candidates, *(((1, *shape[1:]), dtype) for shape, dtype in candidates[:8])]))
 
 
@@ -54,15 +56,18 @@ def _weighted_readers(
     derived = {argument.unique()}
     weights: dict[int, torch.Tensor] = {}
     for node in nodes:
-        inputs = [value.unique() for value in inputs_of(node)]
-        slot = slot_at(node, holders) if node.kind() == "prim::GetAttr" else None
-        held = slot.value if slot and not slot.module else [weights.get(each) for each in inputs]
-        if node.kind() == "prim::Constant" and node.output().type().kind() == "TensorType":
-            held = node.output().toIValue()
-        weight = next((tensor for tensor in tensors_of(held) if tensor.dim()), None)
-        outputs = [value.unique() for value in outputs_of(node)]
         if node.kind() in SHAPE_READERS:
             continue
+        inputs = [value.unique() for value in inputs_of(node)]
+        outputs = [value.unique() for value in outputs_of(node)]
+        slot = slot_at(node, holders) if node.kind() == "prim::GetAttr" else None
+        if slot and not slot.module:
+            held = slot.value
+        elif node.kind() == "prim::Constant" and node.output().type().kind() == "TensorType":
+            held = node.output().toIValue()
+        else:
+            held = [weights.get(each) for each in inputs]
+        weight = next((tensor for tensor in tensors_of(held) if tensor.dim()), None)
         if derived.intersection(inputs) or (node.kind() == "prim::If" and _returns_derived(node, derived)):
             derived.update(outputs)
             derived.update(value.unique() for block in blocks_of(node) for value in block.inputs())
@@ -73,16 +78,14 @@ def _weighted_readers(
 
 
 def _returns_derived(node: Node, derived: set[int]) -> bool:
-    read = (
-        value for block in blocks_of(node) for each in [*walk(block), block.returnNode()] for value in each.inputs()
-    )
-    return any(value.unique() in derived for value in read)
+    nodes = [each for block in blocks_of(node) for each in [*walk(block), block.returnNode()]]
+    return any(value.unique() in derived for each in nodes for value in each.inputs())
 
 
 def _shapes_for(node: Node, weight: torch.Tensor, is_sequence_model: bool) -> list[Shape]:
     kind = node.kind()
     if kind in CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS:
-        groups = inputs_by_name(node)["groups"].toIValue() or 1
+        groups = cast(int | None, inputs_by_name(node)["groups"].toIValue()) or 1
         channels = weight.shape[0] if kind in TRANSPOSED_CONVOLUTIONS else weight.shape[1] * groups
         if weight.dim() == 3:
             layouts = [((BATCH, channels, n), (BATCH, n, channels), (BATCH, n)) for n in SIGNAL_LENGTHS]
@@ -93,8 +96,5 @@ def _shapes_for(node: Node, weight: torch.Tensor, is_sequence_model: bool) -> li
         return [(BATCH, weight.shape[0], *[32] * spatial) for spatial in range(4)]
     features = weight.shape[0] if kind in ("aten::matmul", "aten::mm") else weight.shape[-1]
     flat, sequence = (BATCH, features), (BATCH, LENGTH, features)
-    return [
-        *((sequence, flat) if is_sequence_model else (flat, sequence)),
-        (BATCH, *weight.shape[1:]),
-        tuple(weight.shape),
-    ]
+    likeliest: list[Shape] = [sequence, flat] if is_sequence_model else [flat, sequence]
+    return [*likeliest, (BATCH, *weight.shape[1:]), tuple(weight.shape)]

@@ -45,6 +45,11 @@ def walk(block: Graph | Block) -> Iterator[Node]:
             yield from walk(inner)
 
 
+def blocks_in(graph: Graph) -> list[Block]:
+    """The graph's own block, and those nested in it at any depth."""
+    return [graph.block(), *(block for node in walk(graph) for block in blocks_of(node))]
+
+
 def schema_of(node: Node) -> Schema | None:
     return _torch.parse_schema(node.schema())
 
@@ -58,10 +63,9 @@ def constant_of(value: Value) -> Any:
     """A constant's Python value, or Unknown."""
     if value.type().kind() == "NoneType":
         return None
-    is_plain = value.node().kind() == "prim::Constant" and not holds(
-        value.type(), {"ClassType", "EnumType", "FunctionType"}
-    )
-    return value.toIValue() if is_plain else Unknown
+    if value.node().kind() != "prim::Constant" or holds(value.type(), {"ClassType", "EnumType", "FunctionType"}):
+        return Unknown
+    return value.toIValue()
 
 
 def constants_by_name(node: Node) -> dict[str, Any]:
@@ -85,13 +89,20 @@ def always_raises(block: Block) -> bool:
     )
 
 
-def add_node(graph: Graph, kind: str, inputs: Sequence[Value], output: Type | None, name: str | None = None) -> Any:
-    """Insert a node at the graph's insertion point, and return its output if it has one."""
-    node = graph.create(kind, list(inputs), int(output is not None))
+def add_node(graph: Graph, kind: str, inputs: Sequence[Value], output: Type, name: str | None = None) -> Value:
+    """Insert a node at the graph's insertion point, and return its output."""
+    node = graph.create(kind, list(inputs), 1)
     if name is not None:
         node.s_("name", name)
-    graph.insertNode(node)
-    return None if output is None else node.output().setType(output)
+    return graph.insertNode(node).output().setType(output)
+
+
+def add_assignment(graph: Graph, owner: Value, name: str, value: Value) -> None:
+    graph.insertNode(graph.create("prim::SetAttr", [owner, value], 0).s_("name", name))
+
+
+def add_tuple(graph: Graph, parts: Sequence[Value]) -> Value:
+    return add_node(graph, "prim::TupleConstruct", parts, _torch.tuple_type([part.type() for part in parts]))
 
 
 def graph_taking(types: Sequence[Type]) -> tuple[Graph, list[Value]]:
@@ -104,9 +115,7 @@ def as_function(node: Node) -> Callable[..., list[Any]]:
     graph, inputs = graph_taking([value.type() for value in inputs_of(node)])
     remaining = iter(inputs)
     clone = graph.insertNode(graph.createClone(node, lambda _: next(remaining)))
-    outputs = list(clone.outputs())
-    packed = add_node(graph, "prim::TupleConstruct", outputs, _torch.tuple_type([each.type() for each in outputs]))
-    graph.registerOutput(packed)
+    graph.registerOutput(add_tuple(graph, outputs_of(clone)))
     function = _torch.as_callable(graph)
     return lambda *arguments: list(function(*arguments))
 
@@ -130,16 +139,16 @@ def module_path(node: Node) -> str:
 
 def code_position(node: Node) -> tuple[str, int]:
     """The file and line in the archive's code."""
-    found = re.findall(r'File "(code/[^"]+)", line (\d+)', node.sourceRange())
+    found = re.findall(r'File "(code/[^"]+)", line (\d+)', str(node.sourceRange()))
     return (found[-1][0], int(found[-1][1])) if found else ("", 0)
 
 
 def source_line(node: Node) -> str:
     """The line of TorchScript, as its author wrote it if the file still knows."""
-    lines = re.findall(r"^(.*)\n\s*~+\.* ?<--- HERE", anchor_of(node).sourceRange(), re.MULTILINE)
+    lines = re.findall(r"^(.*)\n\s*~+\.* ?<--- HERE", str(anchor_of(node).sourceRange()), re.MULTILINE)
     if lines:
         return str(lines[0].strip())
-    return f"self.{node.s('name')} = ..." if node.kind() == "prim::SetAttr" else str(node.kind())
+    return f"self.{node.s('name')} = ..." if node.kind() == "prim::SetAttr" else node.kind()
 
 
 def is_torch_code(node: Node) -> bool:

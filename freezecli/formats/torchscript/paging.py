@@ -16,7 +16,10 @@ ALIGNMENT = 64
 
 
 def page_out(tensors: Iterable[torch.Tensor], path: Path) -> None:
-    """Nothing may write to the tensors afterwards. torch does not say which entry each came from, so bytes decide."""
+    """Point each tensor at the archive's entry that has the same bytes: torch does not say which it came from.
+
+    Nothing may write to the tensors afterwards.
+    """
     mapping = map_privately(path, stays_unchanged=True)
     entries: dict[tuple[int, bytes], list[torch.Tensor]] = collections.defaultdict(list)
     for entry in Records(path).entries.values():

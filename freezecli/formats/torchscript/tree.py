@@ -71,8 +71,10 @@ def tensors_of(value: Any) -> Iterator[torch.Tensor]:
     """The tensors in a slot's value, inside containers and helper objects too."""
     if isinstance(value, Holder):
         value = [slot.value for slot in value.slots.values()]
-    if isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for part in value:
             yield from tensors_of(part)
     else:
         yield from tensors_in(value)
@@ -151,8 +153,8 @@ class _Reader:
         if kind == "OptionalType":
             if fetch(lambda g, value: g.insert("aten::__is__", [value, g.insertConstant(None)])):
                 return None
-            narrowed: Access = lambda g, root: add_node(g, "prim::unchecked_cast", [access(g, root)], parts[0])  # noqa: E731
-            return self._value(handle, narrowed, parts[0], path)
+            cast = "prim::unchecked_cast"
+            return self._value(handle, lambda g, root: add_node(g, cast, [access(g, root)], parts[0]), parts[0], path)
         if kind == "TupleType":
             return tuple(item("prim::TupleIndex", index, each) for index, each in enumerate(parts))
         if kind == "ListType":

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -10,7 +9,7 @@ from freezecli.base.errors import UnsupportedError
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Graph, Module
 from freezecli.formats.torchscript.freeze.methods import Method
-from freezecli.formats.torchscript.graph import add_node, graph_taking, walk
+from freezecli.formats.torchscript.graph import add_assignment, add_node, graph_taking, walk
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.formats.torchscript.tree import Holder, Slot, holders_in
 
@@ -19,8 +18,9 @@ from freezecli.formats.torchscript.tree import Holder, Slot, holders_in
 def assembled(
     source: ScriptSource, methods: Sequence[Method], slots: Mapping[Slot, str], whole: Collection[Holder]
 ) -> Iterator[Module]:
-    """`slots` are the attributes to keep, each with the kind that it is to have."""
-    root, names = source.root, _torch.class_namer(source.archive.declarations)
+    """Build the frozen module, for use inside the `with` only. `slots` has the attributes to keep, with their kinds."""
+    root = source.root
+    names = _torch.class_namer(source.archive.declarations)
     needed = {method.owner for method in methods} | {root}
     needed |= {holder for method in methods for holder in method.holders.values()}
     built: dict[Holder, Module | None] = {holder: holder.handle for holder in whole}
@@ -30,11 +30,9 @@ def assembled(
             modules = {name: build(slot.module) for name, slot in holder.slots.items() if slot.module}
             children = {name: module for name, module in modules.items() if module is not None}
             own = {name: slot for name, slot in holder.slots.items() if slot in slots and name != "training"}
-            built[holder] = (
-                _new_module(names(holder.class_name), holder, own, slots, children)
-                if own or children or holder in needed
-                else None
-            )
+            built[holder] = None
+            if own or children or holder in needed:
+                built[holder] = _new_module(names(holder.class_name), holder, own, slots, children)
         return built[holder]
 
     frozen = build(root)
@@ -48,12 +46,12 @@ def assembled(
 def _new_module(
     class_name: str, holder: Holder, own: Mapping[str, Slot], kinds: Mapping[Slot, str], children: Mapping[str, Module]
 ) -> Module:
-    attributes = [(name, slot.type, kinds[slot] == "parameter", kinds[slot] == "buffer") for name, slot in own.items()]
-    module = _torch.new_module(class_name, attributes, children)
+    types = {name: slot.type for name, slot in own.items()}
+    module = _torch.new_module(class_name, types, {name: kinds[slot] for name, slot in own.items()}, children)
     # Copied inside TorchScript: a trip through Python would need the author's classes, and would untie containers.
     graph, [new, old] = graph_taking([_torch.type_of(module), holder.type])
     for name, slot in own.items():
-        add_node(graph, "prim::SetAttr", [new, add_node(graph, "prim::GetAttr", [old], slot.type, name)], None, name)
+        add_assignment(graph, new, name, add_node(graph, "prim::GetAttr", [old], slot.type, name))
     graph.registerOutput(graph.insertConstant(None))
     _torch.as_callable(graph)(module, holder.handle)
     return module
@@ -67,22 +65,21 @@ def _add_method(method: Method, built: Mapping[Holder, Module]) -> Graph:
             value.setType(_torch.type_of(built[holder]))
     schema = method.original.schema
     result, declared = next(body.outputs()).type(), schema.returns[0].type
-    types = {f"T{index}": argument.type for index, argument in enumerate(schema.arguments[1:])}
-    types["Result"] = declared if result.isSubtypeOf(declared) else result
-    parameters = [
-        f"{argument.name}: T{index}"
-        + (f" = {_default(argument.default_value)}" if argument.has_default_value() else "")
-        for index, argument in enumerate(schema.arguments[1:])
-    ]
-    header = f"def {method.original.name}({', '.join(['self', *parameters])}) -> Result:"
+    types = {"Result": declared if result.isSubtypeOf(declared) else result}
+    parameters = ["self"]
+    for index, argument in enumerate(schema.arguments[1:]):
+        types[f"T{index}"] = argument.type
+        default = f" = {_as_code(argument.default_value)}" if argument.has_default_value() else ""
+        parameters.append(f"{argument.name}: T{index}{default}")
+    header = f"def {method.original.name}({', '.join(parameters)}) -> Result:"
     try:
         graph = _torch.declare_method(built[method.owner], header, types)
     except RuntimeError as error:
         message = f"cannot freeze `{method.path}`: a default value in its signature cannot be written again"
         raise UnsupportedError(message, "Script the model without that default.") from error
     _empty(graph)
-    [result] = graph.insertGraph(body, list(graph.inputs()))
-    graph.registerOutput(result)
+    [output] = graph.insertGraph(body, list(graph.inputs()))
+    graph.registerOutput(output)
     return graph
 
 
@@ -92,9 +89,11 @@ def _empty(graph: Graph) -> None:
         node.destroy()
 
 
-def _default(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"torch.tensor({value.tolist() if value.numel() else [0]}, dtype={value.dtype})" + (
-            "" if value.numel() else f"[:0].reshape({list(value.shape)})"
-        )
-    return f'torch.device("{value}")' if isinstance(value, torch.device) else repr(value)
+def _as_code(value: object) -> str:
+    if isinstance(value, torch.device):
+        return f'torch.device("{value}")'
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    if value.numel():
+        return f"torch.tensor({value.tolist()}, dtype={value.dtype})"
+    return f"torch.tensor([0], dtype={value.dtype})[:0].reshape({list(value.shape)})"

@@ -8,22 +8,14 @@ import torch
 
 from freezecli.base._torch import Schema
 from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Node, Value
 from freezecli.formats.torchscript.freeze.effects import Effects
 from freezecli.formats.torchscript.freeze.evaluation import remove_dead_nodes
 from freezecli.formats.torchscript.freeze.literals import insert_literal
 from freezecli.formats.torchscript.freeze.methods import Method
 from freezecli.formats.torchscript.freeze.passes.ranks import infer_ranks
-from freezecli.formats.torchscript.graph import (
-    Unknown,
-    add_node,
-    blocks_of,
-    constant_of,
-    inputs_by_name,
-    outputs_of,
-    schema_of,
-    walk,
-)
+from freezecli.formats.torchscript.graph import outputs_of, walk
 from freezecli.formats.torchscript.tree import slot_at
 from freezecli.passes.editor import Editor, Varies
 
@@ -42,17 +34,13 @@ def editors_for(methods: Sequence[Method]) -> list["MethodEditor"]:
     for method in methods:
         remove_dead_nodes(method)
     editors = [MethodEditor(method) for method in methods]
-    as_pure = {
-        (editor.method, call.output().unique())
-        for editor in editors
-        for call in editor.calls()
-        if editor.consumes(call)
-    }
+    as_pure = set()
+    for editor in editors:
+        as_pure |= {(editor.method, call.output().unique()) for call in editor.calls() if editor.consumes(call)}
     effects = Effects(methods, as_pure)
     for editor in editors:
-        blocks = [editor.method.graph, *(block for node in walk(editor.method.graph) for block in blocks_of(node))]
         values = [value for node in walk(editor.method.graph) for value in outputs_of(node)]
-        values += [value for block in blocks for value in block.inputs()]
+        values += [value for block in graphs.blocks_in(editor.method.graph) for value in block.inputs()]
         editor.written = {value.unique() for value in values if effects.is_written(editor.method, value)}
     return editors
 
@@ -65,21 +53,21 @@ class MethodEditor(Editor):
         self._holders = method.holders
 
     def calls(self) -> list[Node]:
-        nodes = (node for node in walk(self._graph) if node.outputsSize() == 1 and schema_of(node))
+        nodes = (node for node in walk(self._graph) if node.outputsSize() == 1 and graphs.schema_of(node))
         return [node for node in nodes if node.output().type().kind() == "TensorType"]
 
     def schema(self, call: Node) -> Schema | None:
-        return schema_of(call)
+        return graphs.schema_of(call)
 
     def operands(self, call: Node) -> dict[str, list[Value]]:
         operands = {}
-        for name, value in inputs_by_name(call).items():
-            if "Tensor" in str(value.type()) and constant_of(value) is not None:
+        for name, value in graphs.inputs_by_name(call).items():
+            if "Tensor" in str(value.type()) and graphs.constant_of(value) is not None:
                 operands[name] = list(value.node().inputs()) if self._is_own_list(value) else [value]
         return operands
 
     def settings(self, call: Node) -> dict[str, Any]:
-        return {name: self._setting(value) for name, value in inputs_by_name(call).items()}
+        return {name: self._setting(value) for name, value in graphs.inputs_by_name(call).items()}
 
     def result(self, call: Node) -> Value:
         return call.output()
@@ -95,12 +83,12 @@ class MethodEditor(Editor):
         return any(use.user.kind() in SIZE_READERS for use in value.uses())
 
     def constant(self, value: Value) -> torch.Tensor | None:
-        tensor = constant_of(value)
+        tensor = graphs.constant_of(value)
         return tensor if isinstance(tensor, torch.Tensor) and not self.is_written(value) else None
 
     def dtype(self, value: Value) -> torch.dtype | None:
         slot = slot_at(value.node(), self._holders)
-        tensor = slot.value if slot else constant_of(value)
+        tensor = slot.value if slot else graphs.constant_of(value)
         return tensor.dtype if isinstance(tensor, torch.Tensor) else None
 
     def rank(self, value: Value) -> int | None:
@@ -110,8 +98,7 @@ class MethodEditor(Editor):
         return value.unique() in self.written
 
     def region(self, call: Node) -> Hashable:
-        block: Hashable = call.owningBlock()
-        return block
+        return call.owningBlock()
 
     def module_of(self, call: Node) -> str:
         return self.method.module_of(call, self._paths)
@@ -137,13 +124,13 @@ class MethodEditor(Editor):
         return narrowed
 
     def update(self, call: Node, arguments: dict[str, Any]) -> None:
-        inputs, operands = inputs_by_name(call), self.operands(call)
+        inputs, operands = graphs.inputs_by_name(call), self.operands(call)
         with self._graph.insert_point_guard(call):
             for name, new in arguments.items():
                 if name not in operands:
                     value = self._value(new)
                 elif self._is_own_list(inputs[name]):
-                    value = add_node(self._graph, "prim::ListConstruct", new, inputs[name].type())
+                    value = graphs.add_node(self._graph, "prim::ListConstruct", new, inputs[name].type())
                 else:
                     [value] = new
                 call.replaceInput(list(inputs).index(name), value)
@@ -152,10 +139,12 @@ class MethodEditor(Editor):
         for use in old.uses():
             if use.user is not new.node() and use.user.kind() not in SIZE_READERS:
                 use.user.replaceInput(use.offset, new)
-        self.written |= {new.unique()} if self.is_written(old) else set()
+        if self.is_written(old):
+            self.written.add(new.unique())
 
     def replace(self, call: Node, value: Value) -> None:
-        self.written |= {value.unique()} if self.is_written(call.output()) else set()
+        if self.is_written(call.output()):
+            self.written.add(value.unique())
         call.output().replaceAllUsesWith(value)
         call.destroy()
 
@@ -177,13 +166,13 @@ class MethodEditor(Editor):
         if value.node().kind() == "prim::ListConstruct" and not self.is_written(value):
             parts = [self._setting(each) for each in value.node().inputs()]
             return Varies if any(part is Varies for part in parts) else parts
-        constant = constant_of(value)
-        return Varies if constant is Unknown or isinstance(constant, torch.Tensor) else constant
+        constant = graphs.constant_of(value)
+        return Varies if constant is graphs.Unknown or isinstance(constant, torch.Tensor) else constant
 
     def _value(self, argument: Any) -> Value:
-        if _torch.is_value(argument):
+        if isinstance(argument, Value):
             return argument
         if isinstance(argument, list) and isinstance(argument[0], float):
             parts = [self._graph.insertConstant(each) for each in argument]
-            return add_node(self._graph, "prim::ListConstruct", parts, _torch.OPTIONAL_NUMBERS)
+            return graphs.add_node(self._graph, "prim::ListConstruct", parts, _torch.OPTIONAL_NUMBERS)
         return self._graph.insertConstant(argument)

@@ -5,23 +5,16 @@ that it may share memory with, and each location records what has been stored in
 holds for any sequence of calls and errs towards "written".
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from freezecli.base._torch import has_kernel
+from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Node, Value
 from freezecli.formats.torchscript.freeze.methods import Method
-from freezecli.formats.torchscript.graph import (
-    blocks_of,
-    constants_by_name,
-    holds,
-    inputs_by_name,
-    inputs_of,
-    is_mutable,
-    outputs_of,
-    schema_of,
-    walk,
-)
+from freezecli.formats.torchscript.graph import inputs_of, outputs_of, walk
 from freezecli.formats.torchscript.tree import Holder, Slot, slot_at
 from freezecli.passes.effects import aliased_arguments, written_arguments
 
@@ -31,27 +24,32 @@ CONTAINERS = {"ListType", "DictType", "ClassType"}
 INERT = {"prim::Constant", "prim::CreateObject", "prim::Uninitialized"}
 
 
+class Write(NamedTuple):
+    method: Method
+    node: Node
+
+
 class Effects:
     def __init__(self, methods: Sequence[Method], as_pure: Container[tuple[Method, int]] = ()) -> None:
-        """`as_pure` has the results of in-place operators that are to be taken as if they returned a new tensor."""
-        self.writers: dict[Location, tuple[Method, Node]] = {}
-        self.assigners: dict[Slot, tuple[Method, Node]] = {}
+        """Analyse the methods. An in-place operator whose result is in `as_pure` counts as returning a new tensor."""
+        self.writers: dict[Location, Write] = {}
+        self.assigners: dict[Slot, Write] = {}
         self.read: set[Slot] = set()
         self._types: dict[Location, object] = {}
         self._points: dict[Location, set[Location]] = defaultdict(set)
         self._contents: dict[Location, set[Location]] = defaultdict(set)
         self._growth = 0
-        graphs = [(method, method.holders, list(walk(method.graph))) for method in methods]
-        for method, _, nodes in graphs if as_pure else ():
-            nodes[:] = [
-                node for node in nodes if not any((method, each.unique()) in as_pure for each in outputs_of(node))
-            ]
+        visits = []
+        for method in methods:
+            holders = method.holders
+            for node in walk(method.graph):
+                if not (as_pure and any((method, each.unique()) in as_pure for each in outputs_of(node))):
+                    visits.append((method, holders, node))
         settled = -1
         while settled != self._growth:
             settled = self._growth
-            for method, holders, nodes in graphs:
-                for node in nodes:
-                    self._visit(method, holders, node)
+            for method, holders, node in visits:
+                self._visit(method, holders, node)
         exposed = [value for method in methods for value in self._exposed(method)]
         self._escaped = self._reach([*exposed, *self.assigners])
 
@@ -65,13 +63,14 @@ class Effects:
 
     def _exposed(self, method: Method) -> list[Location]:
         values = [*list(method.graph.inputs())[1:], *method.graph.outputs()]
-        return [location for value in values for location in self._of(method, value)]
+        return list(self._all(method, values))
 
     def _of(self, method: Method, value: Value) -> set[Location]:
+        """The locations that a value points to, as the set that the analysis grows."""
         key = (method, value.unique())
         if key not in self._types:
             self._types[key] = value.type()
-            if is_mutable(value.type()):
+            if graphs.is_mutable(value.type()):
                 self._points[key].add(key)
         return self._points[key]
 
@@ -91,7 +90,7 @@ class Effects:
 
     def _flow(self, method: Method, targets: Iterable[Value], locations: set[Location]) -> None:
         for target in targets:
-            if is_mutable(target.type()):
+            if graphs.is_mutable(target.type()):
                 self._grow(self._of(method, target), locations)
 
     def _all(self, method: Method, values: Iterable[Value]) -> set[Location]:
@@ -110,14 +109,14 @@ class Effects:
         elif kind in ("prim::SetAttr", "prim::Enter", "prim::Exit", "prim::CallMethod"):
             self._write(method, node, inputs[0], inputs[1:])
             self._flow(method, outputs_of(node), self._reach(self._all(method, inputs)))
-        elif (schema := schema_of(node)) is None:
+        elif (schema := graphs.schema_of(node)) is None:
             self._flow(method, outputs_of(node), self._reach(self._all(method, inputs)))
         else:
-            named, constants = inputs_by_name(node), constants_by_name(node)
+            named, constants = graphs.inputs_by_name(node), graphs.constants_by_name(node)
             for name in written_arguments(schema, constants):
                 self._write(method, node, named[name], [] if has_kernel(schema) else inputs)
             # Built-ins move things in and out of containers in ways that their schemas do not describe.
-            is_builtin = not has_kernel(schema) and any(holds(value.type(), CONTAINERS) for value in inputs)
+            is_builtin = not has_kernel(schema) and any(graphs.holds(value.type(), CONTAINERS) for value in inputs)
             viewed = inputs if is_builtin else [named[name] for name in aliased_arguments(schema, constants)]
             self._flow(method, outputs_of(node), self._reach(self._all(method, viewed)))
 
@@ -129,27 +128,31 @@ class Effects:
             self.read.add(slot)
             self._flow(method, outputs_of(node), self._reach([slot]))
         else:
-            self.assigners.setdefault(slot, (method, node))
+            self.assigners.setdefault(slot, Write(method, node))
             self._grow(self._contents[slot], self._of(method, node.inputsAt(1)))
 
     def _visit_blocks(self, method: Method, node: Node) -> None:
-        for block in blocks_of(node):
+        for block in graphs.blocks_of(node):
             if node.kind() == "prim::If":
                 pairs = list(zip(outputs_of(node), inputs_of(block.returnNode()), strict=True))
             else:
                 origins = zip(inputs_of(node)[2:], inputs_of(block.returnNode())[1:], strict=True)
                 targets = zip(outputs_of(node), outputs_of(block.paramNode())[1:], strict=True)
-                pairs = [(t, o) for ts, os in zip(targets, origins, strict=True) for t in ts for o in os]
+                # Each carried value, in the body and after it, comes from before the loop or from the last turn.
+                pairs = [pair for ends in zip(targets, origins, strict=True) for pair in itertools.product(*ends)]
             for target, origin in pairs:
                 self._flow(method, [target], set(self._of(method, origin)))
 
     def _write(self, method: Method, node: Node, target: Value, stored: Sequence[Value]) -> None:
-        """A write to a container leaves the tensors in it alone, and the other way round."""
-        schema = schema_of(node)
-        changes_numbers = not holds(target.type(), CONTAINERS) or (schema is not None and has_kernel(schema))
-        locations = self._reach(self._of(method, target)) if changes_numbers else set(self._of(method, target))
+        """Note a write. One to a container leaves the tensors in it alone, and the other way round."""
+        schema = graphs.schema_of(node)
+        changes_numbers = not graphs.holds(target.type(), CONTAINERS) or (schema is not None and has_kernel(schema))
+        if changes_numbers:
+            locations, kinds = self._reach(self._of(method, target)), {"AnyType", "TensorType"}
+        else:
+            locations, kinds = set(self._of(method, target)), {"AnyType", *CONTAINERS}
         for location in locations:
-            if holds(self._types[location], {"AnyType", *(["TensorType"] if changes_numbers else CONTAINERS)}):
-                self.writers.setdefault(location, (method, node))
+            if graphs.holds(self._types[location], kinds):
+                self.writers.setdefault(location, Write(method, node))
                 if not changes_numbers:
                     self._grow(self._contents[location], self._all(method, stored))

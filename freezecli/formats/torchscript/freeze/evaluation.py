@@ -4,20 +4,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Node, Value
 from freezecli.formats.torchscript.freeze.effects import Effects
 from freezecli.formats.torchscript.freeze.literals import insert_literal, why_not_literal
 from freezecli.formats.torchscript.freeze.methods import Method
-from freezecli.formats.torchscript.graph import (
-    Unknown,
-    as_function,
-    constant_of,
-    holds,
-    inputs_of,
-    outputs_of,
-    schema_of,
-    walk,
-)
+from freezecli.formats.torchscript.graph import inputs_of, outputs_of, walk
 from freezecli.formats.torchscript.tree import Slot, slot_at
 from freezecli.passes.effects import is_uninitialised
 
@@ -48,10 +40,12 @@ def propagate(methods: Sequence[Method], effects: Effects, slots: Collection[Slo
         holders = method.holders
         known: dict[int, Any] = {}
         for node in walk(method.graph):
-            if slot := slot_at(node, holders):
-                results = [slot.value] if node.kind() == "prim::GetAttr" and slot in slots else None
-            else:
-                results = None if makes_tensors(node) else evaluate(method, node, effects, known)
+            slot = slot_at(node, holders)
+            results = None
+            if slot and slot in slots and node.kind() == "prim::GetAttr":
+                results = [slot.value]
+            elif not slot and not makes_tensors(node):
+                results = evaluate(method, node, effects, known)
             if results is not None and not is_structure(node):
                 replaced += replace(method, node, results, known)
         _torch.resolve_constant_branches(method.graph)
@@ -65,21 +59,20 @@ def is_structure(node: Node) -> bool:
 
 def makes_tensors(node: Node) -> bool:
     is_computation = node.kind() not in SELECTIONS and not is_structure(node)
-    return is_computation and any(holds(value.type(), {"TensorType"}) for value in outputs_of(node))
+    return is_computation and any(graphs.holds(value.type(), {"TensorType"}) for value in outputs_of(node))
 
 
 def evaluate(method: Method, node: Node, effects: Effects, known: dict[int, Any]) -> list[Any] | None:
     """A node's results if they are the same in every call, which are then added to `known`."""
-    kind, arguments = node.kind(), [known.get(value.unique(), Unknown) for value in inputs_of(node)]
-    if any(each is Unknown for each in arguments) or not (is_structure(node) or kind in SELECTIONS or _is_pure(node)):
+    arguments = [known.get(value.unique(), graphs.Unknown) for value in inputs_of(node)]
+    if any(each is graphs.Unknown for each in arguments):
+        return None
+    if not (is_structure(node) or node.kind() in SELECTIONS or _is_pure(node)):
         return None
     if any(effects.is_written(method, value) for value in outputs_of(node)):
         return None
     try:
-        if is_structure(node):
-            results = [CONSTRUCTIONS[kind](arguments) if kind in CONSTRUCTIONS else constant_of(node.output())]
-        else:
-            results = SELECTIONS[kind](node, *arguments) if kind in SELECTIONS else as_function(node)(*arguments)
+        results = _run(node, arguments)
         pairs = list(zip(results, outputs_of(node), strict=True))
     except Exception:
         return None  # the source fails here too, and should go on doing so if a call gets this far
@@ -89,7 +82,19 @@ def evaluate(method: Method, node: Node, effects: Effects, known: dict[int, Any]
     return results
 
 
+def _run(node: Node, arguments: list[Any]) -> list[Any]:
+    kind = node.kind()
+    if kind == "prim::Constant":
+        return [graphs.constant_of(node.output())]
+    if kind in CONSTRUCTIONS:
+        return [CONSTRUCTIONS[kind](arguments)]
+    if kind in SELECTIONS:
+        return SELECTIONS[kind](node, *arguments)
+    return graphs.as_function(node)(*arguments)
+
+
 def replace(method: Method, node: Node, results: list[Any], known: dict[int, Any]) -> bool:
+    """Put literals in the place of a node's results. Returns whether the node could then be removed."""
     with method.graph.insert_point_guard(node):
         for output, result in zip(outputs_of(node), results, strict=True):
             if _fits(result, output):
@@ -103,7 +108,7 @@ def replace(method: Method, node: Node, results: list[Any], known: dict[int, Any
 
 
 def copy_returned_constants(methods: Sequence[Method]) -> None:
-    """The caller may overwrite a result, so none may be a constant, nor something that torch folds to one on loading.
+    """Copy each result that is a constant, or that torch folds to one on loading: the caller may overwrite it.
 
     torch would fold a `clone` as well, but it leaves alone a tensor that is written to.
     """
@@ -127,14 +132,14 @@ def copy_returned_constants(methods: Sequence[Method]) -> None:
                     constant.add(value.unique())
 
 
-def _fits(result: Any, output: Value) -> bool:
-    """A branch that is never taken may narrow None to another type."""
+def _fits(result: object, output: Value) -> bool:
+    """Whether a result has the output's type. A branch that is never taken may narrow None to another type."""
     return result is not None or output.type().kind() in ("NoneType", "OptionalType", "UnionType", "AnyType")
 
 
 def _is_pure(node: Node) -> bool:
-    """An operator without arguments or results is there for its surroundings: `is_grad_enabled`, `manual_seed`."""
-    kind, schema = node.kind(), schema_of(node)
+    """Whether the arguments alone decide what a node does. Not so for `is_grad_enabled` or `manual_seed`."""
+    kind, schema = node.kind(), graphs.schema_of(node)
     if schema is None or schema.is_mutable or not (kind.startswith("aten::") or kind in PURE_PRIMITIVES):
         return False
     asks_surroundings = not node.inputsSize() or "autocast" in kind or not schema.returns
@@ -142,7 +147,7 @@ def _is_pure(node: Node) -> bool:
 
 
 def remove_dead_nodes(method: Method) -> None:
-    """Also drop helper objects that are built and filled but never read, which torch takes for effects."""
+    """Remove what nothing reads, even helper objects that are built and filled, which torch takes for effects."""
     _torch.remove_dead_nodes(method.graph)
     for node in reversed([node for node in walk(method.graph) if node.kind() == "prim::CreateObject"]):
         uses = node.output().uses()

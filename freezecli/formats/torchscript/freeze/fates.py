@@ -21,7 +21,7 @@ from freezecli.report.data import AttributeRecord
 
 
 class Fates:
-    """Constructing it folds the attributes into the methods' graphs."""
+    """Which attributes are folded, kept or removed. Constructing it folds them into the methods' graphs."""
 
     def __init__(self, source: ScriptSource, selection: Selection, methods: Sequence[Method], interfaces: bool) -> None:
         self._source = source
@@ -42,27 +42,28 @@ class Fates:
                 records.append(AttributeRecord(name, "preserved", self._selection.slots[slot]))
             elif slot in self.kept:
                 records.append(AttributeRecord(name, "kept", self.kept[slot]))
-            elif name.rpartition(".")[2] not in BOOKKEEPING:
-                is_folded = slot in self.folded
-                records.append(
-                    AttributeRecord(name, "folded", preserve.FOLDED)
-                    if is_folded
-                    else AttributeRecord(name, "removed", preserve.UNUSED)
-                )
+            elif name.rpartition(".")[2] in BOOKKEEPING:
+                continue
+            elif slot in self.folded:
+                records.append(AttributeRecord(name, "folded", preserve.FOLDED))
+            else:
+                records.append(AttributeRecord(name, "removed", preserve.UNUSED))
         return records
 
     def _fold_flags(self, interfaces: bool) -> None:
         """Numbers and flags first: they remove branches, such as those for training, with the writes inside them."""
         changed = True
         while changed:
-            changed = any([inline_interfaces(method, allowed=interfaces) for method in self._methods])  # noqa: C419
+            inlined = [inline_interfaces(method, allowed=interfaces) for method in self._methods]
             effects = Effects(self._methods)
             if late := self.folded & effects.assigners.keys():
-                method, node = effects.assigners[slot := late.pop()]
+                slot = late.pop()
+                method, node = effects.assigners[slot]
                 message = f"'{slot.path}' picks a module that then assigns it, in {method.place_of(node)}"
                 raise UnsupportedError(message, f"Add --preserve {slot.path}, or ship the file unfrozen.")
             flags = {slot for slot in effects.read if slot.value is None or not is_mutable(slot.type)}
-            changed = changed or self._fold(effects, flags - effects.assigners.keys() - self._selection.slots.keys())
+            foldable = flags - effects.assigners.keys() - self._selection.slots.keys()
+            changed = any(inlined) or self._fold(effects, foldable)
         for method in self._methods:
             refuse_dynamic_modules(method)
 
@@ -93,11 +94,10 @@ class Fates:
                 operator = f"{node.s('name')} =" if node.kind() == "prim::SetAttr" else node.kind()
                 kept[slot] = preserve.written_in_place(operator, self._place(method, node))
         self.written = set(kept)
-        kept = (
-            self._sharing_memory([*self._selection.slots, *(slot for slot in kept if slot in effects.writers)]) | kept
-        )
-        unwritable = ((slot, why_not_literal(slot.value, slot.type)) for slot in effects.read)
-        return {slot: reason for slot, reason in unwritable if reason} | kept
+        written_in_place = [slot for slot in kept if slot in effects.writers]
+        sharing = self._sharing_memory([*self._selection.slots, *written_in_place])
+        not_literal = {slot: reason for slot in effects.read if (reason := why_not_literal(slot.value, slot.type))}
+        return not_literal | sharing | kept
 
     def _sharing_memory(self, changeable: Sequence[Slot]) -> dict[Slot, str]:
         by_storage = defaultdict(list)

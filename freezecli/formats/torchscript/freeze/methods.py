@@ -9,17 +9,9 @@ from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import join, module_label
 from freezecli.core.model import Sample
 from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Function, Graph, Node, Value
-from freezecli.formats.torchscript.graph import (
-    add_node,
-    anchor_of,
-    blocks_of,
-    graph_taking,
-    inputs_of,
-    module_path,
-    source_line,
-    walk,
-)
+from freezecli.formats.torchscript.graph import inputs_of, walk
 from freezecli.formats.torchscript.tree import Holder, holders_in, slot_at
 
 
@@ -41,16 +33,20 @@ class Method:
         return holders_in(self.graph, self.owner)
 
     def place_of(self, node: Node) -> str:
-        return f"{module_label(self.module_of(node))}, at `{source_line(node)}`"
+        return f"{module_label(self.module_of(node))}, at `{graphs.source_line(node)}`"
 
     def module_of(self, node: Node, paths: Sequence[str] = ()) -> str:
-        """torch notes no module on an assignment, and only the last part of the path for code behind an interface."""
+        """The path of the module that a node came from.
+
+        torch notes no module on an assignment, and only the last part of the path for code behind an interface.
+        """
         if node.kind() == "prim::SetAttr" and (holder := self.holders.get(node.inputsAt(0).unique())):
             return holder.path
-        noted = module_path(anchor_of(node))
+        noted = graphs.module_path(graphs.anchor_of(node))
         paths = paths or [path for path, _ in self.owner.modules()]
-        found = noted if noted in paths else next((path for path in paths if path.endswith(f".{noted}")), noted)
-        return join(self.owner.path, found).rstrip(".")
+        if noted not in paths:
+            noted = next((path for path in paths if path.endswith(f".{noted}")), noted)
+        return join(self.owner.path, noted).rstrip(".")
 
 
 def inlined_method(path: str, owner: Holder, example: Sample) -> Method:
@@ -67,16 +63,11 @@ def with_hooks(forward: Function, root: Holder) -> Graph:
     """`forward` as calling the module runs it. The hooks of submodules are already part of their callers' code."""
     before, after = _torch.hooks(root.handle)
     if not (before or after):
-        return forward.graph.copy()
-    graph, [module, *arguments] = graph_taking([value.type() for value in forward.graph.inputs()])
-
-    def packed() -> Value:
-        return add_node(
-            graph, "prim::TupleConstruct", arguments, _torch.tuple_type([each.type() for each in arguments])
-        )
-
+        unchanged: Graph = forward.graph.copy()
+        return unchanged
+    graph, [module, *arguments] = graphs.graph_taking([value.type() for value in forward.graph.inputs()])
     for hook in before:
-        inputs = packed()
+        inputs = graphs.add_tuple(graph, arguments)
         [changed] = graph.insertGraph(hook.graph, [module, inputs])
         if changed.type().isSubtypeOf(inputs.type()):
             unpacking = graph.insertNode(graph.create("prim::TupleUnpack", [changed], len(arguments)))
@@ -85,8 +76,9 @@ def with_hooks(forward: Function, root: Holder) -> Graph:
             arguments = [changed]
     [result] = graph.insertGraph(forward.graph, [module, *arguments])
     for hook in after:
-        [changed] = graph.insertGraph(hook.graph, [module, packed(), result])
-        result = result if changed.type().kind() == "NoneType" else changed
+        [changed] = graph.insertGraph(hook.graph, [module, graphs.add_tuple(graph, arguments), result])
+        if changed.type().kind() != "NoneType":
+            result = changed
     graph.registerOutput(result)
     return graph
 
@@ -94,11 +86,10 @@ def with_hooks(forward: Function, root: Holder) -> Graph:
 def inline_interfaces(method: Method, *, allowed: bool) -> bool:
     """Give each interface attribute the type of the module that it holds, and inline the calls on it."""
     holders = method.holders
-    reads = [
-        node for node in method.graph.findAllNodes("prim::GetAttr") if node.output().type().kind() == "InterfaceType"
-    ]
     changed = False
-    for node in reads:
+    for node in method.graph.findAllNodes("prim::GetAttr"):
+        if node.output().type().kind() != "InterfaceType":
+            continue
         slot = slot_at(node, holders)
         if slot is None or slot.module is None:
             continue
@@ -113,10 +104,10 @@ def inline_interfaces(method: Method, *, allowed: bool) -> bool:
 
 
 def refuse_dynamic_modules(method: Method) -> None:
-    """Once calls are inlined, a module may only be a source of attributes: no other use has one right answer."""
+    """Refuse any use of a module but as a source of attributes: once calls are inlined, none has one right answer."""
     holders = method.holders
-    blocks = [method.graph.block(), *(block for node in walk(method.graph) for block in blocks_of(node))]
-    for node in [*walk(method.graph), *(block.returnNode() for block in blocks)]:
+    returns = [block.returnNode() for block in graphs.blocks_in(method.graph)]
+    for node in [*walk(method.graph), *returns]:
         slot = slot_at(node, holders)
         if slot and slot.module and node.kind() == "prim::SetAttr":
             _refuse(method, node, f"the module in '{slot.path}' is replaced at run time")

@@ -49,7 +49,9 @@ def select(source: ScriptSource, recipe: Recipe) -> Selection:
     if recipe.preserve_parameters:
         tensors = (slot for slot in attributes.values() if slot.kind != "attribute" and slot.value is not None)
         selection.slots = dict.fromkeys(tensors, preserve.ALL_PARAMETERS) | selection.slots
-    selection.callable = list(dict.fromkeys(["forward"] * ("forward" in methods) + selection.callable))
+    if "forward" in methods:
+        selection.callable.insert(0, "forward")
+    selection.callable = list(dict.fromkeys(selection.callable))
     if not selection.callable:
         hint = f"Name its entry points with --preserve: {listing([name for name in methods if '.' not in name])}."
         raise UsageError(f"{source.path} has no `forward` method", hint)
@@ -63,9 +65,7 @@ def _refuse_compiled_constants(modules: dict[str, Holder], recipe: Recipe) -> No
     for name in recipe.preserve:
         path, _, leaf = name.rpartition(".")
         if path in modules and leaf in modules[path].constants:
-            hint = (
-                "Its value is already part of the code. To keep it live, script the model without marking it constant."
-            )
             raise UsageError(
-                f"'{name}' cannot be preserved: it was declared constant when the model was scripted", hint
+                f"'{name}' cannot be preserved: it was declared constant when the model was scripted",
+                "Its value is already part of the code. To keep it live, script the model without marking it constant.",
             )

@@ -10,23 +10,18 @@ import torch
 from freezecli.core.model import Observation, Sample
 from freezecli.core.results import fresh_copy
 from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Graph, Module, Node
 from freezecli.formats.torchscript.freeze.methods import Method
-from freezecli.formats.torchscript.graph import (
-    add_node,
-    always_raises,
-    blocks_of,
-    is_torch_code,
-    module_path,
-    outputs_of,
-    walk,
-)
+from freezecli.formats.torchscript.graph import outputs_of, walk
 from freezecli.formats.torchscript.loading import call_arguments, find_method
 
 
 def is_models_branch(method: Method, node: Node) -> bool:
-    """Not an assertion, not torch's own argument handling, and not one that a pass added."""
-    if node.kind() != "prim::If" or any(map(always_raises, blocks_of(node))) or is_torch_code(node):
+    """Whether a node is the model's own `if`: not an assertion, torch's argument handling, or one that a pass added."""
+    if node.kind() != "prim::If" or any(map(graphs.always_raises, graphs.blocks_of(node))):
+        return False
+    if graphs.is_torch_code(node):
         return False
     return not any(value.unique() in method.added_branches for value in outputs_of(node))
 
@@ -39,13 +34,17 @@ def observe(
     *,
     outputs: bool,
 ) -> Observation:
-    """`load` makes a module with the given methods and state of its own."""
+    """Run the calls on probed copies of the methods. `load` makes a module with those and with state of its own."""
     probes = {method.path: _Probe(method, outputs=outputs) for method in methods}
     module = load([probe.method for probe in probes.values()])
     observation = Observation(arms={label: False for probe in probes.values() for label in probe.arms})
-    # A pass may have broken the graph, in which case blame can name the pass but no module.
-    with contextlib.suppress(RuntimeError) if outputs else contextlib.nullcontext(), _torch.unoptimized():
-        for path, sample in calls[:1] if outputs else calls:
+    tolerated: list[type[Exception]] = []
+    if outputs:
+        calls = calls[:1]
+        # A pass may have broken the graph, in which case blame can name the pass but no module.
+        tolerated = [RuntimeError]
+    with contextlib.suppress(*tolerated), _torch.unoptimized():
+        for path, sample in calls:
             function: Any = find_method(module, path)
             result = function(*call_arguments(function, fresh_copy(sample, device)))
             if probe := probes.get(path):
@@ -64,7 +63,7 @@ class _Probe:
         pairs = zip(walk(method.graph), walk(graph), strict=True)
         branches = [(method.place_of(node), copy) for node, copy in pairs if is_models_branch(method, node)]
         with graph.insert_point_guard(next(graph.nodes(), graph.return_node())):
-            reached = add_node(graph, "prim::ListConstruct", [], _torch.list_type(_torch.INT))
+            reached = graphs.add_node(graph, "prim::ListConstruct", [], _torch.list_type(_torch.INT))
         for place, branch in branches:
             for label, block in zip(("true", "false"), branch.blocks(), strict=True):
                 with graph.insert_point_guard(block.returnNode()):
@@ -72,17 +71,17 @@ class _Probe:
                 self.arms.append(f"the {label} arm in {place}")
         last = dict(_last_tensors(graph)) if outputs else {}
         self.modules = list(last)
-        values = add_node(graph, "prim::ListConstruct", list(last.values()), _torch.list_type(torch.TensorType.get()))
-        pair = _torch.tuple_type([reached.type(), values.type()])
+        tensor_list = _torch.list_type(torch.TensorType.get())
+        values = graphs.add_node(graph, "prim::ListConstruct", list(last.values()), tensor_list)
         graph.eraseOutput(0)
-        graph.registerOutput(add_node(graph, "prim::TupleConstruct", [reached, values], pair))
+        graph.registerOutput(graphs.add_tuple(graph, [reached, values]))
 
 
 def _last_tensors(graph: Graph) -> Iterator[tuple[str, _torch.Value]]:
     last: dict[str, Node] = {}
     for node in graph.nodes():
         if node.kind().startswith("aten::") and node.outputsSize() == 1 and node.output().type().kind() == "TensorType":
-            parts = module_path(node).split(".")
+            parts = graphs.module_path(node).split(".")
             for path in dict.fromkeys(".".join(parts[:length]) for length in range(len(parts), -1, -1)):
                 last.pop(path, None)
                 last[path] = node

@@ -1,4 +1,7 @@
-"""Compute the tensors that depend on constants alone. The conditions are those in `exported.passes.constants`."""
+"""Compute the tensors that depend on constants alone. The conditions are those in `exported.passes.constants`.
+
+matmul(x, t(weight))    ->    matmul(x, transposed_weight)
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -6,14 +9,8 @@ from typing import Any
 import torch
 
 from freezecli.formats.torchscript._torch import Node
+from freezecli.formats.torchscript.freeze import evaluation
 from freezecli.formats.torchscript.freeze.effects import Effects
-from freezecli.formats.torchscript.freeze.evaluation import (
-    evaluate,
-    makes_tensors,
-    propagate,
-    remove_dead_nodes,
-    replace,
-)
 from freezecli.formats.torchscript.freeze.methods import Method
 from freezecli.formats.torchscript.graph import inputs_of, outputs_of, walk
 from freezecli.passes.budget import DEFAULT_MAX_GROWTH, Step, worth_folding
@@ -24,7 +21,7 @@ def fold_constants(methods: Sequence[Method], max_growth: int = DEFAULT_MAX_GROW
     total = 0
     # A folded tensor may decide a branch, and so make more work constant.
     while folded := _Survey(methods).fold(max_growth):
-        total += folded + propagate(methods, Effects(methods), ())
+        total += folded + evaluation.propagate(methods, Effects(methods), ())
     return total
 
 
@@ -37,18 +34,19 @@ class _Survey:
         self._needed: set[Hashable] = set()
         self._results: list[tuple[Method, Node, list[Any]]] = []
         for method in methods:
-            remove_dead_nodes(method)
+            evaluation.remove_dead_nodes(method)
         effects = Effects(methods)
         for method in methods:
             self._visit(method, effects)
 
     def fold(self, max_growth: int) -> int:
         chosen = worth_folding(self._steps, self._stored, self._needed, max_growth)
-        return sum(
-            replace(method, node, [compact(each) if isinstance(each, torch.Tensor) else each for each in results], {})
-            for step, (method, node, results) in zip(self._steps, self._results, strict=True)
-            if step.key in chosen
-        )
+        folded = 0
+        for step, (method, node, results) in zip(self._steps, self._results, strict=True):
+            if step.key in chosen:
+                compacted = [compact(each) if isinstance(each, torch.Tensor) else each for each in results]
+                folded += evaluation.replace(method, node, compacted, {})
+        return folded
 
     def _visit(self, method: Method, effects: Effects) -> None:
         known: dict[int, Any] = {}
@@ -56,9 +54,9 @@ class _Survey:
         origins: dict[int, frozenset[Hashable]] = {}
         for node in walk(method.graph):
             read = frozenset().union(*(origins.get(value.unique(), ()) for value in inputs_of(node)))
-            is_step = makes_tensors(node)
+            is_step = evaluation.makes_tensors(node)
             is_returned = is_step and any(effects.escapes(method, value) for value in outputs_of(node))
-            results = None if is_returned else evaluate(method, node, effects, known)
+            results = None if is_returned else evaluation.evaluate(method, node, effects, known)
             if results is None or not is_storable(results):
                 self._needed |= read
                 for value in outputs_of(node):
@@ -73,6 +71,7 @@ class _Survey:
                 self._results.append((method, node, results))
                 read = frozenset([self._steps[-1].key])
             for value in outputs_of(node):
-                origins[value.unique()] = read if any(True for _ in tensors_in(known[value.unique()])) else frozenset()
+                if list(tensors_in(known[value.unique()])):
+                    origins[value.unique()] = read
                 if any(use.user.kind() == "prim::Return" for use in value.uses()):
                     self._needed |= read

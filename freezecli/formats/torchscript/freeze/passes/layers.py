@@ -1,6 +1,9 @@
 """Fold batch norm and constant arithmetic into the convolution or linear layer before them.
 
-Beyond the conditions in `rewrites.affine`:
+    batch_norm(conv(x, w, b))    ->    conv(x, w * scale, b * scale + shift)
+    linear(x, w, b) * 2          ->    linear(x, w * 2, b * 2)
+
+Beyond the conditions in `passes.affine`:
 1. the layer's weight and bias are constants that nothing writes and no other operator reads;
 2. nothing but the folded operator reads the layer's values, and both lie in one block;
 3. for batch norm: it is in eval mode, its statistics are constants, and the layer's channels are on axis 1.
@@ -85,19 +88,26 @@ class _Folder:
         for node in [node for node in walk(self._method.graph) if node.kind() in affine.LAYERS]:
             layer = self._own_layer(node)
             while layer and (follower := _only_reader(node)) and follower.kind() in kinds:
-                is_norm = follower.kind() == "aten::batch_norm"
-                step = (self._batch_norm if is_norm else self._arithmetic)(node, follower, layer)
-                layer = layer.followed_by(step) if step else None
-                if layer and step:
-                    is_open = is_norm and node.output().unique() not in self._ranks
-                    result = self._corrected(follower, node.output(), layer, step) if is_open else node.output()
-                    if is_norm and not is_open:
-                        self._method.proven_ranks[node.output().unique()] = self._ranks[node.output().unique()]
-                    self._set_layer(node, layer)
-                    follower.output().replaceAllUsesWith(result)
-                    follower.destroy()
+                layer = self._absorb(node, follower, layer)
+                if layer:
                     folded += 1
         return folded
+
+    def _absorb(self, node: Node, follower: Node, layer: Layer) -> Layer | None:
+        """Fold one operator into the layer at `node`, and return the new layer; None if that cannot be done."""
+        is_norm = follower.kind() == "aten::batch_norm"
+        step = self._batch_norm(node, follower, layer) if is_norm else self._arithmetic(node, follower, layer)
+        if step is None or (combined := layer.followed_by(step)) is None:
+            return None
+        result = node.output()
+        if is_norm and result.unique() in self._ranks:
+            self._method.proven_ranks[result.unique()] = self._ranks[result.unique()]
+        elif is_norm:
+            result = self._corrected(follower, result, combined, step)
+        self._set_layer(node, combined)
+        follower.output().replaceAllUsesWith(result)
+        follower.destroy()
+        return combined
 
     def _constant(self, value: Value) -> Any:
         return Unknown if self._effects.is_written(self._method, value) else constant_of(value)
@@ -130,7 +140,8 @@ class _Folder:
         if inputs.keys() - {"self", "other", "alpha"}:
             return None
         alpha = constant_of(inputs["alpha"]) if "alpha" in inputs else 1
-        result, other = node.output().unique(), inputs["other"]
+        result = node.output().unique()
+        other = inputs["other"]
         if other.unique() == result and operation in ("add", "mul") and alpha == 1:
             other = inputs["self"]
         elif inputs["self"].unique() != result:
@@ -148,13 +159,11 @@ class _Folder:
 
     def _corrected(self, norm: Node, result: Value, layer: Layer, step: Affine) -> Value:
         graph = self._method.graph
-        per_channel = [
-            each.to(layer.weight.dtype).view(-1, *[1] * layer.trailing_axes) for each in (step.scale, step.shift)
-        ]
+        shape = [-1] + [1] * layer.trailing_axes
+        scale, shift = (each.to(layer.weight.dtype).view(shape) for each in (step.scale, step.shift))
         with graph.insert_point_guard(norm):
-            constants = [
-                insert_literal(graph, each, torch.TensorType.get()) for each in (layer.batched_rank, *per_channel)
-            ]
+            rank = graph.insertConstant(layer.batched_rank)
+            constants = [rank, *(insert_literal(graph, each, torch.TensorType.get()) for each in (scale, shift))]
             [corrected] = graph.insertGraph(_torch.compile_graph(FOR_OTHER_RANKS), [result, *constants])
         self._method.added_branches.add(corrected.unique())
         return corrected

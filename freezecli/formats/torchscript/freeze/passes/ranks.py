@@ -11,27 +11,15 @@ from freezecli.passes.affine import LAYERS
 
 SAME_RANK = {kind.removeprefix("aten::") for kind in LAYERS} | {
     *("batch_norm", "layer_norm", "group_norm", "instance_norm", "dropout", "softmax", "log_softmax", "pad"),
-    *(
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "prelu",
-        "elu",
-        "gelu",
-        "silu",
-        "mish",
-        "sigmoid",
-        "tanh",
-        "hardtanh",
-        "hardswish",
-    ),
+    *("relu", "relu6", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish"),
+    *("sigmoid", "tanh", "hardtanh", "hardswish"),
     *("transpose", "permute", "contiguous", "clone", "to", "slice", "max_pool1d", "max_pool2d", "max_pool3d"),
     *(f"{kind}_pool{axes}d" for kind in ("avg", "adaptive_avg") for axes in (1, 2, 3)),
 }
 
 
 def infer_ranks(graph: Graph, inputs: Mapping[int, int]) -> dict[int, int]:
-    """By value id, starting from the ranks that `inputs` assumes."""
+    """Find the ranks that the graph shows, by value id, starting from those that `inputs` assumes."""
     ranks = dict(inputs)
     for node in walk(graph):
         if node.kind() == "prim::If":
@@ -44,13 +32,13 @@ def infer_ranks(graph: Graph, inputs: Mapping[int, int]) -> dict[int, int]:
 
 
 def _declared_rank(norm: Node) -> int | None:
-    """BatchNorm2d and BatchNorm3d take one rank only. Inlining may already have removed their own check of it."""
+    """The one rank that a BatchNorm2d or BatchNorm3d takes. Inlining may already have removed its own check of it."""
     found = re.search(r"\(BatchNorm([23])d\)", norm.getModuleHierarchy())
     return int(found[1]) + 2 if found and norm.inputsAt(0).node().owningBlock() is norm.owningBlock() else None
 
 
 def _asserted_rank(node: Node) -> dict[int, int]:
-    """`if x.dim() != 4: raise`, in the block that computes x."""
+    """The rank that `if x.dim() != 4: raise` proves, by value id. It must stand in the block that computes x."""
     test = node.input().node()
     if test.kind() != "aten::ne" or not always_raises(blocks_of(node)[0]):
         return {}
@@ -64,13 +52,15 @@ def _result_rank(node: Node, ranks: Mapping[int, int]) -> int | None:
     def rank_of(value: Value) -> int | None:
         return 0 if value.type().kind() in ("IntType", "FloatType") else ranks.get(value.unique())
 
-    name, inputs = node.kind().partition("::")[2].removesuffix("_"), inputs_of(node)
+    name = node.kind().partition("::")[2].removesuffix("_")
+    inputs = inputs_of(node)
     if name == "Constant":
-        return tensor.dim() if isinstance(tensor := constant_of(node.output()), torch.Tensor) else None
+        tensor = constant_of(node.output())
+        return tensor.dim() if isinstance(tensor, torch.Tensor) else None
     if name in ("_convolution", "convolution"):
         return rank_of(inputs[1])  # these take batches only
     if name in ("view", "reshape") and inputs[1].node().kind() == "prim::ListConstruct":
-        return int(inputs[1].node().inputsSize())
+        return inputs[1].node().inputsSize()
     if name == "flatten" and constant_of(inputs[2]) == -1 and isinstance(start := constant_of(inputs[1]), int):
         return start + 1 if start >= 0 else None
     first = rank_of(inputs[0]) if inputs else None

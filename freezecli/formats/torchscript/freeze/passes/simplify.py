@@ -11,14 +11,16 @@ from freezecli.passes.effects import DROPOUTS, is_idle_dropout
 
 
 def remove_dropout(methods: Sequence[Method]) -> int:
-    """Dropout with train=True stays: the model is random on purpose."""
-    return _bypass(
-        methods, lambda node: node.kind() in DROPOUTS and is_idle_dropout(node.kind(), constants_by_name(node))
-    )
+    """`dropout(x, p, train=False)` -> `x`. Dropout with train=True stays: the model is random on purpose."""
+    return _bypass(methods, _is_idle_dropout)
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    return node.kind() in DROPOUTS and is_idle_dropout(node.kind(), constants_by_name(node))
 
 
 def remove_no_ops(methods: Sequence[Method]) -> int:
-    """Remove `alias`, and the trips of a size through a tensor that tracing records."""
+    """`alias(x)` -> `x`, and `Int(NumToTensor(n))` -> `n`: tracing records such trips of a size through a tensor."""
     removed = _bypass(methods, lambda node: node.kind() == "aten::alias")
     effects = Effects(methods)
     for method in methods:
@@ -41,6 +43,7 @@ def _bypass(methods: Sequence[Method], is_idle: Callable[[Node], bool]) -> int:
 
 
 def remove_dead_code(methods: Sequence[Method]) -> int:
+    """`y = relu(x); return x` -> `return x`."""
     before = _size(methods)
     for method in methods:
         remove_dead_nodes(method)
