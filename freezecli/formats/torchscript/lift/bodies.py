@@ -27,7 +27,7 @@ def operands_of(regions: Sequence[Region]) -> list[fx.Node]:
 
 
 def as_result(builder: Builder, value: Any) -> fx.Node:
-    return builder.local(value if is_tensor(value) else builder.tensor_of(value))
+    return builder.local(builder.as_tensor(value))
 
 
 def finish(builder: Builder, region: Region, inputs: Sequence[fx.Node], results: Sequence[fx.Node]) -> fx.GraphModule:
@@ -75,6 +75,11 @@ def fresh_like(builder: Builder, first: torch.Tensor, second: torch.Tensor) -> t
             for ours, theirs in zip(first.shape, second.shape, strict=True)
         ]
         return first.new_empty(sizes)
+
+
+def fresh_fake(builder: Builder, value: fx.Node | torch.Tensor) -> torch.Tensor:
+    """A fake tensor of the same shape with memory of its own."""
+    return fresh_like(builder, fake_of(value), fake_of(value))
 
 
 def _is_contiguous(fake: torch.Tensor) -> bool:

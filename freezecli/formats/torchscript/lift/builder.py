@@ -15,7 +15,7 @@ from freezecli.formats.exported import _torch
 from freezecli.formats.exported.aliasing import written_by
 from freezecli.formats.exported.graph import is_random, nodes_in, operator_name
 from freezecli.formats.exported.weights import add_constant
-from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor, number_type
+from freezecli.formats.torchscript.lift.values import AxisFixed, CannotLift, fake_of, is_tensor, number_type
 from freezecli.passes.effects import is_uninitialised
 
 aten = torch.ops.aten
@@ -36,12 +36,14 @@ class Region:
 
     def placeholder(self, value: Any) -> fx.Node:
         graph = self.module.graph
-        with graph.inserting_before(
-            next((node for node in graph.nodes if node.op != "placeholder"), _torch.end_of(graph))
-        ):
+        first_other = next((node for node in graph.nodes if node.op != "placeholder"), _torch.end_of(graph))
+        with graph.inserting_before(first_other):
             node = graph.placeholder("operand")
         node.target, node.meta["val"] = node.name, value
         return node
+
+    def calls(self) -> list[fx.Node]:
+        return [node for node in self.module.graph.nodes if node.op == "call_function"]
 
     def writes_to(self, node: fx.Node) -> bool:
         return is_tensor(node) and _torch.fake_storage(node.meta["val"]) in self.written
@@ -134,6 +136,12 @@ class Builder:
             self.known[node] = tensor.detach()
         return node
 
+    def own_copy(self, value: Any) -> Any:
+        """Record a copy of a real tensor: code may write to it, so each call needs its own. Other values pass."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        return self.call(aten.clone.default, self.constant(value))
+
     def number_in(self, tensor: fx.Node) -> Any:
         """The one number that a tensor holds."""
         if tensor in self.known:
@@ -147,6 +155,9 @@ class Builder:
             self.shadows[tensor] = number
         return tensor
 
+    def as_tensor(self, value: Any) -> fx.Node:
+        return value if is_tensor(value) else self.tensor_of(value)
+
     def size(self, tensor: fx.Node, axis: int) -> Any:
         shape = self.latest(tensor).meta["val"].shape
         if not -len(shape) <= axis < len(shape):
@@ -157,17 +168,19 @@ class Builder:
     def find_size(self, size: int | torch.SymInt) -> Any:
         """A size as a value of the current graph, or None if no tensor in reach has it."""
         wanted = _torch.expression_of(size)
-        region: Region | None = None if isinstance(wanted, int) else self.region
+        if isinstance(wanted, int):
+            return wanted
+        region: Region | None = self.region
         while region:
-            for node in filter(is_tensor, region.module.graph.find_nodes(op="placeholder") + _calls(region)):
+            for node in filter(is_tensor, region.module.graph.find_nodes(op="placeholder") + region.calls()):
                 for axis, each in enumerate(node.meta["val"].shape):
                     if _torch.expression_of(each) == wanted:
                         return self.size(node, axis)
             region = region.parent
-        return wanted if isinstance(wanted, int) else None
+        return None
 
     def may_share_memory(self, first: fx.Node, second: Any) -> None:
-        """In the source these are one tensor on some paths, here never: a write to one makes the other unusable."""
+        """Note two tensors that are one on some paths of the source. A write to either makes the other unusable."""
         if is_tensor(second):
             self._maybe_shared.append({_torch.fake_storage(fake_of(each)) for each in (first, second)})
 
@@ -177,7 +190,7 @@ class Builder:
     def check_free_sizes(self, cause: str) -> None:
         for label, size in self.free_sizes.items():
             if isinstance(fixed := _torch.expression_of(size), int):
-                raise CannotLift(f"{label} cannot stay free: `{cause}` fixes it to {fixed}")
+                raise AxisFixed(f"{label} cannot stay free: `{cause}` fixes it to {fixed}")
 
     def _note_writes(self, node: fx.Node, written: list[fx.Node], args: Any) -> Any:
         storages = {_torch.fake_storage(each.meta["val"]) for each in written}
@@ -196,28 +209,23 @@ class Builder:
         value = node.meta["val"]
         is_small = isinstance(value, torch.Tensor) and isinstance(value.numel(), int) and value.numel() <= LARGEST_KNOWN
         is_repeatable = not (is_random(node) or is_uninitialised(operator_name(node)))
-        if (
-            is_small
-            and is_repeatable
-            and schema_of(node.target)
-            and all(n in self.known for n in nodes_in((args, kwargs)))
-        ):
+        if not (is_small and is_repeatable and schema_of(node.target)):
+            return
+        if all(each in self.known for each in nodes_in((args, kwargs))):
             real: Any = fx.node.map_arg((args, kwargs), self.known.get)
             with contextlib.suppress(RuntimeError, IndexError):
                 self.known[node] = node.target(*real[0], **real[1])  # type: ignore[operator]
-
-
-def _calls(region: Region) -> list[fx.Node]:
-    return [node for node in region.module.graph.nodes if node.op == "call_function"]
 
 
 def _short_name(target: Callable[..., Any]) -> str:
     return target.__name__.partition(".")[0]
 
 
-def _as_constant(value: Any) -> Any:
+def _as_constant(value: Any) -> bool | int | float | None:
     if isinstance(value, torch.SymBool):
-        return True if _torch.is_known(value) else False if _torch.is_known(torch.sym_not(value)) else None
+        if _torch.is_known(value):
+            return True
+        return False if _torch.is_known(torch.sym_not(value)) else None
     expression = _torch.expression_of(value)
     if isinstance(value, torch.SymFloat) and getattr(expression, "is_number", True):
         return float(expression)

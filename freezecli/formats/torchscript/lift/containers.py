@@ -20,10 +20,6 @@ def _then_self(action: Callable[..., Any]) -> Callable[..., Any]:
     return act
 
 
-def _slice(items: Any, start: int | None, end: int | None, step: int) -> Any:
-    return items[start:end:step]
-
-
 def _sort(items: list[Any], reverse: bool) -> None:
     items.sort(reverse=reverse)
 
@@ -34,7 +30,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Bool": bool,
     "__getitem__": operator.getitem,
     "TupleIndex": operator.getitem,
-    "slice": _slice,
+    "slice": lambda items, start, end, step: items[start:end:step],
     "add": operator.add,
     "mul": operator.mul,
     "list": list,
@@ -68,13 +64,15 @@ STORED_ARGUMENTS = {"append": 0, "_set_item": 1, "insert": 1, "setdefault": 1, "
 
 
 def operate(builder: Builder, name: str, container: Any, arguments: list[Any]) -> Any:
-    """NotImplemented for operations that TorchScript's own built-in can do on constants."""
+    """Do an operation on a container. NotImplemented for those that TorchScript's own built-in can do on constants."""
     has_symbols = any(isinstance(leaf, fx.Node) for _, leaf in leaves([container, arguments]))
     if name == "__contains__" and isinstance(container, dict) and not isinstance(arguments[0], fx.Node):
         return arguments[0] in container
     if has_symbols and name in SYMBOLIC:
         return SYMBOLIC[name](builder, container, *arguments)
-    operation = OPERATIONS.get(name) or (None if has_symbols else CONSTANT_OPERATIONS.get(name))
+    operation = OPERATIONS.get(name)
+    if operation is None and not has_symbols:
+        operation = CONSTANT_OPERATIONS.get(name)
     if operation is None:
         return NotImplemented
     if name not in ("append", "add_", "extend") and any(isinstance(each, Appended) for each in container):
@@ -89,14 +87,11 @@ def operate(builder: Builder, name: str, container: Any, arguments: list[Any]) -
 
 
 def _pick(builder: Builder, name: str, items: Any, index: fx.Node) -> Any:
-    """An index that depends on the input can pick among tensors of one shape, or among numbers."""
-    if (
-        name != "__getitem__"
-        or not isinstance(items, list)
-        or any(isinstance(each, list | tuple | str) for each in items)
-    ):
+    """Index by a value that depends on the input. That can pick among tensors of one shape, or among numbers."""
+    is_flat_list = isinstance(items, list) and not any(isinstance(each, list | tuple | str) for each in items)
+    if name != "__getitem__" or not is_flat_list:
         raise CannotLift(f"`{name}` on a list or dictionary has an argument that depends on the input")
-    tensors = [each if is_tensor(each) else builder.tensor_of(each) for each in items]
+    tensors = [builder.as_tensor(each) for each in items]
     picked = builder.call(aten.index.Tensor, builder.call(aten.stack.default, tensors), [builder.tensor_of(index)])
     return picked if is_tensor(items[0]) else builder.number_in(picked)
 

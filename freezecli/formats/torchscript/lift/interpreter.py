@@ -13,33 +13,13 @@ from freezecli.base.errors import UnsupportedError, cause_of
 from freezecli.base.names import module_label
 from freezecli.formats.exported.graph import ARGUMENT_OF, RESULT_OF, add_role
 from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Block, Graph, Node
-from freezecli.formats.torchscript.graph import (
-    always_raises,
-    as_function,
-    blocks_of,
-    inputs_of,
-    is_torch_code,
-    outputs_of,
-    plain_class_name,
-    schema_of,
-    source_line,
-)
-from freezecli.formats.torchscript.lift import branches, containers, numbers, tensors
-from freezecli.formats.torchscript.lift.builder import Builder, aten
+from freezecli.formats.torchscript.graph import inputs_of, outputs_of
+from freezecli.formats.torchscript.lift import branches, containers, numbers, tensors, values
+from freezecli.formats.torchscript.lift.builder import Builder
 from freezecli.formats.torchscript.lift.loops import ENDLESS, Loop
-from freezecli.formats.torchscript.lift.values import (
-    CannotLift,
-    Conflict,
-    Instance,
-    Raised,
-    Uninitialized,
-    World,
-    is_tensor,
-    leaves,
-    map_leaves,
-    number_type,
-)
+from freezecli.formats.torchscript.lift.values import CannotLift, Instance, is_tensor, number_type
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.formats.torchscript.tree import Member, read_member
 
@@ -61,7 +41,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "prim::DictConstruct": lambda _, *parts: dict(zip(parts[::2], parts[1::2], strict=True)),
     "prim::TupleSlice": lambda node, items: items[node.i("beg") : node.i("end")],
     "prim::CreateObject": lambda node: Instance("", node.output().type()),
-    "prim::Uninitialized": lambda _: Uninitialized,
+    "prim::Uninitialized": lambda _: values.Uninitialized,
     "prim::EnumName": lambda _, member: member.name,
     "prim::EnumValue": lambda _, member: member.value,
     "prim::isinstance": lambda node, value: any(_is_instance(value, each) for each in node.tys("types")),
@@ -69,7 +49,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "aten::__isnot__": lambda _, left, right: left is not right,
     "aten::is_grad_enabled": lambda _: False,
     # torch's attention layers take their fused path unless autocast is on. That path is one opaque operator.
-    "aten::is_autocast_enabled": lambda node, *_: is_torch_code(node),
+    "aten::is_autocast_enabled": lambda node, *_: graphs.is_torch_code(node),
     **dict.fromkeys(("prim::unchecked_cast", "prim::unchecked_unwrap_optional"), lambda _, value: value),
     **dict.fromkeys(("aten::_unwrap_optional", "aten::wait"), lambda _, value: value),
 }
@@ -112,18 +92,15 @@ class Interpreter:
             try:
                 results = self._node(node, frame)
             except CannotLift as error:
-                raise self._explain(node, str(error)) from error
+                raise self._explain(node, error) from error
             frame.update(zip((value.unique() for value in outputs_of(node)), results, strict=False))
         return [frame[value.unique()] for value in block.outputs()]
 
-    def _explain(self, node: Node, problem: str) -> UnsupportedError:
-        is_about_axes = "stay free" in problem
-        hint = (
-            "Give that axis a fixed size in --input."
-            if is_about_axes
-            else "`freezecli freeze` keeps such code as it is."
-        )
-        return UnsupportedError(f"{problem}, in {module_label(self._modules[-1].path)}, at `{source_line(node)}`", hint)
+    def _place_of(self, node: Node) -> str:
+        return f"{module_label(self._modules[-1].path)}, at `{graphs.source_line(node)}`"
+
+    def _explain(self, node: Node, error: CannotLift) -> UnsupportedError:
+        return UnsupportedError(f"{error}, in {self._place_of(node)}", error.hint)
 
     def _node(self, node: Node, frame: Frame) -> Any:
         kind = node.kind()
@@ -144,11 +121,15 @@ class Interpreter:
         if node.outputsSize() != 1:
             return result or []
         wanted = NUMBER_KINDS.get(node.output().type().kind())
-        return [numbers.convert(self.builder, result, wanted) if wanted and number_type(result) else result]
+        if wanted and number_type(result):
+            result = numbers.convert(self.builder, result, wanted)
+        return [result]
 
     def _operator(self, node: Node, arguments: list[Any]) -> Any:
-        name, schema = node.kind().partition("::")[2], schema_of(node)
-        is_constant = not any(isinstance(leaf, fx.Node) for _, leaf in leaves(arguments))
+        """Do an operator on the spot or record it, by the first of these ways that applies."""
+        name = node.kind().partition("::")[2]
+        schema = graphs.schema_of(node)
+        is_constant = not any(isinstance(leaf, fx.Node) for _, leaf in values.leaves(arguments))
         is_tensor_operator = schema is not None and has_kernel(schema)
         if name == "format" and not is_constant:
             return arguments[0]  # only ever a message
@@ -167,14 +148,13 @@ class Interpreter:
         if is_constant and not is_tensor_operator and not schema.is_mutable:
             return self._built_in(node, arguments)
         branches.check_no_conflict(arguments)
-        if built_in := tensors.BUILT_INS.get(f"{name}.{schema.overload_name or 'default'}") or tensors.BUILT_INS.get(
-            name
-        ):
+        overload = f"{name}.{schema.overload_name or 'default'}"
+        if built_in := tensors.BUILT_INS.get(overload) or tensors.BUILT_INS.get(name):
             return built_in(self.builder, *arguments)
         if is_tensor_operator:
             return tensors.call_operator(self.builder, tensors.operator_for(schema), arguments)
         if all(map(number_type, arguments)):
-            return numbers.compute(self.builder, name, arguments, None)
+            return numbers.compute(self.builder, name, arguments)
         raise CannotLift(f"`{node.kind()}` is not supported on values that depend on the input")
 
     def _built_in(self, node: Node, arguments: list[Any]) -> Any:
@@ -182,16 +162,11 @@ class Interpreter:
         key = (node.kind(), *(value.type().annotation_str for value in [*inputs_of(node), *outputs_of(node)]))
         try:
             if key not in self._built_ins:
-                self._built_ins[key] = as_function(node)
-            results = map_leaves(self._built_ins[key](*arguments), lambda _, leaf: self._own_copy(leaf))
+                self._built_ins[key] = graphs.as_function(node)
+            results = values.map_leaves(self._built_ins[key](*arguments), lambda _, leaf: self.builder.own_copy(leaf))
         except RuntimeError as error:
             raise CannotLift(f"`{node.kind()}` fails: {cause_of(error)}") from error
         return results[0] if len(results) == 1 else results
-
-    def _own_copy(self, value: Any) -> Any:
-        """Code may write to a tensor that it has just made, so each call needs its own."""
-        is_made = isinstance(value, torch.Tensor)
-        return self.builder.call(aten.clone.default, self.builder.constant(value)) if is_made else value
 
     def _constant(self, node: Node) -> Any:
         script_type = node.output().type()
@@ -200,19 +175,19 @@ class Interpreter:
         if script_type.kind() == "EnumType":
             return read_member(lambda finish: _evaluate_constant(node, finish), script_type)
         if script_type.kind() == "ClassType":
-            raise CannotLift(f"a constant of class {plain_class_name(script_type.annotation_str)} is not supported")
+            name = graphs.plain_class_name(script_type.annotation_str)
+            raise CannotLift(f"a constant of class {name} is not supported")
         value = node.output().toIValue()
-        return map_leaves(
-            value, lambda _, leaf: self.builder.constant(leaf) if isinstance(leaf, torch.Tensor) else leaf
-        )
+        constant = self.builder.constant
+        return values.map_leaves(value, lambda _, leaf: constant(leaf) if isinstance(leaf, torch.Tensor) else leaf)
 
     def _unpack(self, node: Node, items: Any) -> Any:
         if len(containers.operate(self.builder, "list", items, [])) != node.outputsSize():
-            raise Raised(f"{len(items)} values are unpacked into {node.outputsSize()}")
+            raise values.Raised(f"{len(items)} values are unpacked into {node.outputsSize()}")
         return items
 
     def _raise(self, node: Node, message: str, *_: Any) -> None:
-        raise Raised(f"{message} ({module_label(self._modules[-1].path)}, at `{source_line(node)}`)")
+        raise values.Raised(f"{message} ({self._place_of(node)})")
 
     def _get_attribute(self, node: Node, instance: Instance) -> Any:
         if (instance, node.s("name")) not in self._assigned:
@@ -236,20 +211,20 @@ class Interpreter:
         return self._call_method(manager, method, arguments)
 
     def _call_method(self, instance: Any, name: str, arguments: list[Any]) -> Any:
-        function = (
-            self._functions.get(f"{instance.type.qualified_name()}.{name}") if isinstance(instance, Instance) else None
-        )
+        function = None
+        if isinstance(instance, Instance):
+            function = self._functions.get(f"{instance.type.qualified_name()}.{name}")
         if function is None:
             raise CannotLift(f"`{name}` is a method of a native class, such as a quantized layer's packed weights")
         if instance.handle is None or instance is self._modules[-1]:
             return self.run(function.graph, [instance, *arguments])
         with self._inside_module(instance) as key:
             names = [argument.name for argument in function.schema.arguments[1:]]
-            named = leaves(dict(zip(names, arguments, strict=True)))
+            named = values.leaves(dict(zip(names, arguments, strict=True)))
             for position, (path, leaf) in enumerate(named):
                 self._mark(leaf, ARGUMENT_OF, [key, position, "_".join(map(str, path))])
             result = self.run(function.graph, [instance, *arguments])
-            for position, (_, leaf) in enumerate(leaves(result)):
+            for position, (_, leaf) in enumerate(values.leaves(result)):
                 self._mark(leaf, RESULT_OF, [key, position])
         return result
 
@@ -263,7 +238,7 @@ class Interpreter:
         self._calls[module.path] += 1
         key = f"L__self__{module.path}" + (f"@{earlier}" if earlier else "")
         outer = self.builder.stack
-        self.builder.stack = outer | {key: (module.path, plain_class_name(module.type.qualified_name()))}
+        self.builder.stack = outer | {key: (module.path, graphs.plain_class_name(module.type.qualified_name()))}
         self._modules.append(module)
         try:
             yield key
@@ -272,23 +247,25 @@ class Interpreter:
             self.builder.stack = outer
 
     def _site(self, node: Node) -> branches.Site:
-        return branches.Site(source_line(node), not is_torch_code(node), lambda problem: self._explain(node, problem))
+        line = graphs.source_line(node)
+        return branches.Site(line, not graphs.is_torch_code(node), lambda why: self._explain(node, CannotLift(why)))
 
     def _if(self, node: Node, frame: Frame, condition: Any) -> list[Any]:
-        if_true, if_false = blocks_of(node)
+        if_true, if_false = graphs.blocks_of(node)
         arms = (lambda: self._block(if_true, frame, []), lambda: self._block(if_false, frame, []))
         if isinstance(condition, bool):
-            return arms[not condition]()
+            return self._block(if_true if condition else if_false, frame, [])
         for index, block in enumerate((if_true, if_false)):
-            if always_raises(block):
-                return branches.assertion(self.builder, condition, arms, index, source_line(node))
-        return branches.branch(self.builder, World([self.root, *frame.values()]), condition, arms, self._site(node))
+            if graphs.always_raises(block):
+                return branches.assertion(self.builder, condition, arms, index, graphs.source_line(node))
+        world = values.World([self.root, *frame.values()])
+        return branches.branch(self.builder, world, condition, arms, self._site(node))
 
     def _loop(self, node: Node, frame: Frame, turns: Any, goes_on: Any, carried: list[Any]) -> list[Any]:
-        [block] = blocks_of(node)
+        [block] = graphs.blocks_of(node)
 
-        def body(index: Any, values: list[Any]) -> tuple[Any, list[Any]]:
-            again, *results = self._block(block, frame, [index, *values])
+        def body(index: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
+            again, *results = self._block(block, frame, [index, *inputs])
             return _usable(again), results
 
         index = 0
@@ -298,12 +275,12 @@ class Interpreter:
             index += 1
         if goes_on is False or (isinstance(turns, int) and index >= turns):
             return carried
-        world = World([self.root, *frame.values(), *carried])
+        world = values.World([self.root, *frame.values(), *carried])
         return Loop(self.builder, world, body, self._site(node), self._for_onnx).run(index, turns, goes_on, carried)
 
 
 def _usable(value: Any) -> Any:
-    if isinstance(value, Conflict):
+    if isinstance(value, values.Conflict):
         raise value.error
     return value
 
@@ -315,12 +292,14 @@ def _evaluate_constant(node: Node, finish: Callable[..., Any]) -> Any:
     return _torch.as_callable(graph)()
 
 
-def _is_instance(value: Any, script_type: _torch.Type) -> bool:
+def _is_instance(value: object, script_type: _torch.Type) -> bool:
     kind, parts = script_type.kind(), script_type.containedTypes()
     if kind in ("OptionalType", "UnionType"):
         return (value is None and kind == "OptionalType") or any(_is_instance(value, part) for part in parts)
-    if kind in NUMBER_KINDS or kind == "TensorType":
-        return is_tensor(value) if kind == "TensorType" else number_type(value) is NUMBER_KINDS[kind]
+    if kind == "TensorType":
+        return is_tensor(value)
+    if kind in NUMBER_KINDS:
+        return number_type(value) is NUMBER_KINDS[kind]
     if kind == "ListType" and isinstance(value, list):
         return all(_is_instance(item, parts[0]) for item in value)
     if kind == "ClassType":

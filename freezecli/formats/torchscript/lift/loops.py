@@ -13,23 +13,10 @@ import torch
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.torchscript.lift import bodies, numbers
+from freezecli.formats.torchscript.lift import bodies, numbers, values
 from freezecli.formats.torchscript.lift.branches import Site
 from freezecli.formats.torchscript.lift.builder import Builder, Region, aten
-from freezecli.formats.torchscript.lift.values import (
-    Appended,
-    CannotLift,
-    Path,
-    Uninitialized,
-    World,
-    describe,
-    differences,
-    fake_of,
-    is_tensor,
-    number_type,
-    replaced,
-    value_at,
-)
+from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor, number_type
 
 # TorchScript writes `while` as a loop of this many turns.
 ENDLESS = 2**63 - 1
@@ -42,7 +29,7 @@ class _Turn:
 
     region: Region
     counter: fx.Node
-    inputs: dict[Path, fx.Node]
+    inputs: dict[values.Path, fx.Node]
     goes_on: Any
     state: Any
 
@@ -50,22 +37,24 @@ class _Turn:
 @dataclass
 class Loop:
     builder: Builder
-    world: World
+    world: values.World
     body: Body
     site: Site
     # ONNX lets a carried tensor change size from turn to turn; `while_loop` does not.
     sizes_may_change: bool
     # The state is (carried values, the world's contents). Places in it are paths.
     _initial: Any = None
-    _carried: dict[Path, torch.Tensor] = field(default_factory=dict)
-    _appended: dict[Path, Any] = field(default_factory=dict)
+    _carried: dict[values.Path, torch.Tensor] = field(default_factory=dict)
+    _appended: dict[values.Path, Any] = field(default_factory=dict)
 
     def run(self, start: int, turns: Any, goes_on: Any, carried: list[Any]) -> list[Any]:
         self._initial = (carried, self.world.contents())
-        turn, knew_writes = self._record_turn(), False
+        turn = self._record_turn()
+        knew_writes = False
         # A first recording may rely on the value of a tensor that the body later overwrites.
         while self._learn_from(turn) or (turn.region.written and not knew_writes):
-            turn, knew_writes = self._record_turn(), True
+            turn = self._record_turn()
+            knew_writes = True
         results, contents = self._record_loop(turn, start, turns, goes_on)
         self.world.restore(contents)
         return list(results)
@@ -73,16 +62,17 @@ class Loop:
     def _record_turn(self) -> _Turn:
         builder, state = self.builder, self._initial
         with builder.inside() as region:
-            counter = region.placeholder(self._blank((), torch.int64))
+            counter = region.placeholder(self._fake_scalar(torch.int64))
             inputs = {
-                path: region.placeholder(bodies.fresh_like(builder, fake, fake)) for path, fake in self._carried.items()
+                path: region.placeholder(bodies.fresh_fake(builder, fake)) for path, fake in self._carried.items()
             }
             index = builder.number_in(counter)
             _torch.assume(fake_of(index) >= 0)
             for path, node in inputs.items():
-                state = replaced(state, path, node if is_tensor(value_at(state, path)) else builder.number_in(node))
+                value = node if is_tensor(values.value_at(state, path)) else builder.number_in(node)
+                state = values.replaced(state, path, value)
             for path in self._appended:
-                state = replaced(state, path, [*value_at(state, path), Appended(None)])
+                state = values.replaced(state, path, [*values.value_at(state, path), values.Appended(None)])
             self.world.restore(state[1])
             goes_on, results = self.body(index, state[0])
             final = (results, self.world.contents())
@@ -90,37 +80,39 @@ class Loop:
         return _Turn(region, counter, inputs, goes_on, final)
 
     def _learn_from(self, turn: _Turn) -> bool:
-        """Whether the recording showed anything new."""
+        """Note what the body changes. Returns whether the recording showed anything new."""
         learnt = False
-        for path, old, new in differences(self._initial, turn.state):
-            if old is Uninitialized or new is Uninitialized:
+        for path, old, new in values.differences(self._initial, turn.state):
+            if old is values.Uninitialized or new is values.Uninitialized:
                 learnt |= self._learn_blank(path, old, new)
-            elif path[0] == 1 and len(path) == 2:
+            elif path[0] == 1 and len(path) == 2:  # a whole container of the world
                 learnt |= self._learn_append(path, old, new)
             else:
                 learnt |= self._learn_carried(path, old, new)
         return learnt
 
-    def _learn_blank(self, path: Path, old: Any, new: Any) -> bool:
-        """A `return` inside the loop sets a variable that has no value before it."""
-        if old is not Uninitialized:
+    def _learn_blank(self, path: values.Path, old: Any, new: Any) -> bool:
+        """Give a first value to a variable that has none until a `return` inside the loop sets it."""
+        if old is not values.Uninitialized:
             return False
         if not (is_tensor(new) or number_type(new)):
-            raise CannotLift(f"a loop that depends on the input returns {describe(new)} early")
+            raise CannotLift(f"a loop that depends on the input returns {values.describe(new)} early")
         kind = number_type(new)
-        self._initial = replaced(self._initial, path, kind() if kind else self._zeros([], fake_of(new)))
+        self._initial = values.replaced(self._initial, path, kind() if kind else self._zeros([], fake_of(new)))
         return True
 
-    def _learn_append(self, path: Path, old: Any, new: Any) -> bool:
-        added = new[len(old) + (path in self._appended) :] if isinstance(old, list) else []
-        if len(added) != 1 or not is_tensor(added[0]) or any(differences(old, new[: len(old)])):
-            raise CannotLift("a loop that depends on the input may change a list only by appending one tensor per turn")
+    def _learn_append(self, path: values.Path, old: Any, new: Any) -> bool:
         is_new = path not in self._appended
+        # Once a list is known to grow, the body finds one `Appended` at its end.
+        marks = 0 if is_new else 1
+        added = new[len(old) + marks :] if isinstance(old, list) else []
+        if len(added) != 1 or not is_tensor(added[0]) or any(values.differences(old, new[: len(old)])):
+            raise CannotLift("a loop that depends on the input may change a list only by appending one tensor per turn")
         self._appended[path] = added[0]
         return is_new
 
-    def _learn_carried(self, path: Path, old: Any, new: Any) -> bool:
-        problem = f"a loop that depends on the input turns {describe(old)} into {describe(new)}"
+    def _learn_carried(self, path: values.Path, old: Any, new: Any) -> bool:
+        problem = f"a loop that depends on the input turns {values.describe(old)} into {values.describe(new)}"
         if (kind := number_type(old)) and kind is number_type(new):
             is_new = path not in self._carried
             self._carried.setdefault(path, fake_of(self.builder.tensor_of(kind())))
@@ -143,25 +135,22 @@ class Loop:
         buffers = [self._buffer(item, start, turns) for item in self._appended.values()]
         written = bodies.written_operands([region])
         with builder.inside(region):
-            filling = [region.placeholder(bodies.fresh_like(builder, fake_of(each), fake_of(each))) for each in buffers]
-            inputs = [turn.counter, region.placeholder(self._blank((), torch.bool)), *turn.inputs.values(), *filling]
-            results = [*self._next_turn(turn, turns), *(value_at(turn.state, path) for path in turn.inputs)]
-            results += [
-                self._filled(*pair, turn.counter, start) for pair in zip(filling, self._appended.values(), strict=True)
-            ]
+            filling = [region.placeholder(bodies.fresh_fake(builder, each)) for each in buffers]
+            inputs = [turn.counter, region.placeholder(self._fake_scalar(torch.bool)), *turn.inputs.values(), *filling]
+            results = [*self._next_turn(turn, turns), *(values.value_at(turn.state, path) for path in turn.inputs)]
+            for buffer, item in zip(filling, self._appended.values(), strict=True):
+                results.append(self._filled(buffer, item, turn.counter, start))
             results = [bodies.as_result(builder, each) for each in results + written]
         operands = [node for node in region.captures if node not in written]
         inputs += bodies.placeholders_for(region, written + operands)
-        origins = [value_at(self._initial, path) for path in turn.inputs]
-        initial = [start, numbers.both(builder, goes_on, self._is_below(start, turns)), *origins, *buffers, *written]
-        graphs = (
-            self._condition(inputs),
-            bodies.attach(builder, bodies.finish(builder, region, inputs, results), "body_graph"),
-        )
-        fakes = tuple(bodies.fresh_like(builder, fake_of(each), fake_of(each)) for each in inputs[: len(initial)])
-        node = builder.record(
-            _torch.WHILE_LOOP, (*graphs, tuple(map(self._copied, initial)), tuple(operands)), {}, fakes
-        )
+        origins = [values.value_at(self._initial, path) for path in turn.inputs]
+        is_entered = numbers.both(builder, goes_on, builder.call(operator.lt, start, turns))
+        initial = [start, is_entered, *origins, *buffers, *written]
+        condition = self._condition(inputs)
+        body = bodies.attach(builder, bodies.finish(builder, region, inputs, results), "body_graph")
+        fakes = tuple(bodies.fresh_fake(builder, each) for each in inputs[: len(initial)])
+        carried = tuple(map(self._copied, initial))
+        node = builder.record(_torch.WHILE_LOOP, (condition, body, carried, tuple(operands)), {}, fakes)
         node.meta["custom"] = self.site.metadata
         return self._final_state(turn, builder.unpacked(node), written, start)
 
@@ -169,8 +158,8 @@ class Loop:
         builder, state = self.builder, self._initial
         remaining = iter(results[2:])
         for path, placeholder in turn.inputs.items():
-            result, origin = next(remaining), value_at(state, path)
-            state = replaced(state, path, result if is_tensor(origin) else builder.number_in(result))
+            result, origin = next(remaining), values.value_at(state, path)
+            state = values.replaced(state, path, result if is_tensor(origin) else builder.number_in(result))
             builder.may_share_memory(result, origin)
             if turn.region.writes_to(placeholder):
                 builder.spoil(origin)
@@ -180,7 +169,7 @@ class Loop:
                 count = builder.call(operator.sub, builder.number_in(results[0]), start)
                 _torch.assume(fake_of(count) >= 0)
                 stacked = builder.call(aten.slice.Tensor, stacked, 0, 0, count)
-            state = replaced(state, path, [*value_at(state, path), Appended(stacked)])
+            state = values.replaced(state, path, [*values.value_at(state, path), values.Appended(stacked)])
         for node in written:
             builder.call(aten.copy_.default, node, next(remaining))
         return state
@@ -193,11 +182,8 @@ class Loop:
             goes_on = builder.call(aten.logical_and.default, goes_on, builder.call(aten.lt.Scalar, counter, turns))
         return [counter, goes_on]
 
-    def _is_below(self, start: int, turns: Any) -> Any:
-        return self.builder.call(operator.lt, start, turns)
-
     def _condition(self, inputs: list[fx.Node]) -> fx.Node:
-        """The body works out whether to go on, so the condition only hands that flag back."""
+        """Make the loop's condition. The body works out whether to go on, so this only hands that flag back."""
         with self.builder.inside() as region:
             placeholders = [region.placeholder(node.meta["val"]) for node in inputs]
             flag = self.builder.call(aten.clone.default, placeholders[1])
@@ -206,7 +192,7 @@ class Loop:
         return bodies.attach(self.builder, region.module, "condition_graph")
 
     def _copied(self, value: Any) -> Any:
-        """`while_loop` wants carried tensors that share no memory and have the strides that the body returns."""
+        """Copy a carried value: `while_loop` wants tensors that share no memory and have the body's strides."""
         if not is_tensor(value):
             return self.builder.tensor_of(value)
         return self.builder.call(aten.clone.default, value, memory_format=torch.contiguous_format)
@@ -229,6 +215,6 @@ class Loop:
         position = call(aten.unsqueeze.default, call(aten.sub.Tensor, counter, start), 0)
         return call(aten.index_put.default, buffer, [position], call(aten.unsqueeze.default, item, 0))
 
-    def _blank(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def _fake_scalar(self, dtype: torch.dtype) -> torch.Tensor:
         with _torch.faking(self.builder.mode):
-            return torch.empty(shape, dtype=dtype)
+            return torch.empty((), dtype=dtype)

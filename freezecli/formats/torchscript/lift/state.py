@@ -16,20 +16,9 @@ from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import join, unused
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.weights import Weight, add_weight
-from freezecli.formats.torchscript.lift import branches
+from freezecli.formats.torchscript.lift import branches, values
 from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder, aten
-from freezecli.formats.torchscript.lift.values import (
-    Instance,
-    World,
-    describe,
-    differences,
-    fake_of,
-    is_tensor,
-    leaves,
-    map_leaves,
-    number_type,
-    parts_of,
-)
+from freezecli.formats.torchscript.lift.values import Instance, fake_of, is_tensor, number_type
 from freezecli.formats.torchscript.tree import Holder
 from freezecli.passes.memory import view_key
 
@@ -45,6 +34,18 @@ class StatePlan:
     # With state that the first call creates: what it sets to a constant that later calls leave alone.
     settled: dict[str, Any] = field(default_factory=dict)
     has_first_call: bool = False
+
+
+@dataclass(frozen=True)
+class _Attribute:
+    path: str
+    owner: Instance
+    name: str
+    saved: Any
+
+    @property
+    def value(self) -> Any:
+        return self.owner.fields[self.name]
 
 
 class Heap:
@@ -64,50 +65,45 @@ class Heap:
                 self._own[slot.path] = self._own.get(slot.path) or self._add(slot.path, slot.kind, slot.value)
                 self._nodes.setdefault(view_key(slot.value), self._own[slot.path])
         self.root = self._instance(root)
-        self._before = {path: map_leaves(instance.fields[name], _same) for path, instance, name, _ in self._slots()}
+        self._before = {each.path: values.map_leaves(each.value, lambda _, leaf: leaf) for each in self._attributes()}
 
     def call(self, forward: Callable[[], Any]) -> Any:
         if not self._plan.has_first_call:
             return forward()
-        name = unused(STARTED, self.root.fields)
-        flag = self._add(name, "buffer", torch.tensor(False))
+        flag = self._add(unused(STARTED, self.root.fields), "buffer", torch.tensor(False))
 
         def first_call() -> list[Any]:
-            for path, instance, name, saved in self._slots():
-                if self._is_state(path):
-                    instance.fields[name] = map_leaves(saved, lambda _, leaf: self._fresh(leaf))
+            for each in self._attributes():
+                if self._is_state(each.path):
+                    fresh = values.map_leaves(each.saved, lambda _, leaf: self._builder.own_copy(leaf))
+                    each.owner.fields[each.name] = fresh
             return [forward()]
 
-        site = branches.Site(
-            "the first call", False, lambda problem: _refusal(f"first and later calls disagree: {problem}")
-        )
+        site = branches.Site("the first call", False, lambda why: _refusal(f"first and later calls disagree: {why}"))
+        arms = (lambda: [forward()], first_call)
         condition = self._builder.number_in(flag)
-        [result] = branches.branch(
-            self._builder, World([self.root]), condition, (lambda: [forward()], first_call), site
-        )
+        [result] = branches.branch(self._builder, values.World([self.root]), condition, arms, site)
         self._started = flag
         return result
 
     def learn(self, read_first: set[tuple[Instance, str]]) -> bool:
         """Add to the plan each attribute that this call changed and the next would read. Whether there was any."""
         plan = self._plan
-        changed = [
-            (path, instance.fields[name], saved)
-            for path, instance, name, saved in self._slots()
-            if (instance, name) in read_first and path not in plan.variables
-            if any(differences(self._before[path], instance.fields[name]))
-        ]
-        for path, final, _ in changed:
-            branches.check_no_conflict(final)
-            plan.has_first_call |= not _have_same_form(self._before[path], final)
-        for path, final, saved in changed:
-            is_constant = not any(isinstance(leaf, fx.Node | Instance) for _, leaf in leaves(final))
+        read = [each for each in self._attributes() if (each.owner, each.name) in read_first]
+        unplanned = [each for each in read if each.path not in plan.variables]
+        changed = [each for each in unplanned if any(values.differences(self._before[each.path], each.value))]
+        for each in changed:
+            branches.check_no_conflict(each.value)
+            plan.has_first_call |= not _have_same_form(self._before[each.path], each.value)
+        for each in changed:
+            path, final = each.path, each.value
+            is_constant = not any(isinstance(leaf, fx.Node | Instance) for _, leaf in values.leaves(final))
             if plan.has_first_call and is_constant and path not in plan.settled:
                 plan.settled[path] = final
             else:
                 plan.settled.pop(path, None)
-                template = map_leaves(final, lambda _, leaf, path=path: _blank(path, leaf))  # type: ignore[misc]
-                plan.variables[path] = saved if _have_same_form(saved, final) else template
+                template = values.map_leaves(final, lambda _, leaf, path=path: _blank(path, leaf))  # type: ignore[misc]
+                plan.variables[path] = each.saved if _have_same_form(each.saved, final) else template
         return bool(changed)
 
     def write_back(self, result: Any) -> Any:
@@ -119,36 +115,31 @@ class Heap:
             is_at_risk = is_tensor(value) and _torch.fake_storage(fake_of(value)) in storages
             return builder.call(aten.clone.default, value) if is_at_risk else value
 
-        result = map_leaves(result, lambda _, leaf: safe(leaf))
+        result = values.map_leaves(result, lambda _, leaf: safe(leaf))
         writes = [(self._started, builder.tensor_of(True))] if self._started else []
-        for path, instance, name, _ in self._slots():
-            if path in self._plan.variables:
-                final = instance.fields[name]
-                branches.check_no_conflict(final)
-                if not _have_same_form(self._before[path], final):
-                    change = f"{describe(self._before[path])} to {describe(final)}"
-                    raise _refusal(f"the state in '{path}' changes its form with each call, from {change}")
-                values = [
-                    leaf if is_tensor(leaf) else builder.tensor_of(leaf)
-                    for _, leaf in leaves(final)
-                    if leaf is not None
-                ]
-                writes += [
-                    (buffer, safe(new))
-                    for buffer, new in zip(self._buffers[path], values, strict=True)
-                    if new is not buffer
-                ]
+        for each in self._attributes():
+            if each.path in self._plan.variables:
+                pairs = zip(self._buffers[each.path], self._final_tensors(each), strict=True)
+                writes += [(buffer, safe(new)) for buffer, new in pairs if new is not buffer]
         for buffer, value in writes:
             builder.call(aten.copy_.default, buffer, value)
         return result
 
+    def _final_tensors(self, attribute: _Attribute) -> list[fx.Node]:
+        before, final = self._before[attribute.path], attribute.value
+        branches.check_no_conflict(final)
+        if not _have_same_form(before, final):
+            change = f"{values.describe(before)} to {values.describe(final)}"
+            raise _refusal(f"the state in '{attribute.path}' changes its form with each call, from {change}")
+        return [self._builder.as_tensor(leaf) for _, leaf in values.leaves(final) if leaf is not None]
+
     def _is_state(self, path: str) -> bool:
         return path in self._plan.variables or path in self._plan.settled
 
-    def _slots(self) -> Iterator[tuple[str, Instance, str, Any]]:
-        """Each attribute's path, owner, name and saved value."""
+    def _attributes(self) -> Iterator[_Attribute]:
         for holder, instance in self._instances.items():
-            yield from ((slot.path, instance, name, slot.value) for name, slot in holder.slots.items())
+            for name, slot in holder.slots.items():
+                yield _Attribute(slot.path, instance, name, slot.value)
 
     def _instance(self, holder: Holder) -> Instance:
         if holder not in self._instances:
@@ -169,7 +160,7 @@ class Heap:
                 self._nodes[view_key(leaf)] = self._add(_name(path, keys), "constant", leaf)
             return self._nodes[view_key(leaf)]
 
-        return map_leaves(value, convert)
+        return values.map_leaves(value, convert)
 
     def _variable(self, path: str) -> Any:
         self._buffers[path] = []
@@ -179,14 +170,11 @@ class Heap:
                 return None
             kind = number_type(leaf)
             tensor = torch.tensor(leaf, dtype=NUMBER_DTYPES[kind]) if kind else leaf.detach().clone()
-            self._buffers[path].append(node := self._add(_name(path, keys), "buffer", tensor))
+            node = self._add(_name(path, keys), "buffer", tensor)
+            self._buffers[path].append(node)
             return self._builder.number_in(node) if kind else node
 
-        return map_leaves(self._plan.variables[path], convert)
-
-    def _fresh(self, leaf: Any) -> Any:
-        is_stored = isinstance(leaf, torch.Tensor)
-        return self._builder.call(aten.clone.default, self._builder.constant(leaf)) if is_stored else leaf
+        return values.map_leaves(self._plan.variables[path], convert)
 
     def _add(self, name: str, kind: Any, tensor: torch.Tensor) -> fx.Node:
         if tensor.layout is not torch.strided or tensor.is_quantized:
@@ -194,29 +182,26 @@ class Heap:
         return add_weight(self._builder.root.module, Weight(name, kind), tensor)
 
 
-def _same(_: object, leaf: Any) -> Any:
-    return leaf
-
-
 def _name(path: str, keys: tuple[Any, ...]) -> str:
     return join(path, ".".join(map(str, keys))).rstrip(".")
 
 
 def _refusal(problem: str) -> UnsupportedError:
-    return UnsupportedError(
-        problem, "State must keep one shape from call to call. `freezecli freeze` has no such limit."
-    )
+    hint = "State must keep one shape from call to call. `freezecli freeze` has no such limit."
+    return UnsupportedError(problem, hint)
 
 
 def _have_same_form(old: Any, new: Any) -> bool:
-    ours, theirs = parts_of(old), parts_of(new)
+    ours, theirs = values.parts_of(old), values.parts_of(new)
     if ours is not None and theirs is not None:
         return list(ours) == list(theirs) and all(_have_same_form(ours[key], theirs[key]) for key in ours)
     first, second = fake_of(old), fake_of(new)
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
         shapes = [[_torch.expression_of(size) for size in each.shape] for each in (first, second)]
         return first.dtype == second.dtype and shapes[0] == shapes[1]
-    return old is new is None or (number_type(old) is not None and number_type(old) is number_type(new))
+    if old is None:
+        return new is None
+    return number_type(old) is not None and number_type(old) is number_type(new)
 
 
 def _blank(path: str, like: Any) -> Any:
@@ -228,6 +213,6 @@ def _blank(path: str, like: Any) -> Any:
         raise _refusal(f"the state in '{path}' is neither tensors nor numbers")
     sizes = [_torch.expression_of(size) for size in fake_of(like).shape]
     if not all(isinstance(size, int) for size in sizes):
-        hint = "Give that axis a fixed size in --input."
-        raise UnsupportedError(f"an axis cannot stay free: the shape of the state in '{path}' depends on it", hint)
+        message = f"an axis cannot stay free: the shape of the state in '{path}' depends on it"
+        raise UnsupportedError(message, values.AxisFixed.hint)
     return torch.zeros(sizes, dtype=fake_of(like).dtype, device=fake_of(like).device)

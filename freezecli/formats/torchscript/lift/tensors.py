@@ -10,18 +10,10 @@ from torch import fx
 
 from freezecli.base._torch import Operator, Schema, schema_of
 from freezecli.formats.exported import _torch
-from freezecli.formats.torchscript.lift import numbers
+from freezecli.formats.torchscript.lift import numbers, values
 from freezecli.formats.torchscript.lift.builder import Builder, aten
 from freezecli.formats.torchscript.lift.containers import stack_of
-from freezecli.formats.torchscript.lift.values import (
-    Appended,
-    CannotLift,
-    fake_of,
-    is_tensor,
-    leaves,
-    map_leaves,
-    number_type,
-)
+from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor, number_type
 from freezecli.passes.effects import is_idle_dropout
 
 # TorchScript holds these as integers.
@@ -69,16 +61,15 @@ def call_operator(builder: Builder, target: Operator, arguments: list[Any]) -> A
             raise CannotLift(f"`{name}` changes a tensor's memory in place")
         builder.rebind(arguments[0], call_operator(builder, functional, arguments))
         return arguments[0]
-    values = {each.name: _converted(each, value) for each, value in zip(schema.arguments, arguments, strict=True)}
-    if is_idle_dropout(schema.name, values):
+    named = {each.name: _converted(each, value) for each, value in zip(schema.arguments, arguments, strict=True)}
+    if is_idle_dropout(schema.name, named):
         return arguments[0]  # as the real operator does; the fake one would return a copy
-    shadow = _size_arithmetic(builder, name.removesuffix("_"), values)
+    shadow = _size_arithmetic(builder, name.removesuffix("_"), named)
     if name.removesuffix("_") in ("add", "sub", "mul", "div"):
-        values["other"] = _as_number_if_equivalent(builder, values["self"], values["other"])
-    args = [values[each.name] for each in schema.arguments if not each.kwarg_only]
-    kwargs = {
-        each.name: values[each.name] for each in schema.arguments if each.kwarg_only and not _is_default(each, values)
-    }
+        named["other"] = _as_number_if_equivalent(builder, named["self"], named["other"])
+    args = [named[each.name] for each in schema.arguments if not each.kwarg_only]
+    keywords = [each for each in schema.arguments if each.kwarg_only]
+    kwargs = {each.name: named[each.name] for each in keywords if not _is_default(each, named[each.name])}
     result = builder.call(target, *args, **kwargs)
     if shadow is not None and result.graph is builder.region.module.graph:
         if isinstance(shadow, fx.Node):
@@ -93,11 +84,9 @@ def _converted(argument: Any, value: Any) -> Any:
     return ENUMERATIONS[kind][value] if kind in ENUMERATIONS and isinstance(value, int) else value
 
 
-def _is_default(argument: Any, values: dict[str, Any]) -> bool:
-    value = values[argument.name]
-    return (
-        argument.has_default_value() and type(value) is type(argument.default_value) and value == argument.default_value
-    )
+def _is_default(argument: torch.Argument, value: object) -> bool:
+    default = argument.default_value
+    return argument.has_default_value() and type(value) is type(default) and value == default
 
 
 def _integer_in(builder: Builder, value: Any) -> Any:
@@ -108,28 +97,32 @@ def _integer_in(builder: Builder, value: Any) -> Any:
     return builder.number_in(value) if is_integer and (value in builder.known or value in builder.shadows) else None
 
 
-def _size_arithmetic(builder: Builder, name: str, values: dict[str, Any]) -> Any:
-    """Tracing turns `n // 2` into an operator on tensors. Follow it on the numbers too, so that sizes stay symbolic."""
-    left = _integer_in(builder, values["self"]) if is_tensor(values.get("self")) else None
-    if left is None or "out" in values:
+def _size_arithmetic(builder: Builder, name: str, named: dict[str, Any]) -> Any:
+    """Follow an operator on the integers in its tensors, so that sizes stay symbolic: tracing records `n // 2` so."""
+    left = _integer_in(builder, named["self"]) if is_tensor(named.get("self")) else None
+    if left is None or "out" in named:
         return None
-    if name in ("clone", "detach", "alias") or (name == "to" and values.get("dtype") is torch.int64):
+    if name in ("clone", "detach", "alias") or (name == "to" and named.get("dtype") is torch.int64):
         return left
     if name == "neg":
         return builder.call(operator.neg, left)
-    right = _integer_in(builder, values.get("other"))
-    if right is None or values.get("alpha", 1) != 1:
+    right = _integer_in(builder, named.get("other"))
+    if right is None or named.get("alpha", 1) != 1:
         return None
     is_positive = _torch.is_known(fake_of(left) >= 0) and _torch.is_known(fake_of(right) > 0)
-    if name == "div" and values.get("rounding_mode") in (("floor", "trunc") if is_positive else ("floor",)):
+    rounding = named.get("rounding_mode")
+    if name == "div" and (rounding == "floor" or (rounding == "trunc" and is_positive)):
         name = "floor_divide"
     if name == "rsub":
-        name, left, right = "sub", right, left
-    return numbers.compute(builder, SIZE_ARITHMETIC[name], [left, right], int) if name in SIZE_ARITHMETIC else None
+        name = "sub"
+        left, right = right, left
+    if name not in SIZE_ARITHMETIC:
+        return None
+    return numbers.convert(builder, numbers.compute(builder, SIZE_ARITHMETIC[name], [left, right]), int)
 
 
 def _as_number_if_equivalent(builder: Builder, tensor: Any, other: Any) -> Any:
-    """Tracing also turns the 2.0 in `x * 2.0` into a tensor."""
+    """`other` as a number, if that gives the same result. Tracing turns the 2.0 in `x * 2.0` into a tensor."""
     if not (is_tensor(tensor) and is_tensor(other) and (other in builder.known or other in builder.shadows)):
         return other
     left, right = fake_of(tensor), fake_of(other)
@@ -162,24 +155,28 @@ def _from_data(builder: Builder, data: Any, dtype: Any, device: Any, *_: Any) ->
     """`torch.tensor` of numbers, some of which depend on the input."""
     if is_tensor(data):
         return _to(builder, data, device, dtype, False)
-    kind = number_type(next(leaf for _, leaf in leaves(data)))
-    natural = torch.get_default_dtype() if kind is float else None
-    tensors = map_leaves(
-        data, lambda _, n: builder.tensor_of(n, natural if dtype is None else ENUMERATIONS["ScalarType"][dtype])
-    )
+    kind = number_type(next(leaf for _, leaf in values.leaves(data)))
+    if dtype is not None:
+        dtype = ENUMERATIONS["ScalarType"][dtype]
+    elif kind is float:
+        dtype = torch.get_default_dtype()
+    tensors = values.map_leaves(data, lambda _, number: builder.tensor_of(number, dtype))
 
     def stacked(value: Any) -> Any:
         return builder.call(aten.stack.default, [stacked(each) for each in value]) if isinstance(value, list) else value
 
-    return _to(builder, stacked(tensors), device, None, False) if device else stacked(tensors)
+    result = stacked(tensors)
+    return _to(builder, result, device, None, False) if device else result
 
 
 def _join(builder: Builder, name: str, items: list[Any], axis: int) -> Any:
-    if not any(isinstance(each, Appended) for each in items):
+    if not any(isinstance(each, values.Appended) for each in items):
         return builder.call(getattr(aten, name).default, items, axis)
     stacked = stack_of(builder, items)
-    axis %= fake_of(stacked).dim() - (name == "cat")
-    order = [*range(1, axis + 1), 0, *range(axis + 1, fake_of(stacked).dim())]
+    rank = fake_of(stacked).dim()
+    result_rank = rank if name == "stack" else rank - 1
+    axis %= result_rank
+    order = [*range(1, axis + 1), 0, *range(axis + 1, rank)]
     moved = builder.call(aten.permute.default, stacked, order)
     return moved if name == "stack" else builder.call(aten.flatten.using_ints, moved, axis, axis + 1)
 

@@ -14,7 +14,15 @@ Path = tuple[Any, ...]
 
 
 class CannotLift(Exception):
-    """The interpreter adds the module and the line."""
+    """The code does something that a program cannot hold. The interpreter adds the module and the line."""
+
+    hint = "`freezecli freeze` keeps such code as it is."
+
+
+class AxisFixed(CannotLift):
+    """The code allows only one size for an axis that was to stay free."""
+
+    hint = "Give that axis a fixed size in --input."
 
 
 class Raised(Exception):
@@ -49,7 +57,7 @@ class Appended:
     stacked: fx.Node | None
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     return isinstance(value, fx.Node) and isinstance(value.meta["val"], torch.Tensor)
 
 
@@ -57,14 +65,14 @@ def fake_of(value: Any) -> Any:
     return value.meta["val"] if isinstance(value, fx.Node) else value
 
 
-def number_type(value: Any) -> type | None:
+def number_type(value: object) -> type | None:
     """bool, int or float, for a plain or symbolic number."""
     plain = type(fake_of(value))
     symbolic: dict[type, type] = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
     return plain if plain in (bool, int, float) else symbolic.get(plain)
 
 
-def parts_of(value: Any) -> Mapping[Any, Any] | None:
+def parts_of(value: object) -> Mapping[Any, Any] | None:
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else None
@@ -74,7 +82,8 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     parts = parts_of(value)
     if parts is None:
         yield path, value
-    for key, part in (parts or {}).items():
+        return
+    for key, part in parts.items():
         yield from leaves(part, (*path, key))
 
 
@@ -111,17 +120,20 @@ def replaced(value: Any, path: Path, new: Any) -> Any:
 
 
 def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
-    return parts if isinstance(like, dict) else (list if isinstance(like, list) else tuple)(parts.values())
+    if isinstance(like, dict):
+        return parts
+    return list(parts.values()) if isinstance(like, list) else tuple(parts.values())
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     fake = fake_of(value)
     if isinstance(fake, torch.Tensor):
         return type_text(fake)
     if isinstance(value, list | tuple | dict):
         return f"a collection of {len(value)}"
-    kind = number_type(value)
-    return kind.__name__ if kind else f"module '{value.path}'" if isinstance(value, Instance) else repr(value)
+    if kind := number_type(value):
+        return kind.__name__
+    return f"module '{value.path}'" if isinstance(value, Instance) else repr(value)
 
 
 class World:
@@ -143,4 +155,7 @@ class World:
     def restore(self, contents: tuple[Any, ...]) -> None:
         for container, content in zip(self._containers, contents, strict=True):
             container.clear()
-            container.update(content) if isinstance(container, dict) else container.extend(content)
+            if isinstance(container, dict):
+                container.update(content)
+            else:
+                container.extend(content)
