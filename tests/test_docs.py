@@ -1,18 +1,22 @@
 """The commands, recipes and code in the README and the manual run as written."""
 
+import functools
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy
 import pytest
 import yaml
+from torch import nn
 
 import freezecli
+from freezecli.recipe import pass_table, schema
 from freezecli.recipe.reading import read_recipe
 from tests.formats.onnx.test_faithful import Running
 from tests.support import IMAGE, Net, X, cli, run_job, save, trained
@@ -87,6 +91,18 @@ def test_the_custom_pass(monkeypatch):
     report = run_job("freeze", trained(Net()), "export", IMAGE, passes=[{"my_passes:relu_as_clamp": {"floor": 0.0}}])
 
     assert report.after.operators["clamp_min"] == 3
+
+
+@pytest.mark.parametrize("kind", ["script", "export"])
+def test_a_built_in_pass_takes_one_file_one_row_and_one_test(kind, monkeypatch):
+    file, row, test = blocks("docs/architecture.md", "python")[:3]
+    monkeypatch.setitem(sys.modules, "freezecli.passes.idempotent", module := types.ModuleType("idempotent"))
+    exec(file, vars(module))
+    monkeypatch.setitem(pass_table.PASSES, "remove_second_relu", eval(row, vars(pass_table)))
+    monkeypatch.setattr(schema, "BUILT_IN_PASSES", ["remove_second_relu"])
+    with_the_pass = functools.partial(run_job, passes=["remove_second_relu"])
+
+    exec(test, {"run_job": with_the_pass, "nn": nn, "kind": kind, "X": X})
 
 
 def test_the_calling_loop_for_state():

@@ -46,9 +46,9 @@ class PrecisionOptions(Options):
 class Pass:
     name: str
     kind: Kind
-    summary: str
     # For each level, the module below `freezecli` that has a function of the pass's name.
     modules: Mapping[Level, str]
+    summary: str
     options: type[Options] = Options
     # For a tuning pass: an earlier one to try it with, if that one loses alone.
     partner: str | None = None
@@ -73,55 +73,30 @@ def _for_each_format(torchscript: str, program: str) -> dict[Level, str]:
 _REMOVAL = _for_each_format("simplify", "removal")
 _CONSTANTS = _for_each_format("constants", "constants")
 _LAYERS = _for_each_format("layers", "layers")
+# fmt: off
 _ROWS = [
-    Pass("remove_dropout", Kind.EXACT, "Remove dropout that is switched off.", _REMOVAL),
-    Pass("remove_no_ops", Kind.EXACT, "Remove casts, detaches and checks that change nothing.", _REMOVAL),
-    Pass(
-        "fold_constants",
-        Kind.EXACT,
-        "Compute what depends on constants alone, unless the file would grow.",
-        _CONSTANTS,
-        FoldOptions,
-    ),
-    Pass("fold_batch_norm", Kind.EXACT, "Fold batch norm into the convolution or linear layer before it.", _LAYERS),
-    Pass(
-        "fold_arithmetic",
-        Kind.EXACT,
-        "Fold a constant add, subtract, multiply or divide into the layer before it.",
-        _LAYERS,
-    ),
-    Pass("remove_dead_code", Kind.EXACT, "Remove work whose result nothing reads.", _REMOVAL),
-    Pass(
-        "set_precision",
-        Kind.LOSSY,
-        "With --dtype: compute convolutions and matrix products in that precision.",
-        _shared("precision"),
-        PrecisionOptions,
-    ),
-    Pass(
-        "fold_padding",
-        Kind.TUNING,
-        "Let a convolution do the zero padding that comes before it.",
-        _shared("convolutions"),
-    ),
-    Pass(
-        "channels_last",
-        Kind.TUNING,
-        "Keep convolutions' weights and results with the channels innermost.",
-        _shared("convolutions"),
-    ),
-    Pass(
-        "fuse_conv_activation",
-        Kind.TUNING,
-        "Compute a convolution, a residual sum and an activation in one call of oneDNN or cuDNN.",
-        _shared("fusion"),
-        partner="channels_last",  # the fused kernels prefer that layout
-    ),
-    Pass("merge_linears", Kind.TUNING, "Compute linear layers that read one input as one.", _shared("linears")),
-    Pass(
-        "reuse_memory", Kind.TUNING, "Let an activation overwrite an input that nothing else reads.", _shared("reuse")
-    ),
+    Pass("remove_dropout", Kind.EXACT, _REMOVAL, "Remove dropout that is switched off."),
+    Pass("remove_no_ops", Kind.EXACT, _REMOVAL, "Remove casts, detaches and checks that change nothing."),
+    Pass("fold_constants", Kind.EXACT, _CONSTANTS,
+         "Compute what depends on constants alone, unless the file would grow.", FoldOptions),
+    Pass("fold_batch_norm", Kind.EXACT, _LAYERS, "Fold batch norm into the convolution or linear layer before it."),
+    Pass("fold_arithmetic", Kind.EXACT, _LAYERS,
+         "Fold a constant add, subtract, multiply or divide into the layer before it."),
+    Pass("remove_dead_code", Kind.EXACT, _REMOVAL, "Remove work whose result nothing reads."),
+    Pass("set_precision", Kind.LOSSY, _shared("precision"),
+         "With --dtype: compute convolutions and matrix products in that precision.", PrecisionOptions),
+    Pass("fold_padding", Kind.TUNING, _shared("convolutions"),
+         "Let a convolution do the zero padding that comes before it."),
+    Pass("channels_last", Kind.TUNING, _shared("convolutions"),
+         "Keep convolutions' weights and results with the channels innermost."),
+    Pass("fuse_conv_activation", Kind.TUNING, _shared("fusion"),
+         "Compute a convolution, a residual sum and an activation in one call of oneDNN or cuDNN.",
+         partner="channels_last"),
+    Pass("merge_linears", Kind.TUNING, _shared("linears"), "Compute linear layers that read one input as one."),
+    Pass("reuse_memory", Kind.TUNING, _shared("reuse"),
+         "Let an activation overwrite an input that nothing else reads."),
 ]
+# fmt: on
 PASSES = {row.name: row for row in _ROWS}
 BUILT_IN_PASSES = [row.name for row in _ROWS if row.kind is Kind.EXACT]
 TUNING_PASSES = [row.name for row in _ROWS if row.kind is Kind.TUNING]

@@ -115,7 +115,7 @@ class Verifier:
     def limits(self) -> Iterator[str]:
         """Warnings of what the calls cannot show."""
         if axes := self.plan.rigid_axes:
-            yield f"not verified at a second size of {listing(axes)}: none of those tried was accepted"
+            yield f"compared at one size only of {listing(axes)}: no other that was tried is accepted"
         if methods := self.plan.unreached_methods:
             yield f"not verified, for want of inputs: {listing(methods)}"
         if self.random_outputs:

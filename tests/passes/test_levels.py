@@ -101,7 +101,7 @@ def test_an_onnx_pass_in_a_recipe_works_on_a_flat_file():
 def test_a_wrong_onnx_pass_is_blamed_with_its_module():
     wrong = own("relu_as_leaky_in_onnx", "onnx") | {"options": {"alpha": 0.1}}
 
-    with pytest.raises(VerificationError, match=r"pass '.*leaky_in_onnx', first in module 'blocks\.0'"):
+    with pytest.raises(VerificationError, match=r"pass '.*leaky_in_onnx', first in module 'blocks\.0\b"):
         run_job("onnx", trained(Net()), "export", IMAGE, passes=[wrong])
 
 

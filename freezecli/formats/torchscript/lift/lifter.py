@@ -64,9 +64,7 @@ def _with_state(source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx
                 f"the model raises: {error}", "Check the inputs, and which of their axes are free."
             ) from error
         except CannotLift as error:
-            raise UnsupportedError(
-                f"{error}, in the top module", "`freezecli freeze` keeps such code as it is."
-            ) from error
+            raise UnsupportedError(f"{error}, in the top module", error.hint) from error
 
 
 class _Recording:
