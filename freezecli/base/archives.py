@@ -43,7 +43,7 @@ class Records:
 
 
 def as_text(extra_files: Mapping[str, bytes]) -> dict[str, str]:
-    """TorchScript's extra files may be binary, but those of a .pt2 and ONNX's metadata are text."""
+    """Decode extra files, binary ones as base64: TorchScript allows those, but a .pt2 and ONNX's metadata do not."""
     texts = {}
     for name, data in extra_files.items():
         try:
@@ -65,8 +65,9 @@ def checked_entries(path: Path) -> list[zipfile.ZipInfo]:
         with zipfile.ZipFile(file) as archive:
             entries = archive.infolist()
     _check_count(path, len(entries))
-    unpacked, size = sum(entry.file_size for entry in entries), path.stat().st_size
-    if unpacked > (most := limits.UNPACKED_BYTES + limits.UNPACKED_RATIO * size):
+    unpacked = sum(entry.file_size for entry in entries)
+    most = limits.UNPACKED_BYTES + limits.UNPACKED_RATIO * path.stat().st_size
+    if unpacked > most:
         message = f"{path} unpacks to {unpacked:,} bytes; the limit for an archive of its size is {most:,}"
         raise UsageError(message, NOT_ORDINARY)
     if len({entry.filename for entry in entries}) < len(entries):
@@ -83,7 +84,7 @@ def _check_count(path: Path, count: int) -> None:
 
 
 def _declared_count(file: BinaryIO) -> int:
-    """From the zip64 end record, which any archive with over 65,535 entries has, so that none need be parsed."""
+    """The number of entries, without parsing any: from the zip64 end record, which any archive over 65,535 has."""
     file.seek(max(file.seek(0, 2) - LONGEST_TAIL, 0))
     tail = file.read()
     start = tail.rfind(b"PK\x05\x06") - 76

@@ -1,5 +1,6 @@
 """Where a job writes, and that this is never something that it reads."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,10 +32,8 @@ def output_path(command: str, model: Path, source_format: Format, named: Path | 
         raise UsageError(f"the output {named} is a folder", f"Name a file, such as {named / default.name}.")
     written = SUFFIX_FORMATS[default.suffix]
     if SUFFIX_FORMATS.get(named.suffix, written) is not written and named.suffix != model.suffix:
-        hint = f"Name it {named.with_suffix(default.suffix)}."
-        raise UsageError(
-            f"`{command}` writes {FORMAT_NAMES[written]} file, but {named} is named like another kind", hint
-        )
+        message = f"`{command}` writes {FORMAT_NAMES[written]} file, but {named} is named like another kind"
+        raise UsageError(message, f"Name it {named.with_suffix(default.suffix)}.")
     return named
 
 
@@ -45,6 +44,9 @@ def companions(output: Path, output_format: Format) -> list[Path]:
 def refuse_overwriting(written: Sequence[Path], read: Sequence[Path]) -> None:
     for path in written:
         if any(is_same_file(path, other) for other in read):
-            raise UsageError(
-                f"writing {path} would overwrite a file that the job reads", "Name another output with -o."
-            )
+            hint = "Name another output with -o."
+            raise UsageError(f"writing {path} would overwrite a file that the job reads", hint)
+
+
+def relative_path(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()

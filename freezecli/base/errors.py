@@ -42,10 +42,15 @@ class UnsupportedError(FreezeError):
     exit_code = 3
 
 
-def cause_of(error: BaseException) -> str:
-    """The one line of a library's exception that says what went wrong."""
+def root_of(error: BaseException) -> BaseException:
     while error.__cause__ is not None:
         error = error.__cause__
+    return error
+
+
+def cause_of(error: BaseException) -> str:
+    """The one line of a library's exception that says what went wrong."""
+    error = root_of(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     # TorchScript puts a traceback of its own first and the cause last.
     line = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
@@ -54,13 +59,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Told from the text too: TorchScript and onnxruntime wrap the allocator's error in one of their own."""
-    causes = [error]
-    while causes[-1].__cause__ is not None:
-        causes.append(causes[-1].__cause__)
-    root = causes[-1]
-    return (
-        isinstance(root, MemoryError)
-        or type(root).__name__ == "OutOfMemoryError"
-        or bool(OUT_OF_MEMORY.search(str(root)))
-    )
+    """Whether an allocation failed. The text counts too: TorchScript and onnxruntime wrap the allocator's error."""
+    root = root_of(error)
+    has_the_type = isinstance(root, MemoryError) or type(root).__name__ == "OutOfMemoryError"
+    return has_the_type or bool(OUT_OF_MEMORY.search(str(root)))

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
+from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory, root_of
 
 TESTED_TORCH = "2.11 to 2.16"
 RARE_COLLECTIONS = (2_000_000, 20, 100)
@@ -19,7 +19,7 @@ RARE_COLLECTIONS = (2_000_000, 20, 100)
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """Python's warnings and logs."""
+    """Hide Python's warnings and logs."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -33,7 +33,7 @@ def silenced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collector_relaxed() -> Iterator[None]:
-    """torch and its graphs are millions of objects that stay. Searching them for cycles would take seconds."""
+    """Collect garbage rarely. torch and its graphs are millions of objects that stay, and searching takes seconds."""
     before = gc.get_threshold()
     gc.set_threshold(*RARE_COLLECTIONS)
     try:
@@ -44,7 +44,7 @@ def collector_relaxed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def native_output_discarded() -> Iterator[int]:
-    """What C++ code and the model itself print. Yields a descriptor for the real standard error."""
+    """Discard what C++ code and the model itself print. Yields a descriptor for the real standard error."""
     sys.stdout.flush()
     sys.stderr.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
@@ -84,8 +84,7 @@ def out_of_memory(stage: str, cause: str) -> UsageError:
 
 
 def _missing_private_name(error: BaseException) -> FreezeError | None:
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = root_of(error)
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, AttributeError | ImportError) and frames and Path(frames[-1].filename).name == "_torch.py":
         from importlib import metadata  # a quarter of the time of --help

@@ -12,7 +12,7 @@ _UNCHANGED: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def map_privately(path: Path, *, stays_unchanged: bool) -> mmap.mmap:
-    """Writes reach neither the file nor another mapping. Releasing pages would undo them, hence `stays_unchanged`."""
+    """Map a file so that writes stay in this mapping. Releasing pages would undo them, hence `stays_unchanged`."""
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     if stays_unchanged and hasattr(mmap, "MADV_DONTNEED"):

@@ -19,11 +19,14 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
 
 
+def ancestors(name: str) -> list[str]:
+    """`a` and `a.b` for `a.b.c`."""
+    return [name[:end] for end, character in enumerate(name) if character == "."]
+
+
 def lies_in(path: str, patterns: Sequence[str]) -> bool:
     """Whether a glob matches the module, or one that holds it."""
-    parts = path.split(".") if patterns else []
-    holders = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
-    return any(matching(pattern, holders) for pattern in patterns)
+    return any(matching(pattern, [*ancestors(path), path]) for pattern in patterns)
 
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:

@@ -45,7 +45,7 @@ def staged(output: Path) -> Iterator[Path]:
 
 
 def check_writable(output: Path) -> None:
-    """Before the work, so that nobody waits for a file that cannot be written."""
+    """Refuse an output that cannot be written, before anybody waits for it."""
     folder = next(each for each in output.absolute().parents if os.path.lexists(each))
     if not folder.is_dir():
         raise UsageError(f"cannot write {output}: {folder} is not a folder", "Name another place with -o.")
@@ -70,8 +70,10 @@ def publish(stage: Path, output: Path, companions: Sequence[Path] = ()) -> None:
             raise IsADirectoryError(errno.EISDIR, f"{blocked[0]} is a folder")
         (folder / "earlier").mkdir()
         (folder / "journal").write_text(json.dumps({"output": output.name, "companions": fresh}))
+        if os.path.lexists(output):
+            stale.insert(0, output.name)
         try:
-            for name in [output.name] * os.path.lexists(output) + stale:
+            for name in stale:
                 output.with_name(name).replace(folder / "earlier" / name)
             for name in [*fresh, output.name]:
                 stage.with_name(name).replace(output.with_name(name))
@@ -104,7 +106,7 @@ def _sweep(folder: Path) -> None:
 
 
 def _undo_unfinished(folder: Path) -> None:
-    """It may itself be cut short and run again."""
+    """Put back the files that an unfinished publication moved. This may itself be cut short and run again."""
     try:
         journal = json.loads((folder / "journal").read_text())
     except (OSError, ValueError):
@@ -135,7 +137,7 @@ def _locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _failed_writes_explained(folder: Path) -> Iterator[None]:
-    """torch's archive writer reports a full disk as a RuntimeError, without the system's reason."""
+    """Find the system's reason for a failed write: torch's archive writer reports a full disk as a RuntimeError."""
     try:
         yield
     except (FreezeError, OSError):
@@ -161,7 +163,8 @@ def _failure_to_grow(folder: Path) -> OSError | None:
         with largest.open("ab") as file:
             file.write(bytes(PROBE_BYTES))
     except OSError as error:
-        return error if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return error
     return None
 
 

@@ -13,6 +13,7 @@ from freezecli.cli.inspect import inspect
 from freezecli.cli.jobs import convert, export_onnx, freeze
 from freezecli.cli.passes import passes
 from freezecli.cli.supervisor import supervised
+from freezecli.cli.terminal import debug_option
 
 
 @click.group(
@@ -20,7 +21,7 @@ from freezecli.cli.supervisor import supervised
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="freezecli")
-@click.option("--debug", is_flag=True, help="Show tracebacks, and torch's own warnings.")
+@debug_option
 def main(debug: bool) -> None:
     """Turn a saved PyTorch model into a file fit to ship, verified against its source.
 

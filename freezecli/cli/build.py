@@ -42,10 +42,9 @@ def build(
             print_target(report, Console(highlight=False))
 
     with running(debug, then=show) as progress:
-        settings = given(options)
         build_recipe(
             recipe or named_recipe,
-            settings,
+            given(options),
             force=force,
             check=check,
             only=only,

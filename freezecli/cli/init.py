@@ -22,7 +22,7 @@ def init(output: Path, force: bool, debug: bool, **options: Any) -> None:
     from freezecli.base.destination import refuse_overwriting
     from freezecli.base.staging import check_writable, write_text
     from freezecli.jobs.runs import Run
-    from freezecli.recipe.locate import find_model
+    from freezecli.recipe.locate import DEFAULT_RECIPE, find_model
     from freezecli.recipe.reading import with_options
     from freezecli.recipe.schema import Recipe
 
@@ -39,14 +39,15 @@ def init(output: Path, force: bool, debug: bool, **options: Any) -> None:
         starter = plan_recipe(model, settings, run)
         if all(starter.targets.values()):
             reasons = "\n".join(f"{name}: {problem}" for name, problem in starter.targets.items())
-            raise UnsupportedError(
-                f"no target works for {model}", f"{reasons}\nAdd --no-verify to write a recipe anyway."
-            )
+            hint = f"{reasons}\nAdd --no-verify to write a recipe anyway."
+            raise UnsupportedError(f"no target works for {model}", hint)
         write_text(output, recipe_text(starter, output.parent))
     click.echo(f"wrote {output}")
     for name, problem in starter.targets.items():
-        state = f"left out, since {problem}" if problem else "works" if settings.verify else "not tried"
+        state = "works" if settings.verify else "not tried"
+        if problem:
+            state = f"left out, since {problem}"
         click.echo(printable(f"  dist/{name}: {state}"))
     if not starter.has_inputs:
         click.echo(printable(f"The output will be NOT VERIFIED. {starter.inputs_note}"))
-    click.echo("Next: freezecli build" + (f" {output}" if str(output) != "freezecli.yaml" else ""))
+    click.echo("Next: freezecli build" if output == DEFAULT_RECIPE else f"Next: freezecli build {output}")

@@ -2,23 +2,22 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import click
 
 from freezecli.base.file_formats import Format, detect_format
 from freezecli.base.names import printable
-from freezecli.cli.options import TRUST
+from freezecli.cli.options import FILE, TRUST, given
 from freezecli.cli.terminal import debug_option, running
 from freezecli.jobs.runs import Run
 
 
 @click.command()
-@click.argument("model", required=False, type=click.Path(path_type=Path))
+@click.argument("model", required=False, type=FILE)
 @click.option("--code", is_flag=True, help="Print the model's code instead.")
 @click.option("--functions", multiple=True, metavar="SELECTOR", help="With --code: show these modules as submodules.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
-@click.option("--recipe", type=click.Path(path_type=Path), help="Take the model from this recipe.")
+@click.option("--recipe", type=FILE, help="Take the model from this recipe.")
 @TRUST
 @debug_option
 def inspect(
@@ -36,44 +35,39 @@ def inspect(
     """
     from rich.console import Console
 
+    from freezecli.commands.inspect.exported import exported_facts
     from freezecli.commands.inspect.view import print_facts
+    from freezecli.recipe.locate import find_model, gather_settings
 
     if functions and not code:
         raise click.UsageError("--functions goes with --code.")
     with running(debug) as progress, (run := Run(progress)).guarded():
-        options = {"functions": functions} | ({"model": model} if model else {}) | ({"trust": True} if trust else {})
-        facts, lexer = _read(run, recipe, options, code)
+        settings = gather_settings(recipe, {"functions": functions} | given({"model": model, "trust": trust}))
+        path = find_model(settings)
+        source_format = detect_format(path)
+        run.enter(f"loading {path}")
+        if source_format is Format.EXPORTED and not code:
+            facts = exported_facts(path)
+        else:
+            from freezecli.commands.inspect.loaded import gather_facts
+            from freezecli.jobs.choose import device_named, load_source
+
+            source = load_source(path, source_format, device_named("cpu"), trust=settings.trust)
+            facts = gather_facts(source)
+        data = facts.as_dict()
+        if code:
+            from freezecli.commands.inspect.code import code_of
+
+            text, lexer = code_of(source, settings)
+            data["code"] = text
     console = Console(highlight=False)
     if as_json:
-        click.echo(json.dumps(facts, indent=2))
+        click.echo(json.dumps(data, indent=2))
     elif code and console.is_terminal:
         from rich.syntax import Syntax
 
-        console.print(Syntax(printable(facts["code"]), lexer, theme="ansi_dark", word_wrap=True))
+        console.print(Syntax(printable(text), lexer, theme="ansi_dark", word_wrap=True))
     elif code:
-        click.echo(printable(facts["code"]))
+        click.echo(printable(text))
     else:
         print_facts(facts, console)
-
-
-def _read(run: Run, recipe: Path | None, options: dict[str, Any], with_code: bool) -> tuple[dict[str, Any], str]:
-    """The facts, and the lexer for their code."""
-    from freezecli.commands.inspect.exported import exported_facts
-    from freezecli.recipe.locate import find_model, gather_settings
-
-    settings = gather_settings(recipe, options)
-    path = find_model(settings)
-    source_format = detect_format(path)
-    run.enter(f"loading {path}")
-    if source_format is Format.EXPORTED and not with_code:
-        return exported_facts(path), ""
-    from freezecli.commands.inspect.loaded import gather_facts
-    from freezecli.jobs.choose import device_named, load_source
-
-    source = load_source(path, source_format, device_named("cpu"), trust=settings.trust)
-    facts, lexer = gather_facts(source), ""
-    if with_code:
-        from freezecli.commands.inspect.code import code_of
-
-        facts["code"], lexer = code_of(source, settings)
-    return facts, lexer

@@ -5,27 +5,16 @@ from typing import Any
 
 import click
 
-from freezecli.cli.options import (
-    DEVICE,
-    FILE,
-    INPUTS,
-    REPORT,
-    TOLERANCES,
-    TRUST,
-    VERIFY,
-    Decorator,
-    dtype_option,
-    given,
-    offering_from_model,
-    with_options,
-)
+from freezecli.cli import options as shared
+from freezecli.cli.options import FILE, Decorator, dtype_option, given, offering_from_model, with_options
 from freezecli.cli.terminal import debug_option, running
 from freezecli.jobs.runs import run_job
 
 COMMON: list[Decorator] = [
     click.option("-o", "--output", type=FILE, help="Where to write. By default, beside the model."),
     click.option("--recipe", type=FILE, help="YAML settings, which flags override. [default: freezecli.yaml]"),
-    *(*INPUTS, DEVICE, VERIFY, *TOLERANCES, REPORT, TRUST, debug_option),
+    with_options(*shared.INPUTS, shared.DEVICE, shared.VERIFY, *shared.TOLERANCES),
+    with_options(shared.REPORT, shared.TRUST, debug_option),
 ]
 PRECISION: list[Decorator] = [
     dtype_option("Compute convolutions and matrix products in this precision. Inputs and outputs keep their dtypes."),
@@ -33,7 +22,7 @@ PRECISION: list[Decorator] = [
         "--keep-float32",
         multiple=True,
         metavar="MODULE",
-        shell_complete=offering_from_model("modules", "path"),
+        shell_complete=offering_from_model(lambda facts: facts.modules),
         help="Leave this module out of --dtype. Globs allowed.",
     ),
 ]
@@ -43,7 +32,7 @@ PRESERVING: list[Decorator] = [
         "--preserve",
         multiple=True,
         metavar="NAME",
-        shell_complete=offering_from_model("attributes", "name"),
+        shell_complete=offering_from_model(lambda facts: [each.name for each in facts.attributes]),
         help="Keep this attribute, submodule or method live. Globs allowed.",
     ),
     click.option("--preserve-parameters", is_flag=True, help="Keep every parameter and buffer."),
@@ -58,7 +47,7 @@ ONNX: list[Decorator] = [
         "--functions",
         multiple=True,
         metavar="SELECTOR",
-        shell_complete=offering_from_model("classes", "name"),
+        shell_complete=offering_from_model(lambda facts: [each.name for each in facts.classes()]),
         help="Keep these modules as functions: a class or a path glob.",
     ),
     click.option("--opset", type=int, help="ONNX opset. [default: 20]"),

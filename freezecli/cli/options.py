@@ -1,11 +1,14 @@
 """The options that several commands share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
+
+if TYPE_CHECKING:
+    from freezecli.commands.inspect.facts import Facts
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 FILE = click.Path(path_type=Path)
@@ -16,7 +19,7 @@ def offering(*words: str) -> Callable[..., list[str]]:
     return lambda _context, _option, typed: [word for word in words if word.startswith(typed)]
 
 
-def offering_from_model(table: str, column: str) -> Callable[..., list[str]]:
+def offering_from_model(names_in: Callable[["Facts"], Iterable[str]]) -> Callable[..., list[str]]:
     """Shell completion with a model's own names. Only a .pt2 can be read quickly enough."""
 
     def offer(context: click.Context, _option: click.Parameter, typed: str) -> list[str]:
@@ -28,10 +31,10 @@ def offering_from_model(table: str, column: str) -> Callable[..., list[str]]:
         try:
             named = context.params.get("model") or next(iter(context.args), None)
             model = Path(named) if named else find_model(gather_settings(context.params.get("recipe"), {}))
-            rows = exported_facts(model)[table] if detect_format(model) is Format.EXPORTED else []
+            names = names_in(exported_facts(model)) if detect_format(model) is Format.EXPORTED else []
         except FreezeError:
             return []
-        return [row[column] for row in rows if row[column].startswith(typed) and row[column].isprintable()]
+        return [name for name in names if name.startswith(typed) and name.isprintable()]
 
     return offer
 
@@ -84,8 +87,6 @@ def with_options(*options: Decorator) -> Decorator:
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the user typed, which override the recipe."""
-    context = click.get_current_context()
-    return {
-        key: each for key, each in options.items() if context.get_parameter_source(key) is not ParameterSource.DEFAULT
-    }
+    """The options that the user typed, which override the recipe."""
+    source_of = click.get_current_context().get_parameter_source
+    return {key: value for key, value in options.items() if source_of(key) is not ParameterSource.DEFAULT}

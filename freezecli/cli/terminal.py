@@ -37,13 +37,15 @@ def running(debug: bool, then: Callable[[], None] = lambda: None) -> Iterator[Ca
                 return
             stack.enter_context(silenced())
             descriptor = stack.enter_context(native_output_discarded())
-            yield stack.enter_context(_spinner(descriptor)) if os.isatty(descriptor) else lambda _: None
+            if os.isatty(descriptor):
+                yield stack.enter_context(_spinner(descriptor))
+            else:
+                yield lambda _: None
     except FreezeError as error:
         if debug:
             traceback.print_exc()
-        click.echo(
-            f"{click.style('error:', fg=None if 'NO_COLOR' in os.environ else 'red')} {printable(str(error))}", err=True
-        )
+        colour = None if "NO_COLOR" in os.environ else "red"
+        click.echo(f"{click.style('error:', fg=colour)} {printable(str(error))}", err=True)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         click.echo("interrupted", err=True)
@@ -51,7 +53,7 @@ def running(debug: bool, then: Callable[[], None] = lambda: None) -> Iterator[Ca
 
 
 def _stop(number: int, _: object) -> None:
-    """Leaving by an exception removes the staging folder. A terminal and the supervisor may both send the signal."""
+    """Leave by an exception, which removes the staging folder. A terminal and the supervisor may both signal."""
     for each in STOP_SIGNALS:
         signal.signal(each, lambda *_: None)
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
@@ -63,11 +65,8 @@ def _spinner(descriptor: int) -> Iterator[Callable[[str], None]]:
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
-    with (
-        os.fdopen(descriptor, "w", encoding=sys.stderr.encoding, errors="replace", closefd=False) as terminal,
-        Progress(
-            *columns, console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False
-        ) as bar,
-    ):
-        task = bar.add_task("starting")
-        yield lambda stage: bar.update(task, description=stage, refresh=True)
+    with os.fdopen(descriptor, "w", encoding=sys.stderr.encoding, errors="replace", closefd=False) as terminal:
+        console = Console(file=terminal)
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
+            task = bar.add_task("starting")
+            yield lambda stage: bar.update(task, description=stage, refresh=True)

@@ -31,30 +31,24 @@ def is_markdown(path: Path) -> bool:
 def markdown(report: Report) -> str:
     if not report.targets:
         return _job(report, "###")
-    rows = [
-        (
-            each.target,
-            phrases.outcome(each),
-            decimal(each.output.total_bytes) if each.output else "",
-            phrases.verdict(each.verification)[0] if each.status != "stale" else "",
-        )
-        for each in report.targets
-    ]
-    blocks = [f"### {plain(phrases.headline(report))}", table(["target", "status", "size", "verification"], rows)]
-    return (
-        "\n\n".join([*blocks, *(_job(each, "####").rstrip() for each in report.targets if each.status != "stale")])
-        + "\n"
-    )
+    summary = table(["target", "status", "size", "verification"], [_target_row(each) for each in report.targets])
+    jobs = [_job(each, "####").rstrip() for each in report.targets if each.status != "stale"]
+    return "\n\n".join([f"### {plain(phrases.headline(report))}", summary, *jobs]) + "\n"
+
+
+def _target_row(target: Report) -> tuple[object, ...]:
+    size = decimal(target.output.total_bytes) if target.output else ""
+    verdict = "" if target.status == "stale" else phrases.VERDICTS[phrases.shown_status(target.verification)]
+    return target.target, phrases.outcome(target), size, verdict
 
 
 def _job(report: Report, heading: str) -> str:
-    word, figures = phrases.verdict(report.verification)
+    verdict = phrases.VERDICTS[phrases.shown_status(report.verification)]
     blocks = [f"{heading} {plain(phrases.headline(report))}"]
     if report.error:
         blocks.append(f"**Error:** {plain(report.error.message)}. {plain(report.error.hint)}")
-    blocks.append(f"**{word}:** {plain(figures)}")
-    notes = phrases.evidence(report.verification) + [f"warning: {warning}" for warning in report.warnings]
-    blocks.append("\n".join(f"- {plain(note)}" for note in notes))
+    blocks.append(f"**{verdict}:** {plain(phrases.figures(report.verification))}")
+    blocks.append("\n".join(f"- {plain(note)}" for note in phrases.notes(report.verification, report.warnings)))
     blocks.append(table(["", "before", "after"], [*phrases.totals(report), *phrases.changed_operators(report)]))
     functions = [(each.name, each.domain, each.calls, each.variant_reason or "") for each in report.functions]
     blocks.append(table(["function", "domain", "calls", "why a variant"], functions))
@@ -63,9 +57,8 @@ def _job(report: Report, heading: str) -> str:
     if report.tuning:
         timings = [(" + ".join(each.passes), phrases.timing(each)) for each in report.tuning.candidates]
         blocks.append(table(["candidate", plain(f"on {report.tuning.device}")], timings))
-        blocks.append(
-            "To pin this choice, put in the recipe:\n\n" + "\n".join(f"    {line}" for line in report.tuning.recipe)
-        )
+        pinned = "\n".join(f"    {line}" for line in report.tuning.recipe)
+        blocks.append(f"To pin this choice, put in the recipe:\n\n{pinned}")
     for fate, records in phrases.attributes_by_fate(report).items():
         rows = table(["attribute", "reason"], [(record.name, record.reason) for record in records])
         blocks.append(f"<details><summary>{len(records)} {fate}</summary>\n\n{rows}\n\n</details>")
@@ -80,7 +73,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def plain(text: str) -> str:
-    """Names come from the model file, and must not act as Markdown or HTML."""
+    """Escape a text. Names come from the model file, and must not act as Markdown or HTML."""
     escaped = re.sub(r"([\\`*_\[\]<>|~&#@!$])", r"\\\1", printable(" ".join(text.split())))
     # GitHub would link a bare address, and show :name: as an emoji.
     return re.sub(r"(?<=\w):(?=//)|(?<=www)\.|(?<!\w):(?=[\w+-]+:)", r"\\\g<0>", escaped)

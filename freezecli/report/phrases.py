@@ -1,6 +1,7 @@
 """The sentences and rows that the terminal and Markdown views share."""
 
 import collections
+from collections.abc import Iterator
 
 from rich.filesize import decimal
 
@@ -8,6 +9,7 @@ from freezecli.base.names import counted
 from freezecli.report.data import AttributeRecord, Candidate, Fate, OutputRecord, Report, Verification
 
 FATES: tuple[Fate, ...] = ("preserved", "kept", "folded", "removed")
+VERDICTS = {"passed": "VERIFIED", "failed": "FAILED", "skipped": "NOT VERIFIED"}
 
 
 def headline(report: Report) -> str:
@@ -46,32 +48,39 @@ def attributes_by_fate(report: Report) -> dict[Fate, list[AttributeRecord]]:
     return {fate: records for fate, records in groups.items() if records}
 
 
-def verdict(verification: Verification) -> tuple[str, str]:
-    """A word for the outcome, and the figures behind it."""
+def shown_status(verification: Verification) -> str:
+    """The key of VERDICTS. A verification that compared no output counts as skipped."""
+    return verification.status if verification.outputs else "skipped"
+
+
+def figures(verification: Verification) -> str:
+    """The figures behind the verdict, or why there are none."""
     worst = verification.worst
     if verification.status == "skipped" or worst is None:
-        return "NOT VERIFIED", verification.reason or "the job stopped before verification"
-    return "VERIFIED" if verification.status == "passed" else "FAILED", f"{_figures(worst)}, in '{worst.name}'"
+        return verification.reason or "the job stopped before verification"
+    return f"{_error_of(worst)}, in '{worst.name}'"
 
 
-def _figures(output: OutputRecord) -> str:
+def _error_of(output: OutputRecord) -> str:
     return output.mismatch or f"worst error {output.error:.1e} of {output.allowed:.1e} allowed"
 
 
-def evidence(verification: Verification) -> list[str]:
+def evidence(verification: Verification) -> Iterator[str]:
     """How the verdict is known."""
     if not verification.calls:
-        return []
-    sizes = ", ".join(f"{axis}={size}" for axis, size in verification.second_sizes.items())
+        return
     tolerance = ", ".join(f"{name} {value:g}" for name, value in verification.tolerance.items())
-    uncast = max(verification.outputs_without_cast, key=lambda output: output.severity, default=None)
-    return [
-        f"{counted(verification.calls, 'call')} at {tolerance}"
-        + (f", computing in {verification.dtype}" if verification.dtype else ""),
-        *([f"without the cast: {_figures(uncast)}"] if uncast else []),
-        f"inputs {verification.inputs_from}: {' '.join(verification.inputs) or 'none'}",
-        *([f"second size: {sizes}"] if sizes else []),
-    ]
+    precision = f", computing in {verification.dtype}" if verification.dtype else ""
+    yield f"{counted(verification.calls, 'call')} at {tolerance}{precision}"
+    if uncast := max(verification.outputs_without_cast, key=lambda output: output.severity, default=None):
+        yield f"without the cast: {_error_of(uncast)}"
+    yield f"inputs {verification.inputs_from}: {' '.join(verification.inputs) or 'none'}"
+    if verification.second_sizes:
+        yield "second size: " + ", ".join(f"{axis}={size}" for axis, size in verification.second_sizes.items())
+
+
+def notes(verification: Verification, warnings: list[str]) -> list[str]:
+    return [*evidence(verification), *(f"warning: {warning}" for warning in warnings)]
 
 
 def timing(candidate: Candidate) -> str:
@@ -79,9 +88,8 @@ def timing(candidate: Candidate) -> str:
         return candidate.reason
     low, high = candidate.interval
     times = f"{candidate.milliseconds_before:.3g} -> {candidate.milliseconds_after:.3g} ms"
-    return (
-        f"{times}, {candidate.speedup:.2f}x ({low:.2f} to {high:.2f}): {'kept' if candidate.kept else candidate.reason}"
-    )
+    decision = "kept" if candidate.kept else candidate.reason
+    return f"{times}, {candidate.speedup:.2f}x ({low:.2f} to {high:.2f}): {decision}"
 
 
 def outcome(target: Report) -> str:

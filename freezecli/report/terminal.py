@@ -8,12 +8,12 @@ from rich.text import Text
 
 from freezecli.base.names import counted, listing, printable
 from freezecli.report import phrases
-from freezecli.report.data import AttributeRecord, Report
+from freezecli.report.data import Report
 
 MOST_OPERATORS = 5
 MOST_REASONS = 2
 MOST_FUNCTIONS = 5
-VERDICT_STYLES = {"VERIFIED": "bold green", "FAILED": "bold red", "NOT VERIFIED": "bold yellow"}
+VERDICT_STYLES = {"passed": "bold green", "failed": "bold red", "skipped": "bold yellow"}
 
 
 def print_report(report: Report, console: Console) -> None:
@@ -22,10 +22,8 @@ def print_report(report: Report, console: Console) -> None:
         console.print()
         print_trimmed(block, console)
     if report.tuning:
-        # Unwrapped, to be pasted.
-        console.print(
-            Text("\n".join(["\nTo pin this choice, put in the recipe:", *report.tuning.recipe])), soft_wrap=True
-        )
+        pinned = "\n".join(["\nTo pin this choice, put in the recipe:", *report.tuning.recipe])
+        console.print(Text(pinned), soft_wrap=True)  # unwrapped, to be pasted
 
 
 def print_target(report: Report, console: Console) -> None:
@@ -34,7 +32,7 @@ def print_target(report: Report, console: Console) -> None:
         return
     line = Text.assemble((f"{report.target}: ", "bold"), phrases.outcome(report))
     if report.status == "up_to_date" and report.verification.status != "passed":
-        line.append(", NOT VERIFIED", VERDICT_STYLES["NOT VERIFIED"])
+        line.append(", NOT VERIFIED", VERDICT_STYLES["skipped"])
     console.print(line, soft_wrap=True)
     if report.status == "written":
         print_report(report, console)
@@ -42,7 +40,7 @@ def print_target(report: Report, console: Console) -> None:
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:
-    """Tables pad their rows with spaces, which logs and diffs can do without."""
+    """Print without the spaces that tables pad their rows with, which logs and diffs can do without."""
     for segments in console.render_lines(block, pad=False):
         line = Text.assemble(*((printable(segment.text), segment.style or "") for segment in segments))
         line.rstrip()
@@ -56,7 +54,9 @@ def _comparison(report: Report) -> Table:
     if len(changed) > MOST_OPERATORS:
         operators.append((f"and {len(changed) - MOST_OPERATORS} more", "", ""))
     grid = Table.grid(padding=(0, 4))
-    tables = [_figures("", phrases.totals(report))] + ([_figures("operator", operators)] if operators else [])
+    tables = [_figures("", phrases.totals(report))]
+    if operators:
+        tables.append(_figures("operator", operators))
     grid.add_row(*tables)
     return grid
 
@@ -87,33 +87,25 @@ def _section_lines(report: Report) -> Iterator[tuple[str, str, list[str]]]:
         yield "attributes", "bold", [", ".join(f"{len(records)} {fate}" for fate, records in groups.items())]
     if "preserved" in groups:
         yield "preserved", "bold", [listing([record.name for record in groups["preserved"]], 3)]
-    yield "kept", "bold", _reasons(groups.get("kept", []))
-    yield "functions", "bold", _functions(report)
-    changes = [
-        f"{step.name} {step.nodes_changed} ({step.seconds:.2f}s)" for step in report.passes if step.nodes_changed
+    yield "kept", "bold", _cut([f"{each.name}: {each.reason}" for each in groups.get("kept", [])], MOST_REASONS)
+    functions = [
+        f"{each.name}: {counted(each.calls, 'call')} ({each.variant_reason or each.domain})"
+        for each in report.functions
     ]
-    yield "passes", "bold", [", ".join(changes)] if changes else []
+    yield "functions", "bold", _cut(functions, MOST_FUNCTIONS)
+    if steps := [step for step in report.passes if step.nodes_changed]:
+        yield "passes", "bold", [", ".join(f"{step.name} {step.nodes_changed} ({step.seconds:.2f}s)" for step in steps)]
     if report.tuning:
         timings = [f"{' + '.join(each.passes)}: {phrases.timing(each)}" for each in report.tuning.candidates]
         yield "tuning", "bold", [f"on {report.tuning.device}", *timings]
     for warning in report.warnings:
         yield "warning", "yellow", [warning]
-    word, figures = phrases.verdict(report.verification)
-    yield word, VERDICT_STYLES[word], [figures, *phrases.evidence(report.verification)]
+    status = phrases.shown_status(report.verification)
+    lines = [phrases.figures(report.verification), *phrases.evidence(report.verification)]
+    yield phrases.VERDICTS[status], VERDICT_STYLES[status], lines
 
 
-def _reasons(records: list[AttributeRecord]) -> list[str]:
-    lines = [f"{record.name}: {record.reason}" for record in records[:MOST_REASONS]]
-    return lines + _remainder(len(records) - MOST_REASONS)
-
-
-def _functions(report: Report) -> list[str]:
-    lines = [
-        f"{function.name}: {counted(function.calls, 'call')} ({function.variant_reason or function.domain})"
-        for function in report.functions[:MOST_FUNCTIONS]
-    ]
-    return lines + _remainder(len(report.functions) - MOST_FUNCTIONS)
-
-
-def _remainder(count: int) -> list[str]:
-    return [f"and {count} more; --report lists all"] if count > 0 else []
+def _cut(lines: list[str], most: int) -> list[str]:
+    if len(lines) <= most:
+        return lines
+    return [*lines[:most], f"and {len(lines) - most} more; --report lists all"]

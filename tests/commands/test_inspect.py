@@ -83,7 +83,7 @@ def test_the_facts_of_a_pt2_read_without_torch_agree_with_the_loaded_program():
 
     source = ExportedSource(Path("model.pt2"), torch.device("cpu"))
     assert (facts["operators"], facts["parameters"]) == (source.summary().operators, 24)
-    assert facts["methods"]["forward"] == inputs_of(source, "forward")
+    assert facts["methods"]["forward"] == [vars(each) for each in inputs_of(source, "forward")]
     assert {each["path"]: each["class"] for each in facts["modules"]} == source.module_classes()
     assert {each["name"]: each["bytes"] for each in facts["attributes"]} == {
         name: each.nbytes for name, each in source.weights().items()

@@ -47,7 +47,8 @@ def build_recipe(
         report_to(paths)
         failures: list[tuple[Target, FreezeError]] = []
         for target in chosen(targets, only):
-            report.targets.append(own := Report("build", target=str(target.output)))
+            own = Report("build", target=str(target.output))
+            report.targets.append(own)
             try:
                 with run.reporting(own, [] if check else target.recipe.report):
                     _update(target, own, run, force=force, check=check)
@@ -80,7 +81,7 @@ def _update(target: Target, report: Report, run: Run, *, force: bool, check: boo
 
 
 def _summarize(report: Report) -> None:
-    """The contract's keys describe the target if there is one, and else the build as a whole."""
+    """Fill in the report's top-level keys: from the target if there is one, and else for the build as a whole."""
     targets = report.targets
     if len(targets) == 1:
         vars(report).update(vars(targets[0]), command="build", targets=targets)
@@ -98,13 +99,13 @@ def _severity(report: Report) -> float:
 
 
 def _raise_for(failures: Sequence[tuple[Target, FreezeError]], stale: Sequence[Report]) -> None:
-    """The first failure decides the exit code."""
+    """Raise one error for all targets that failed or are stale. The first failure decides the exit code."""
     if failures:
         (target, first), *others = failures
         more = [line for each, error in others for line in (f"{each.output}: {error}").splitlines()]
         raise type(first)(f"{target.output}: {first.message}", "\n".join([first.hint, *more])) from first
     if stale:
+        names = ", ".join(str(each.target) for each in stale)
         raise VerificationError(
-            f"{counted(len(stale), 'stale target')}: {', '.join(str(each.target) for each in stale)}",
-            "Run `freezecli build` without --check.",
+            f"{counted(len(stale), 'stale target')}: {names}", "Run `freezecli build` without --check."
         )

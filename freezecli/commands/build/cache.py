@@ -19,6 +19,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from freezecli.base.destination import relative_path
 from freezecli.base.digests import LARGE_FILE_BYTES, sha256_of
 from freezecli.base.file_formats import Format, state_path
 from freezecli.base.staging import write_text
@@ -52,7 +53,7 @@ class Cache:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._folder = target.recipe.folder
-        key = hashlib.sha256(os.fsencode(self._relative(target.output))).hexdigest()[:12]
+        key = hashlib.sha256(os.fsencode(relative_path(target.output, self._folder))).hexdigest()[:12]
         self._path = self._folder / FOLDER / f"{target.output.name[:50]}.{key}.json"
         try:
             self._entry: Entry | None = Entry.model_validate(json.loads(self._path.read_bytes()))
@@ -74,8 +75,8 @@ class Cache:
         return None
 
     def report(self) -> Report:
-        """Of the build that is up to date, with its paths as seen from here."""
-        assert self._entry and self._entry.report.source and self._entry.report.output
+        """The report of the build that is up to date, with its paths as seen from here."""
+        assert self._entry is not None
         report = self._entry.report
         for record, path in ((report.source, self._target.model), (report.output, self._target.output)):
             assert record is not None
@@ -85,15 +86,17 @@ class Cache:
         return report
 
     def inputs_now(self) -> dict[str, FileState]:
-        """Taken before the job, so that a file which changes while it runs makes the target stale."""
+        """The inputs' states. Take them before the job, so that a file which changes meanwhile makes it stale."""
         return self._states([self._target.model, *self._target.recipe.input_files])
 
     def record(self, inputs: dict[str, FileState], report: Report) -> None:
         assert report.source and report.output
         found = _pass_files(self._target.recipe) + [Path(each.path) for each in report.source.companions]
-        found += [state_path(self._target.model)] if report.source.format == Format.ONNX else []
+        if report.source.format == Format.ONNX:
+            found.append(state_path(self._target.model))
         outputs = self._states(self._target.files)
-        written = {self._relative(Path(each.path)): each.sha256 for each in [report.output, *report.output.companions]}
+        files = [report.output, *report.output.companions]
+        written = {relative_path(Path(each.path), self._folder): each.sha256 for each in files}
         if any(state.sha256 != written.get(name) for name, state in outputs.items()):
             return  # another run has published since, and the record is that run's to write
         entry = Entry(
@@ -109,17 +112,12 @@ class Cache:
     def _settings(self) -> dict[str, Any]:
         recipe = self._target.recipe
         settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={*PATH_KEYS, "targets"})
-        paths = {
-            "model": self._relative(self._target.model),
-            "input_files": list(map(self._relative, recipe.input_files)),
-        }
-        return settings | paths
+        settings["model"] = relative_path(self._target.model, self._folder)
+        settings["input_files"] = [relative_path(path, self._folder) for path in recipe.input_files]
+        return settings
 
     def _states(self, paths: Iterable[Path]) -> dict[str, FileState]:
-        return {self._relative(path): _state(path) for path in paths}
-
-    def _relative(self, path: Path) -> str:
-        return Path(os.path.relpath(path.parent.resolve() / path.name, self._folder.resolve())).as_posix()
+        return {relative_path(path, self._folder): _state(path) for path in paths}
 
 
 def _status(path: Path) -> list[int]:
@@ -136,12 +134,14 @@ def _state(path: Path) -> FileState:
 
 
 def _is_unchanged(path: Path, state: FileState) -> bool:
-    return bool(state.status and path.exists() and _status(path) == state.status) or _state(path).sha256 == state.sha256
+    if state.status and path.exists() and _status(path) == state.status:
+        return True
+    return _state(path).sha256 == state.sha256
 
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """freezecli is known by its code too: installed from git, it has one version number for many commits."""
+    """What a build depends on. freezecli is known by its code: from git, it has one version for many commits."""
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))))
     found = {"python": sysconfig.get_python_version(), "freezecli": code.hexdigest()[:16]}
     for name in LIBRARIES:
@@ -153,12 +153,15 @@ def versions() -> dict[str, str]:
 def _pass_files(recipe: Recipe) -> list[Path]:
     """The packages of the custom passes, and every other loaded module that is not installed: those may import them."""
     packages = {step.name.partition(":")[0].partition(".")[0] for step in recipe.passes if ":" in step.name}
+    if not packages:
+        return []
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), str(PACKAGE)]
     prefixes = tuple(os.path.realpath(folder) + os.sep for folder in installed)
-    files = {
-        file
-        for name, module in (list(sys.modules.items()) if packages else ())
-        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str) and not name.startswith("__")
-        if name.partition(".")[0] in packages or not os.path.realpath(file).startswith(prefixes)
-    }
+    files = set()
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(file, str) or name.startswith("__"):
+            continue
+        if name.partition(".")[0] in packages or not os.path.realpath(file).startswith(prefixes):
+            files.add(file)
     return [path for path in map(Path, sorted(files)) if path.is_file()]

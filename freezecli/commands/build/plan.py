@@ -42,7 +42,7 @@ class Target:
 
 
 def targets_of(recipe: Recipe, recipe_path: Path, flags: Mapping[str, Any]) -> list[Target]:
-    """A recipe with an `output` and no `targets` has that as its one target."""
+    """Each target with its settings and model. A recipe with an `output` and no `targets` has that as its one."""
     listed = list(recipe.each_target())
     if not listed and recipe.output:
         listed = [(f"{recipe_path}:1", recipe.model_copy(update={"report": []}))]
@@ -63,7 +63,7 @@ def targets_of(recipe: Recipe, recipe_path: Path, flags: Mapping[str, Any]) -> l
 
 
 def chosen(targets: Sequence[Target], patterns: Sequence[str]) -> list[Target]:
-    """Those whose output, or the name of it, matches a glob."""
+    """The targets whose output, or the name of it, matches a glob. All of them if there is none."""
     names = {id(target): [os.path.normpath(target.output), target.output.name] for target in targets}
     known = [name for both in names.values() for name in both]
     patterns = [os.path.normpath(pattern) for pattern in patterns]
@@ -75,7 +75,7 @@ def chosen(targets: Sequence[Target], patterns: Sequence[str]) -> list[Target]:
 
 
 def _refuse_clashes(targets: Sequence[Target], recipe_path: Path) -> None:
-    """A target may read what an earlier one writes, but nothing that has been read or written may be written."""
+    """Refuse to write what has been read or written before. A target may read what an earlier one writes."""
     taken = {recipe_path.resolve(): "the recipe"}
     for target in targets:
         for path in [target.model, *target.recipe.input_files]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from freezecli.base.file_formats import detect_format
 from freezecli.commands.diff.data import Difference, Side
 from freezecli.commands.diff.outputs import compare_outputs
 from freezecli.commands.diff.weights import compare_weights
 from freezecli.commands.inspect.loaded import inputs_of
+from freezecli.core.model import Source
 from freezecli.jobs.choose import device_named, load_source
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import FileRecord
@@ -30,9 +30,9 @@ def compare_files(a: Path, b: Path, recipe: Recipe, progress: Callable[[str], No
     return difference
 
 
-def _side(source: Any) -> Side:
+def _side(source: Source) -> Side:
     file = FileRecord.of(source.path, source.format)
     file.companions = [FileRecord.of(path, path.suffix[1:]) for path in getattr(source, "files", [])[1:]]
     summary = source.summary()
     summary.bytes = file.total_bytes
-    return Side(file, summary, [f"{each['name']}: {each['type']}" for each in inputs_of(source, "forward")])
+    return Side(file, summary, [f"{each.name}: {each.type}" for each in inputs_of(source, "forward")])

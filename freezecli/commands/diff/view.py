@@ -10,7 +10,7 @@ from freezecli.base.names import listing, printable
 from freezecli.commands.diff.data import Difference, WeightChange
 from freezecli.commands.inspect.view import print_table
 from freezecli.report import phrases
-from freezecli.report.data import Report
+from freezecli.report.data import OutputRecord, Report
 from freezecli.report.files import plain, table
 
 MOST_ROWS = 8
@@ -19,51 +19,46 @@ VERDICTS = {
     "failed": ("DIFFERENT", "bold red"),
     "skipped": ("NOT COMPARED", "yellow"),
 }
-Rows = list[tuple[str, ...]]
+Rows = Sequence[tuple[str, ...]]
 
 
 def print_difference(difference: Difference, console: Console) -> None:
     console.print(Text(printable(_headline(difference)), style="bold"), soft_wrap=True)
     for header, rows in _tables(difference):
-        more = [(f"and {len(rows) - MOST_ROWS} more; --json lists all",)] if len(rows) > MOST_ROWS + 1 else []
-        print_table(console, header, [*rows[:MOST_ROWS], *more] if more else rows)
+        if len(rows) > MOST_ROWS + 1:
+            rows = [*rows[:MOST_ROWS], (f"and {len(rows) - MOST_ROWS} more; --json lists all",)]
+        print_table(console, header, rows)
     console.print()
     word, style = VERDICTS[difference.outputs.status]
-    console.print(Text.assemble((f"outputs {word}", style), printable(f": {_figures(difference)}")), soft_wrap=True)
-    for note in _notes(difference):
+    figures = printable(phrases.figures(difference.outputs))
+    console.print(Text.assemble((f"outputs {word}", style), f": {figures}"), soft_wrap=True)
+    for note in phrases.notes(difference.outputs, difference.warnings):
         console.print(Text(printable(f"  {note}")), soft_wrap=True)
 
 
 def markdown(difference: Difference) -> str:
-    verdict = f"**Outputs {VERDICTS[difference.outputs.status][0]}:** {plain(_figures(difference))}"
-    notes = "\n".join(f"- {plain(note)}" for note in _notes(difference))
+    verdict = f"**Outputs {VERDICTS[difference.outputs.status][0]}:** {plain(phrases.figures(difference.outputs))}"
+    notes = "\n".join(f"- {plain(note)}" for note in phrases.notes(difference.outputs, difference.warnings))
     blocks = [f"### {plain(_headline(difference))}", verdict, notes, *itertools.starmap(table, _tables(difference))]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _headline(difference: Difference) -> str:
     a, b = difference.a.file, difference.b.file
-    return f"diff A = {a.path} ({a.format}), B = {b.path} ({b.format})" + ", the same bytes" * (a.sha256 == b.sha256)
-
-
-def _figures(difference: Difference) -> str:
-    return phrases.verdict(difference.outputs)[1]
-
-
-def _notes(difference: Difference) -> list[str]:
-    return phrases.evidence(difference.outputs) + [f"warning: {warning}" for warning in difference.warnings]
+    headline = f"diff A = {a.path} ({a.format}), B = {b.path} ({b.format})"
+    return f"{headline}, the same bytes" if a.sha256 == b.sha256 else headline
 
 
 def _tables(difference: Difference) -> Iterator[tuple[Sequence[str], Rows]]:
     a, b, weights = difference.a, difference.b, difference.weights
     totals = Report("diff", before=a.summary, after=b.summary)
-    yield ["", "A", "B"], list(phrases.totals(totals))
+    yield ["", "A", "B"], phrases.totals(totals)
     signature = [
         (label, first, "the same" if first == second else second)
         for label, sides in (("input", (a.inputs, b.inputs)), ("result", (a.results, b.results)))
         for first, second in itertools.zip_longest(*sides, fillvalue="-")
     ]
-    yield ["signature", "A", "B"], list(signature)
+    yield ["signature", "A", "B"], signature
     yield ["operator", "A", "B"], [tuple(map(str, row)) for row in phrases.changed_operators(totals)]
     groups = {
         "changed": [each.name for each in weights.changed],
@@ -74,10 +69,12 @@ def _tables(difference: Difference) -> Iterator[tuple[Sequence[str], Rows]]:
     counts = [(label, str(len(names)), listing(names, 2)) for label, names in groups.items() if names]
     yield ["weights", "count", ""], [("equal", str(weights.equal), ""), *counts]
     yield ["changed weight", "largest", "relative", ""], list(map(_weight_row, weights.changed))
-    outputs = [
-        (each.name, each.mismatch or f"{each.error:.1e}", f"{each.allowed:.1e}") for each in difference.outputs.outputs
-    ]
-    yield ["output", "worst error", "allowed"], list(outputs) if len(outputs) > 1 else []
+    if len(difference.outputs.outputs) > 1:
+        yield ["output", "worst error", "allowed"], list(map(_output_row, difference.outputs.outputs))
+
+
+def _output_row(output: OutputRecord) -> tuple[str, ...]:
+    return output.name, output.mismatch or f"{output.error:.1e}", f"{output.allowed:.1e}"
 
 
 def _weight_row(change: WeightChange) -> tuple[str, ...]:

@@ -17,32 +17,35 @@ UNNAMED = "constant "
 
 
 def compare_weights(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Weights:
-    """Weights pair by name, then by content: freezing loses names. Numbered constants that are left pair by number."""
-    result = Weights()
-    first, second = (
-        {name: _plain(each) for name, each in side.items() if isinstance(each, Tensor)} for side in (first, second)
-    )
-    pairs = [name for name in first if name in second and not name.startswith(UNNAMED)]
-    left = [[name for name in side if name not in set(pairs)] for side in (first, second)]
+    """Pair weights by name, then by content, since freezing loses names, and then numbered constants by number."""
+    only_a = {name: _plain(each) for name, each in first.items() if isinstance(each, Tensor)}
+    only_b = {name: _plain(each) for name, each in second.items() if isinstance(each, Tensor)}
+    named = [name for name in only_a if name in only_b and not name.startswith(UNNAMED)]
+    pairs = {name: (only_a.pop(name), only_b.pop(name)) for name in named}
+    twins = _take_twins(only_a, only_b)
+    numbered = [name for name in only_a if name in only_b and only_a[name].shape == only_b[name].shape]
+    pairs |= {name: (only_a.pop(name), only_b.pop(name)) for name in numbered}
+    changed = [change for name, (old, new) in pairs.items() if (change := _change(name, old, new))]
+    changed.sort(key=lambda each: -(math.inf if each.relative_change is None else each.relative_change))
+    renamed = [[old, new] for old, new in twins.items() if old != new]
+    equal = len(pairs) - len(changed) + len(twins) - len(renamed)
+    return Weights(equal, changed, renamed, list(only_a), list(only_b))
+
+
+def _take_twins(first: dict[str, Tensor], second: dict[str, Tensor]) -> dict[str, str]:
+    """Remove the weights that hold the same numbers on both sides, and pair their names."""
+    if not (first and second):
+        return {}
     by_content = collections.defaultdict(list)
-    for name in left[1] if left[0] else ():
-        by_content[_content(second[name])].append(name)
-    for name in left[0] if by_content else ():
-        if twins := by_content[_content(first[name])]:
-            result.renamed.append([name, twins.pop(twins.index(name) if name in twins else 0)])
-    matched = [{pair[side] for pair in result.renamed} for side in (0, 1)]
-    left = [[name for name in names if name not in done] for names, done in zip(left, matched, strict=True)]
-    numbered = [name for name in left[0] if name in set(left[1]) and first[name].shape == second[name].shape]
-    result.only_in_a, result.only_in_b = ([name for name in names if name not in numbered] for names in left)
-    result.equal = sum(old == new for old, new in result.renamed)
-    result.renamed = [pair for pair in result.renamed if pair[0] != pair[1]]
-    for name in pairs + numbered:
-        if change := _change(name, first[name], second[name]):
-            result.changed.append(change)
-        else:
-            result.equal += 1
-    result.changed.sort(key=lambda each: -(math.inf if each.relative_change is None else each.relative_change))
-    return result
+    for name, tensor in second.items():
+        by_content[_content(tensor)].append(name)
+    twins = {}
+    for name in list(first):
+        if candidates := by_content[_content(first[name])]:
+            twins[name] = name if name in candidates else candidates[0]
+            candidates.remove(twins[name])
+            del first[name], second[twins[name]]
+    return twins
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -52,29 +55,30 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _content(tensor: Tensor) -> Hashable:
-    digest = hashlib.sha256(
-        tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data if tensor.numel() else b""
-    ).digest()
+    digest = hashlib.sha256()
+    if tensor.numel():
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     release_pages()
-    return tensor.shape, tensor.dtype, digest
+    return tensor.shape, tensor.dtype, digest.digest()
 
 
 def _change(name: str, old: Tensor, new: Tensor) -> WeightChange | None:
     if old.shape != new.shape:
         return WeightChange(name, note=f"shape {list(old.shape)} -> {list(new.shape)}")
-    notes = [f"{dtype_name(old.dtype)} -> {dtype_name(new.dtype)}"] * (old.dtype != new.dtype)
+    notes = []
+    if old.dtype != new.dtype:
+        notes.append(f"{dtype_name(old.dtype)} -> {dtype_name(new.dtype)}")
     largest = moved = size = 0.0
-    for pieces in zip(old.flatten().split(PIECE), new.flatten().split(PIECE), strict=True) if old.numel() else ():
-        before, after = (piece.cpu().double() for piece in pieces)
+    old, new = old.flatten(), new.flatten()
+    for start in range(0, len(old), PIECE):
+        before, after = (each[start : start + PIECE].cpu().double() for each in (old, new))
         is_finite = before.isfinite() & after.isfinite()
         if not (is_finite | (before == after) | (before.isnan() & after.isnan())).all():
             notes.append("NaN or infinity in other places")
         change = (after - before).where(is_finite, 0)
         largest = max(largest, float(change.abs().max()))
-        moved, size = (
-            math.hypot(moved, float(change.norm())),
-            math.hypot(size, float(before.where(is_finite, 0).norm())),
-        )
+        moved = math.hypot(moved, float(change.norm()))
+        size = math.hypot(size, float(before.where(is_finite, 0).norm()))
         release_pages()
     if not (largest or notes):
         return None

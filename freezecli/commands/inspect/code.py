@@ -34,7 +34,7 @@ def _script_code(source: ScriptSource, recipe: Recipe) -> str:
     selection = Selection(recipe.functions, source.module_classes(), source.path)
     classes: dict[str, None] = {}
     for path, holder in source.root.modules():
-        if not (path and recipe.functions) or path in selection.families:
+        if not path or not recipe.functions or path in selection.families:
             methods = "".join(method.code for method in _torch.methods(holder.handle).values())
             classes[f"class {holder.class_name.rpartition('.')[2]}:\n{textwrap.indent(methods or 'pass', '  ')}"] = None
     return "\n".join(classes)
@@ -45,11 +45,10 @@ def _onnx_code(source: Any, recipe: Recipe) -> str:
     model = source.load()
     names = {rule.module for rule in recipe.functions}
     if unknown := names - {function.name for function in model.functions.values()}:
-        raise UsageError(
-            f"{source.path} has no function '{min(unknown)}'", "Leave out --functions to see all its code."
-        )
-    for value in list(model.graph.initializers.values()):
-        del model.graph.initializers[value.name]
+        hint = "Leave out --functions to see all its code."
+        raise UsageError(f"{source.path} has no function '{min(unknown)}'", hint)
+    for name in list(model.graph.initializers):
+        del model.graph.initializers[name]
     graph = ir.to_proto(model.graph)
     graph.ClearField("value_info")
     functions = [ir.to_proto(each) for each in model.functions.values() if not names or each.name in names]

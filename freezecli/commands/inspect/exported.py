@@ -7,11 +7,11 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from freezecli.base.file_formats import Format
-from freezecli.commands.inspect.facts import Facts, arrange_facts
+from freezecli.commands.inspect.facts import Attribute, Facts, Input
 from freezecli.formats.exported.document import NO_MODULE, Document, Json, graphs_in, module_stack
+from freezecli.report.data import Summary
 
 # By their code in the archive's schema, with the size of one element.
 DTYPES = {
@@ -33,15 +33,13 @@ def exported_facts(path: Path) -> Facts:
         nodes = [node for graph in graphs_in(module["graph"]) for node in graph["nodes"]]
         classes = {entry["fqn"]: "" for entry in module["module_call_graph"] if "@" not in entry["fqn"]}
         for stack in dict.fromkeys(node["metadata"].get("nn_module_stack") for node in nodes):
-            classes.update(
-                call for call in (module_stack(stack).values() if stack else ()) if call[0] not in ("", NO_MODULE)
-            )
+            if stack:
+                classes.update({name: cls for name, cls in module_stack(stack).values() if name not in ("", NO_MODULE)})
         attributes = list(_attributes(module))
         operators = collections.Counter(_operator_name(node["target"]) for node in nodes)
         operators.pop("getitem", None)
-        parameters = _parameter_count(attributes, document.payload("weights") or {})
-        methods = {"forward": list(_inputs(module))}
-        return arrange_facts(path, Format.EXPORTED, parameters, operators, methods, classes, attributes)
+        summary = Summary(operators, _parameter_count(attributes, document.payload("weights") or {}))
+        return Facts(path, Format.EXPORTED, summary, {"forward": list(_inputs(module))}, classes, attributes)
 
 
 def _operator_name(target: str) -> str:
@@ -51,55 +49,53 @@ def _operator_name(target: str) -> str:
     return parts[3] if parts[2] == "aten" else f"{parts[2]}::{parts[3]}"
 
 
-def _attributes(module: Json) -> Iterator[Facts]:
+def _attributes(module: Json) -> Iterator[Attribute]:
     for [(kind, spec)] in (each.items() for each in module["signature"]["input_specs"]):
         if kind in WEIGHT_KINDS:
             tensor = module["graph"]["tensor_values"][spec["arg"]["name"]]
-            sizes, (dtype, width) = [int(size["as_int"]) for size in tensor["sizes"]], _dtype(tensor)
-            yield {
-                "name": str(spec[f"{kind}_name"]),
-                "kind": WEIGHT_KINDS[kind],
-                "type": f"{dtype}{sizes}",
-                "elements": math.prod(sizes),
-                "bytes": math.prod(sizes) * width,
-            }
+            sizes = [int(size["as_int"]) for size in tensor["sizes"]]
+            dtype, width = _dtype(tensor)
+            count = math.prod(sizes)
+            yield Attribute(str(spec[f"{kind}_name"]), WEIGHT_KINDS[kind], f"{dtype}{sizes}", count, count * width)
 
 
 def _dtype(tensor: Json) -> tuple[str, int]:
     return DTYPES.get(tensor["dtype"], (f"dtype {tensor['dtype']}", 0))
 
 
-def _parameter_count(attributes: list[Facts], stored: dict[str, Json]) -> int:
-    """Tied parameters are one view of one entry, and count once."""
-    parameters = (each for each in attributes if each["kind"] == "parameter")
-    return sum({json.dumps(stored.get(each["name"], each["name"])): each["elements"] for each in parameters}.values())
+def _parameter_count(attributes: list[Attribute], stored: dict[str, Json]) -> int:
+    """How many numbers the parameters hold. Tied ones are one view of one entry, and count once."""
+    parameters = (each for each in attributes if each.kind == "parameter")
+    return sum({json.dumps(stored.get(each.name, each.name)): each.elements for each in parameters}.values())
 
 
-def _inputs(module: Json) -> Iterator[Facts]:
-    values: dict[str, Any] = {}
+def _inputs(module: Json) -> Iterator[Input]:
+    values: dict[str, Json | str | None] = {}  # a tensor's description, or the name of another type
     for [(kind, spec)] in (each.items() for each in module["signature"]["input_specs"]):
         if kind == "constant_input":
             [value_kind] = spec["value"]
             values[spec["name"]] = {"as_string": "str", "as_none": None}.get(value_kind, value_kind.removeprefix("as_"))
         elif kind == "user_input":
             [(value_kind, value)] = spec["arg"].items()
-            name = value.get("name") or value.get("as_name") if isinstance(value, dict) else None
-            is_tensor = value_kind == "as_tensor"
-            values[name or f"arg{len(values)}"] = (
-                module["graph"]["tensor_values"][name] if is_tensor else value_kind.rpartition("_")[2]
-            )
+            name = None
+            if isinstance(value, dict):
+                name = value.get("name") or value.get("as_name")
+            described = value_kind.rpartition("_")[2]
+            if value_kind == "as_tensor":
+                described = module["graph"]["tensor_values"][name]
+            values[name or f"arg{len(values)}"] = described
     values = dict(zip(_authors_names(list(values), module), values.values(), strict=True))
     symbols = _symbol_names({name: value for name, value in values.items() if isinstance(value, dict)})
     for name, value in values.items():
         if isinstance(value, dict):
             sizes = (_size_text(size, symbols) for size in value["sizes"])
             value = f"{_dtype(value)[0]} of shape [{', '.join(sizes)}]"
-        if value not in (None, "none"):
-            yield {"name": name, "type": value, "required": True}
+        if value is not None and value != "none":
+            yield Input(name, value)
 
 
 def _authors_names(names: list[str], module: Json) -> list[str]:
-    """Placeholders are named in lower case, and with a suffix where the name is one of Python's, such as `input`."""
+    """Restore the names in `forward`. Placeholders are in lower case, and `input` and its like get a suffix."""
     signature = module["module_call_graph"][0]["signature"]
     groups = json.loads(signature["in_spec"])[1]["children_spec"]
     arguments = [argument for group in groups for argument in group["children_spec"]]
@@ -116,7 +112,7 @@ def _leaf_count(container: Json) -> int:
 
 
 def _symbol_names(tensors: dict[str, Json]) -> dict[str, str]:
-    """Each symbol is named after the first axis that has it, as in a job's report."""
+    """Name each symbol after the first axis that has it, as a job's report does."""
     sizes = [
         (f"{name.replace('.', '_')}_dim{axis}", size["as_expr"]["expr_str"])
         for name, tensor in tensors.items()

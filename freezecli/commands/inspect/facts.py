@@ -1,53 +1,74 @@
-"""A model file's modules, classes, inputs and attributes, as the plain data that `inspect --json` prints."""
+"""A model file's modules, classes, inputs and attributes. The fields are keys of `inspect --json`."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from freezecli.base.file_formats import Format
-
-Facts = dict[str, Any]
-
-
-def arrange_facts(
-    path: Path,
-    file_format: Format,
-    parameter_count: int,
-    operators: Mapping[str, int],
-    methods: Mapping[str, list[Facts]],
-    classes: Mapping[str, str],
-    attributes: list[Facts],
-    functions: Sequence[Facts] = (),
-) -> Facts:
-    parameters: collections.Counter[str] = collections.Counter()
-    for attribute in (each for each in attributes if each["kind"] in ("parameter", "initializer")):
-        parts = attribute["name"].split(".")
-        parameters.update({".".join(parts[:length]): attribute["elements"] for length in range(len(parts))})
-    return {
-        "path": str(path),
-        "format": str(file_format),
-        "bytes": path.stat().st_size,
-        "parameters": parameter_count,
-        "nodes": sum(operators.values()),
-        "operators": dict(sorted(operators.items())),
-        "methods": dict(methods),
-        "modules": [{"path": name, "class": cls, "parameters": parameters[name]} for name, cls in classes.items()],
-        "classes": _classes(classes),
-        "attributes": attributes,
-        "functions": list(functions),
-    }
+from freezecli.base.names import ancestors
+from freezecli.report.data import Summary
 
 
-def _classes(classes: Mapping[str, str]) -> list[Facts]:
-    """A class is worth selecting as a function if it repeats and is more than one of torch's own layers."""
-    counts = collections.Counter(cls for path, cls in classes.items() if path and cls)
-    return [
-        {
-            "name": cls.rpartition(".")[2],
-            "qualified_name": cls,
-            "count": count,
-            "worth_selecting": count > 1 and (not cls.startswith("torch.nn.") or ".transformer." in cls),
+@dataclass
+class Input:
+    name: str
+    type: str
+    required: bool = True
+
+
+@dataclass
+class Attribute:
+    name: str
+    kind: str
+    type: str
+    elements: int
+    bytes: int
+
+
+@dataclass
+class ModuleClass:
+    name: str
+    qualified_name: str
+    count: int
+    worth_selecting: bool  # as a function: it repeats, and is more than one of torch's own layers
+
+
+@dataclass
+class Facts:
+    path: Path
+    format: Format
+    summary: Summary
+    methods: dict[str, list[Input]]
+    modules: dict[str, str]  # each one's qualified class name by its path, or "" where the file does not say
+    attributes: list[Attribute]
+    functions: list[tuple[str, str]] = field(default_factory=list)  # name and domain
+
+    def parameters_by_module(self) -> collections.Counter[str]:
+        counts: collections.Counter[str] = collections.Counter()
+        for attribute in self.attributes:
+            if attribute.kind in ("parameter", "initializer"):
+                counts.update(dict.fromkeys(["", *ancestors(attribute.name)], attribute.elements))
+        return counts
+
+    def classes(self) -> list[ModuleClass]:
+        found = []
+        for cls, count in collections.Counter(cls for path, cls in self.modules.items() if path and cls).most_common():
+            is_basic_layer = cls.startswith("torch.nn.") and ".transformer." not in cls
+            found.append(ModuleClass(cls.rpartition(".")[2], cls, count, count > 1 and not is_basic_layer))
+        return found
+
+    def as_dict(self) -> dict[str, object]:
+        counts = self.parameters_by_module()
+        return {
+            "path": str(self.path),
+            "format": str(self.format),
+            "bytes": self.path.stat().st_size,
+            "parameters": self.summary.parameters,
+            "nodes": self.summary.nodes,
+            "operators": self.summary.operators,
+            "methods": {method: [asdict(each) for each in inputs] for method, inputs in self.methods.items()},
+            "modules": [{"path": path, "class": cls, "parameters": counts[path]} for path, cls in self.modules.items()],
+            "classes": [asdict(each) for each in self.classes()],
+            "attributes": [asdict(each) for each in self.attributes],
+            "functions": [{"name": name, "domain": domain} for name, domain in self.functions],
         }
-        for cls, count in counts.most_common()
-    ]

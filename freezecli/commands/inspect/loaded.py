@@ -9,7 +9,7 @@ import torch
 from freezecli.base.file_formats import Format
 from freezecli.base.names import join
 from freezecli.commands.inspect.exported import exported_facts
-from freezecli.commands.inspect.facts import Facts, arrange_facts
+from freezecli.commands.inspect.facts import Attribute, Facts, Input
 from freezecli.core.model import Source
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript.freeze.selection import BOOKKEEPING
@@ -23,27 +23,19 @@ from freezecli.verify.inputs.samples import dtype_name
 def gather_facts(source: Source) -> Facts:
     if source.format is Format.EXPORTED:
         return exported_facts(source.path)
-    summary = source.summary()
-    functions = getattr(getattr(source, "model", None), "functions", {})
-    return arrange_facts(
-        source.path,
-        source.format,
-        summary.parameters,
-        summary.operators,
-        {method: inputs_of(source, method) for method in _methods(source)},
-        source.module_classes(),
-        list(_attributes(source)),
-        [{"name": function.name, "domain": function.domain} for function in functions.values()],
-    )
+    if isinstance(source, ScriptSource):
+        names = [name for name in _torch.methods(source.loaded.module) if not name.startswith("__")]
+        attributes, functions = list(_script_attributes(source)), []
+    else:
+        model = source.model  # type: ignore[attr-defined]  # importing OnnxSource would load onnx for every format
+        names = ["forward"]
+        attributes = [_initializer(name, value.const_value) for name, value in model.graph.initializers.items()]
+        functions = [(function.name, function.domain) for function in model.functions.values()]
+    methods = {name: inputs_of(source, name) for name in names}
+    return Facts(source.path, source.format, source.summary(), methods, source.module_classes(), attributes, functions)
 
 
-def _methods(source: Source) -> list[str]:
-    if not isinstance(source, ScriptSource):
-        return ["forward"]
-    return [name for name in _torch.methods(source.loaded.module) if not name.startswith("__")]
-
-
-def inputs_of(source: Source, method: str) -> list[Facts]:
+def inputs_of(source: Source, method: str) -> list[Input]:
     arguments = source.signature(method) or []
     types = {argument.name: wanted_by(argument) for argument in arguments}
     if isinstance(source, ScriptSource) and source.is_traced and not (hints := source.hints(method)).guessed:
@@ -51,35 +43,28 @@ def inputs_of(source: Source, method: str) -> list[Facts]:
             name: f"{dtype_name(dtype)} of shape {list(shape)}" for name, [(shape, dtype)] in hints.candidates.items()
         }
     optional = {argument.name for argument in arguments if not argument.required}
-    return [{"name": name, "type": text, "required": name not in optional} for name, text in types.items()]
+    return [Input(name, text, required=name not in optional) for name, text in types.items()]
 
 
-def _attributes(source: Source) -> Iterator[Facts]:
-    if isinstance(source, ScriptSource):
-        for name, slot in source.root.attributes():
-            if name.rpartition(".")[2] not in BOOKKEEPING:
-                yield _attribute(name, slot.kind, slot.value, slot.type.annotation_str)
-        for path, holder in source.root.modules():
-            constants = {} if holder.class_name.startswith("torch.nn.") else holder.constants
-            yield from (_attribute(join(path, name), "constant", value) for name, value in constants.items())
-    else:
-        for name, value in source.model.graph.initializers.items():  # type: ignore[attr-defined]
-            tensor, sizes = value.const_value, list(value.const_value.shape)
-            described = {
-                "type": f"{tensor.dtype.numpy().name}{sizes}",
-                "elements": math.prod(sizes),
-                "bytes": tensor.nbytes,
-            }
-            yield {"name": name, "kind": "initializer", **described}
+def _script_attributes(source: ScriptSource) -> Iterator[Attribute]:
+    for name, slot in source.root.attributes():
+        if name.rpartition(".")[2] not in BOOKKEEPING:
+            yield _attribute(name, slot.kind, slot.value, slot.type.annotation_str)
+    for path, holder in source.root.modules():
+        if not holder.class_name.startswith("torch.nn."):
+            yield from (_attribute(join(path, name), "constant", value) for name, value in holder.constants.items())
 
 
-def _attribute(name: str, kind: str, value: Any, declared: str = "") -> Facts:
+def _initializer(name: str, tensor: Any) -> Attribute:
+    sizes = list(tensor.shape)
+    return Attribute(name, "initializer", f"{tensor.dtype.numpy().name}{sizes}", math.prod(sizes), tensor.nbytes)
+
+
+def _attribute(name: str, kind: str, value: object, declared: str = "") -> Attribute:
     tensors = list(tensors_of(value))
+    text = declared
     if isinstance(value, torch.Tensor):
         text = f"{dtype_name(value.dtype)}{list(value.shape)}"
-    else:
-        text = (
-            declared if tensors or not isinstance(value, int | float | str | tuple | list | None) else f"{value!r:.60}"
-        )
-    elements = sum(tensor.numel() for tensor in tensors)
-    return {"name": name, "kind": kind, "type": text, "elements": elements, "bytes": total_bytes(tensors)}
+    elif not tensors and isinstance(value, int | float | str | tuple | list | None):
+        text = f"{value!r:.60}"
+    return Attribute(name, kind, text, sum(tensor.numel() for tensor in tensors), total_bytes(tensors))

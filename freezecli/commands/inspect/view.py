@@ -3,7 +3,7 @@
 import collections
 import itertools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -11,37 +11,35 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
-from freezecli.base.names import counted
-from freezecli.commands.inspect.facts import Facts
+from freezecli.base.names import ancestors, counted
+from freezecli.commands.inspect.facts import Attribute, Facts
 from freezecli.report.terminal import print_trimmed
 
 
 def print_facts(facts: Facts, console: Console) -> None:
-    sizes = f"{decimal(facts['bytes'])}, {facts['parameters']:,} parameters, {counted(facts['nodes'], 'node')}"
-    console.print(Text(f"{facts['path']}: {facts['format']}, {sizes}", style="bold"), soft_wrap=True)
-    methods = [
-        (f"{method}({', '.join(each['name'] for each in inputs)})" if index == 0 else "", *_input(argument))
-        for method, inputs in facts["methods"].items()
-        for index, argument in enumerate(inputs or [None])
-    ]
-    classes = [
-        (each["name"], str(each["count"]), f"--functions {each['name']}" if each["worth_selecting"] else "")
-        for each in facts["classes"]
-    ]
-    functions = [(each["name"], each["domain"]) for each in facts["functions"]]
-    print_table(console, ["method", "input", "type"], methods)
+    counts = f"{facts.summary.parameters:,} parameters, {counted(facts.summary.nodes, 'node')}"
+    headline = f"{facts.path}: {facts.format}, {decimal(facts.path.stat().st_size)}, {counts}"
+    console.print(Text(headline, style="bold"), soft_wrap=True)
+    print_table(console, ["method", "input", "type"], list(_method_rows(facts)))
     console.print()
-    has_modules = any(module["path"] for module in facts["modules"])
-    print_trimmed(_ModuleTree(facts["modules"]).tree() if has_modules else Text("no module hierarchy"), console)
+    print_trimmed(_ModuleTree(facts).tree() if any(facts.modules) else Text("no module hierarchy"), console)
+    classes = [
+        (each.name, str(each.count), f"--functions {each.name}" if each.worth_selecting else "")
+        for each in facts.classes()
+    ]
     print_table(console, ["class", "count", "worth selecting"], classes)
-    print_table(console, ["function", "domain"], functions)
-    print_table(console, ["attribute", "kind", "type or value", "size"], _attribute_rows(facts["attributes"]))
+    print_table(console, ["function", "domain"], facts.functions)
+    print_table(console, ["attribute", "kind", "type or value", "size"], _attribute_rows(facts.attributes))
 
 
-def _input(argument: Facts | None) -> tuple[str, str]:
-    return (
-        (argument["name"], argument["type"] + ("" if argument["required"] else ", optional")) if argument else ("", "")
-    )
+def _method_rows(facts: Facts) -> Iterator[tuple[str, str, str]]:
+    for method, inputs in facts.methods.items():
+        label = f"{method}({', '.join(each.name for each in inputs)})"
+        if not inputs:
+            yield label, "", ""
+        for each in inputs:
+            yield label, each.name, each.type if each.required else f"{each.type}, optional"
+            label = ""
 
 
 def print_table(console: Console, header: Sequence[str], rows: Sequence[tuple[str, ...]]) -> None:
@@ -55,32 +53,32 @@ def print_table(console: Console, header: Sequence[str], rows: Sequence[tuple[st
         print_trimmed(table, console)
 
 
-def _attribute_rows(attributes: list[Facts]) -> list[tuple[str, ...]]:
-    """Attributes that differ only in an index share a row, under a glob that --preserve takes."""
+def _attribute_rows(attributes: list[Attribute]) -> list[tuple[str, ...]]:
+    """One row for each attribute. Those that differ only in an index share one, under a glob that --preserve takes."""
     by_pattern = collections.defaultdict(list)
     for each in attributes:
         by_pattern[_pattern(each)].append(each)
     rows: dict[str, tuple[str, ...]] = {}
     for each in attributes:
         group = by_pattern[_pattern(each)]
-        is_uniform = len(group) > 2 and len({(other["kind"], other["type"]) for other in group}) == 1
-        name, count = (f"{_pattern(each)} ({len(group)})", len(group)) if is_uniform else (each["name"], 1)
-        rows[name] = (name, each["kind"], each["type"], decimal(each["bytes"] * count) if each["bytes"] else "")
+        name, size = each.name, each.bytes
+        if len(group) > 2 and len({(other.kind, other.type) for other in group}) == 1:
+            name, size = f"{_pattern(each)} ({len(group)})", each.bytes * len(group)
+        rows[name] = (name, each.kind, each.type, decimal(size) if size else "")
     return list(rows.values())
 
 
-def _pattern(attribute: Facts) -> str:
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", attribute["name"])
+def _pattern(attribute: Attribute) -> str:
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", attribute.name)
 
 
 class _ModuleTree:
-    def __init__(self, modules: list[Facts]) -> None:
-        self._modules = {module["path"]: module for module in modules}
+    def __init__(self, facts: Facts) -> None:
+        self._modules = facts.modules
+        self._parameters = facts.parameters_by_module()
         self._children: dict[str, list[str]] = collections.defaultdict(list)
         for path in filter(None, self._modules):
-            parent = path.rpartition(".")[0]
-            while parent and parent not in self._modules:
-                parent = parent.rpartition(".")[0]
+            parent = max((each for each in ancestors(path) if each in self._modules), key=len, default="")
             self._children[parent].append(path)
 
     def tree(self) -> Tree:
@@ -95,19 +93,15 @@ class _ModuleTree:
             label = Text(names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}")
             if cls := self._class_of(paths[0]):
                 label.append(f"  {cls}", style="cyan")
-            if parameters := self._modules[paths[0]]["parameters"]:
-                label.append(f"  {parameters:,} parameters{' each' * (len(paths) > 1)}", style="dim")
+            if parameters := self._parameters[paths[0]]:
+                unit = "parameters each" if len(paths) > 1 else "parameters"
+                label.append(f"  {parameters:,} {unit}", style="dim")
             self._add_children(tree.add(label), paths[0])
 
     def _class_of(self, path: str) -> str:
-        return str(self._modules.get(path, {}).get("class", "")).rpartition(".")[2]
+        return self._modules.get(path, "").rpartition(".")[2]
 
     def _form(self, path: str) -> Hashable:
         """Equal for numbered modules that look the same all the way down."""
         name = re.sub(r"\d+$", "", path.rpartition(".")[2]) or "#"
-        return (
-            name,
-            self._class_of(path),
-            self._modules[path]["parameters"],
-            tuple(map(self._form, self._children[path])),
-        )
+        return name, self._class_of(path), self._parameters[path], tuple(map(self._form, self._children[path]))
