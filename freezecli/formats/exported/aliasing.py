@@ -1,8 +1,7 @@
 """Which nodes of a graph may share memory, and which of those are written."""
 
 from collections import defaultdict
-from collections.abc import Container
-from typing import Any
+from collections.abc import Callable, Container
 
 import torch
 from torch import fx
@@ -17,18 +16,18 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     if schema := schema_of(node.target):
         arguments = arguments_of(node)
         return nodes_in([arguments[name] for name in written_arguments(schema, arguments)])
-    written = []
+    return _operands_where(node, Aliases.writers)
+
+
+def _operands_where(node: fx.Node, holds: Callable[["Aliases", fx.Node], object]) -> list[fx.Node]:
+    """The operands of a higher-order operator for which `holds` is true in a body, which takes the last of them."""
+    found = []
     for body in bodies_of(node):
         aliases = Aliases(body.graph)
-        written += [operand for placeholder, operand in _operands(node, body) if aliases.writers(placeholder)]
-    return written
-
-
-def _operands(node: fx.Node, body: fx.GraphModule) -> list[tuple[fx.Node, fx.Node]]:
-    """Higher-order operators pass their last arguments on to their bodies."""
-    flat: list[Any] = [part for each in node.args for part in (each if isinstance(each, list | tuple) else [each])]
-    pairs = zip(reversed(body.graph.find_nodes(op="placeholder")), reversed(flat), strict=False)
-    return [(placeholder, operand) for placeholder, operand in pairs if isinstance(operand, fx.Node)]
+        operands = [part for each in node.args for part in (each if isinstance(each, list | tuple) else [each])]
+        pairs = zip(reversed(body.graph.find_nodes(op="placeholder")), reversed(operands), strict=False)
+        found += [outer for inner, outer in pairs if isinstance(outer, fx.Node) and holds(aliases, inner)]
+    return found
 
 
 def viewed_by(node: fx.Node) -> list[fx.Node]:
@@ -40,11 +39,7 @@ def viewed_by(node: fx.Node) -> list[fx.Node]:
         return nodes_in([arguments[name] for name in aliased_arguments(schema, arguments)])
     if is_getitem(node) or not bodies_of(node):
         return node.all_input_nodes
-    viewed = []
-    for body in bodies_of(node):
-        aliases = Aliases(body.graph)
-        viewed += [operand for placeholder, operand in _operands(node, body) if aliases.escapes(placeholder)]
-    return viewed
+    return _operands_where(node, Aliases.escapes)
 
 
 class Aliases:
@@ -54,14 +49,16 @@ class Aliases:
         """`as_pure` has in-place operators to be taken as if they returned a new tensor."""
         self._parents: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes:
-            for viewed in () if node in as_pure else viewed_by(node):
-                self._parents[self._root(node)] = self._root(viewed)
+            if node not in as_pure:
+                for viewed in viewed_by(node):
+                    self._parents[self._root(node)] = self._root(viewed)
         self._members: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         self._writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in graph.nodes:
             self._members[self._root(node)].append(node)
-            for written in written_by(node) if node.op == "call_function" and node not in as_pure else ():
-                self._writers[self._root(written)].append(node)
+            if node.op == "call_function" and node not in as_pure:
+                for written in written_by(node):
+                    self._writers[self._root(written)].append(node)
         self._returned = {self._root(node) for node in graph.output_node().all_input_nodes}
 
     def _root(self, node: fx.Node) -> fx.Node:

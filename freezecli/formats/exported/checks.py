@@ -25,7 +25,7 @@ def snapshot(module: fx.GraphModule) -> Snapshot:
     }
 
 
-def _identity(value: Any) -> tuple[int, ...]:
+def _identity(value: object) -> tuple[int, ...]:
     return tuple(map(id, value)) if isinstance(value, list | tuple) else (id(value),)
 
 
@@ -50,7 +50,7 @@ def retyped_nodes(before: Snapshot, changed: list[fx.Node]) -> list[fx.Node]:
     return [node for node in changed if node not in before or typed(*before[node]) != typed(*now[node])]
 
 
-def _exact_type(value: Any) -> Any:
+def _exact_type(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return value.dtype, [_torch.expression_of(size) for size in value.shape]
     return id(value)

@@ -7,16 +7,8 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import Schema, schema_of
+from freezecli.formats.exported import graph
 from freezecli.formats.exported.aliasing import Aliases
-from freezecli.formats.exported.graph import (
-    arguments_of,
-    fetch,
-    insert_call,
-    module_path,
-    nodes_in,
-    replace,
-    set_argument,
-)
 from freezecli.formats.exported.inference import Inference
 from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.weights import add_constant, constant_value, remove_weight, store, weight_of, weights_of
@@ -42,11 +34,13 @@ class ProgramEditor(Editor):
         return schema_of(call.target)
 
     def operands(self, call: fx.Node) -> dict[str, list[fx.Node]]:
-        found = {name: list(filter(_is_tensor, nodes_in(value))) for name, value in arguments_of(call).items()}
+        found = {
+            name: list(filter(_is_tensor, graph.nodes_in(value))) for name, value in graph.arguments_of(call).items()
+        }
         return {name: values for name, values in found.items() if values}
 
     def settings(self, call: fx.Node) -> dict[str, Any]:
-        return {name: Varies if nodes_in(value) else value for name, value in arguments_of(call).items()}
+        return {name: Varies if graph.nodes_in(value) else value for name, value in graph.arguments_of(call).items()}
 
     def result(self, call: fx.Node) -> fx.Node:
         return call
@@ -56,7 +50,7 @@ class ProgramEditor(Editor):
 
     def readers(self, value: fx.Node) -> list[fx.Node]:
         users = (user for user in value.users if user.target not in SIZE_READERS)
-        return [user for user in users for each in nodes_in((user.args, user.kwargs)) if each is value]
+        return [user for user in users for each in graph.nodes_in((user.args, user.kwargs)) if each is value]
 
     def is_measured(self, value: fx.Node) -> bool:
         return any(user.target in SIZE_READERS for user in value.users)
@@ -78,14 +72,14 @@ class ProgramEditor(Editor):
         return call.meta.get("function") or ()
 
     def module_of(self, call: fx.Node) -> str:
-        return module_path(call)
+        return graph.module_path(call)
 
     def insert(self, beside: fx.Node, operator: str, *arguments: Any, after: bool = False) -> fx.Node:
         namespace, _, name = operator.partition("::")
         name, _, overload = name.partition(".")
         target = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
         with (self._graph.inserting_after if after else self._graph.inserting_before)(beside):
-            node = insert_call(beside, target, arguments, None)
+            node = graph.insert_call(beside, target, arguments, None)
         node.meta["function"] = beside.meta.get("function", ())
         self._retype(node)
         return node
@@ -109,16 +103,18 @@ class ProgramEditor(Editor):
 
     def update(self, call: fx.Node, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
-            set_argument(call, name, value[0] if isinstance(arguments_of(call)[name], fx.Node) else value)
+            graph.set_argument(call, name, value[0] if isinstance(graph.arguments_of(call)[name], fx.Node) else value)
         self._retype(call)
 
     def redirect(self, old: fx.Node, new: fx.Node) -> None:
         old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new and user.target not in SIZE_READERS)
-        self._written |= {new} if old in self._written else set()
+        if old in self._written:
+            self._written.add(new)
 
     def replace(self, call: fx.Node, value: fx.Node) -> None:
-        self._written |= {value} if call in self._written else set()
-        replace(call, value)
+        if call in self._written:
+            self._written.add(value)
+        graph.replace(call, value)
 
     def finish(self) -> None:
         """A new constant takes over the name of the one that it stands in for, if nothing reads that any more."""
@@ -127,9 +123,10 @@ class ProgramEditor(Editor):
         weights = weights_of(self._module)
         for node, old, _ in self._constants.values():
             if node.users and old.target not in weights:
-                tensor = fetch(self._module, node.target)
+                tensor = graph.fetch(self._module, node.target)
                 remove_weight(self._module, str(node.target))
-                weights[str(old.target)], node.target = retired[old.target], old.target
+                weights[str(old.target)] = retired[old.target]
+                node.target = old.target
                 store(self._module, str(old.target), tensor)
 
     def _retype(self, node: fx.Node) -> None:

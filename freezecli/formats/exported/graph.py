@@ -86,7 +86,7 @@ def is_scalar(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), SCALARS)
 
 
-def type_text(value: Any) -> str:
+def type_text(value: object) -> str:
     """Such as `float32[?, 4]`. Free sizes all look alike, since operators may invent new symbols for them."""
     if isinstance(value, list | tuple):
         return f"({', '.join(map(type_text, value))})"

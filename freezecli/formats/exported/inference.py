@@ -32,7 +32,7 @@ def _is_plain(call: fx.Node) -> bool:
     return bool(schema_of(call.target)) and not tags & {torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: object) -> Hashable:
     if isinstance(value, torch.Tensor):
         if value.layout is not torch.strided or getattr(value, "constant", None) is not None:
             return object()

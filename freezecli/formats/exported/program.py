@@ -16,15 +16,7 @@ from torch.export import graph_signature as spec
 from freezecli.base._torch import TreeSpec
 from freezecli.base.errors import UnsupportedError
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import (
-    ARGUMENT_OF,
-    RESULT_OF,
-    add_role,
-    all_calls,
-    fetch,
-    graph_modules,
-    insert_call,
-)
+from freezecli.formats.exported.graph import ARGUMENT_OF, RESULT_OF, add_role, fetch, graph_modules, insert_call
 from freezecli.formats.exported.weights import Weight, add_weight, weight_of, weights_of
 
 INPUT_KINDS = {
@@ -180,10 +172,10 @@ def to_exported(program: Program) -> ExportedProgram:
 
 def _lift_weights(
     module: fx.GraphModule, graph: fx.Graph, copies: dict[fx.Node, fx.Node]
-) -> tuple[list[spec.InputSpec], dict[str, Any], dict[str, Any]]:
+) -> tuple[list[spec.InputSpec], dict[str, torch.Tensor], dict[str, torch.Tensor]]:
     input_specs = []
-    state_dict: dict[str, Any] = {}
-    constants: dict[str, Any] = {}
+    state_dict: dict[str, torch.Tensor] = {}
+    constants: dict[str, torch.Tensor] = {}
     placeholders: dict[str, fx.Node] = {}
     read = {node.target for node in module.graph.find_nodes(op="get_attr") if node.users}
     order = list(INPUT_KINDS)
@@ -198,7 +190,8 @@ def _lift_weights(
         kind = INPUT_KINDS[weight.kind]
         persistent = weight.kind == "buffer" if kind is spec.InputKind.BUFFER else None
         input_specs.append(spec.InputSpec(kind, spec.TensorArgument(node.name), weight.name, persistent))
-        (state_dict if weight.kind in ("parameter", "buffer") else constants)[weight.name] = tensor
+        holder = state_dict if weight.kind in ("parameter", "buffer") else constants
+        holder[weight.name] = tensor
     for node in module.graph.find_nodes(op="get_attr"):
         if weight_of(module, node):
             copies[node] = placeholders.get(node.target, node)  # an unread constant is not copied
@@ -224,10 +217,10 @@ def argument_for(value: Any) -> Any:
 
 
 def _drop_provenance(module: fx.GraphModule) -> None:
-    """Stack traces hold paths of the author's machine, and `from_node` holds ids that differ between runs."""
+    """Remove stack traces, which hold the author's paths, and `from_node`, whose ids differ between runs."""
     for each in graph_modules(module):
         for node in each.graph.nodes:
             for key in ("stack_trace", "from_node"):
                 node.meta.pop(key, None)
-    for node in all_calls(module):
-        node.meta.setdefault("nn_module_stack", {})
+            if node.op == "call_function":
+                node.meta.setdefault("nn_module_stack", {})

@@ -1,5 +1,6 @@
 """The tensors of a program. Each is an attribute of its module, read by one `get_attr` node."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,8 +30,9 @@ def weights_of(module: fx.GraphModule) -> dict[str, Weight]:
 
 
 def weight_of(module: fx.GraphModule, node: object) -> Weight | None:
-    is_attribute = isinstance(node, fx.Node) and node.op == "get_attr" and node.graph is module.graph
-    return weights_of(module).get(str(node.target)) if isinstance(node, fx.Node) and is_attribute else None
+    if isinstance(node, fx.Node) and node.op == "get_attr" and node.graph is module.graph:
+        return weights_of(module).get(str(node.target))
+    return None
 
 
 def weight_nodes(module: fx.GraphModule) -> list[fx.Node]:
@@ -53,7 +55,8 @@ def add_weight(
 
 def add_constant(module: fx.GraphModule, name: str, tensor: torch.Tensor, *, named: bool) -> fx.Node:
     taken = {weight.name for weight in weights_of(module).values()}
-    taken |= {each.partition(".")[0] for each in taken} if "." not in name else set()
+    if "." not in name:
+        taken |= {each.partition(".")[0] for each in taken}
     return add_weight(module, Weight(unused(name, taken), "constant", live=False, named=named), tensor)
 
 
@@ -64,10 +67,10 @@ def store(module: fx.GraphModule, target: str, tensor: torch.Tensor) -> None:
         if not isinstance(getattr(owner, name, None), torch.nn.Module):
             _torch.put(owner, name, torch.nn.Module())
         owner = getattr(owner, name)
-    is_parameter = weights_of(module)[target].kind == "parameter" or isinstance(
-        getattr(owner, leaf, None), nn.Parameter
-    )
-    _torch.put(owner, leaf, nn.Parameter(tensor.detach(), requires_grad=False) if is_parameter else tensor.detach())
+    tensor = tensor.detach()
+    if weights_of(module)[target].kind == "parameter" or isinstance(getattr(owner, leaf, None), nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    _torch.put(owner, leaf, tensor)
 
 
 def remove_weight(module: fx.GraphModule, target: str) -> None:
@@ -87,10 +90,5 @@ def constant_value(module: fx.GraphModule, node: object) -> torch.Tensor | None:
 
 def shared_storages(module: fx.GraphModule) -> set[int]:
     """Buffers that several weights in use are views of. Replacing one of those weights frees nothing."""
-    seen: set[int] = set()
-    shared: set[int] = set()
-    for node in weight_nodes(module):
-        if node.users:
-            key = storage_key(fetch(module, node.target))
-            (shared if key in seen else seen).add(key)
-    return shared
+    uses = Counter(storage_key(fetch(module, node.target)) for node in weight_nodes(module) if node.users)
+    return {key for key, count in uses.items() if count > 1}

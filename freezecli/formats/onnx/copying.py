@@ -44,18 +44,20 @@ class Copier:
         self._setting = setting
 
     def node(self, node: ir.Node) -> ir.Node:
-        inputs = [
-            None if value is None else self.values[value] if value in self.values else self._supply(node, index)
-            for index, value in enumerate(node.inputs)
-        ]
-        attributes = [
-            ir.AttrGraph(each.name, self._graph(each.as_graph()))
-            if each.type is ir.AttributeType.GRAPH
-            else self._setting(node, each)
-            for each in node.attributes.values()
-        ]
+        inputs = [self._input(node, index) for index in range(len(node.inputs))]
+        attributes = [self._attribute(node, each) for each in node.attributes.values()]
         outputs = [self._value(value) for value in node.outputs]
         return ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
+
+    def _input(self, node: ir.Node, index: int) -> ir.Value | None:
+        if (value := node.inputs[index]) is None:
+            return None
+        return self.values[value] if value in self.values else self._supply(node, index)
+
+    def _attribute(self, node: ir.Node, attribute: ir.Attr) -> ir.Attr:
+        if attribute.type is ir.AttributeType.GRAPH:
+            return ir.AttrGraph(attribute.name, self._graph(attribute.as_graph()))
+        return self._setting(node, attribute)
 
     def _graph(self, graph: ir.Graph) -> ir.Graph:
         inputs = [self._value(value) for value in graph.inputs]

@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 import sympy
@@ -56,13 +55,7 @@ class OnnxSource:
         for value in self._inputs:
             name, shape = str(value.name), _shape(value) or ()
             free_axes[name] = {axis: size for axis, size in enumerate(shape) if not isinstance(size, int)}
-            candidates[name] = [
-                (
-                    tuple(size if isinstance(size, int) else sizes[axis > 0] for axis, size in enumerate(shape)),
-                    _dtype(value),
-                )
-                for sizes in EXAMPLE_SIZES
-            ]
+            candidates[name] = [(_example_shape(shape, *sizes), _dtype(value)) for sizes in EXAMPLE_SIZES]
         return Hints(free_axes=free_axes, candidates=candidates)
 
     def runner(self) -> Runner:
@@ -95,17 +88,21 @@ def _dtype(value: ir.Value) -> torch.dtype:
     return to_torch_dtype(value.type.dtype)
 
 
-def _shape(value: ir.Value) -> tuple[Any, ...] | None:
+def _shape(value: ir.Value) -> tuple[int | sympy.Expr, ...] | None:
     if value.shape is None:
         return None
-    return tuple(
-        size
-        if isinstance(size, int)
-        else sympy.Symbol(size.value)
-        if size.value
-        else axis_symbol(str(value.name), axis)
-        for axis, size in enumerate(value.shape)
-    )
+    sizes = []
+    for axis, size in enumerate(value.shape):
+        if isinstance(size, int):
+            sizes.append(size)
+        else:
+            sizes.append(sympy.Symbol(size.value) if size.value else axis_symbol(str(value.name), axis))
+    return tuple(sizes)
+
+
+def _example_shape(shape: tuple[int | sympy.Expr, ...], first: int, others: int) -> tuple[int, ...]:
+    examples = [first] + [others] * (len(shape) - 1)
+    return tuple(size if isinstance(size, int) else examples[axis] for axis, size in enumerate(shape))
 
 
 def prepare(model: ir.Model) -> None:
@@ -135,11 +132,9 @@ SIZE_OPERATORS = {"Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Concat"
 
 def is_literal(value: ir.Value) -> bool:
     producer = value.producer()
-    return (
-        bool(value.meta.get("is_literal"))
-        if producer is None
-        else producer.op_type == "Constant" and not producer.domain
-    )
+    if producer is None:
+        return bool(value.meta.get("is_literal"))
+    return producer.op_type == "Constant" and not producer.domain
 
 
 def scopes_in(model: ir.Model) -> Iterator[tuple[ir.Node, Scope | None]]:
@@ -154,17 +149,13 @@ def scopes_in(model: ir.Model) -> Iterator[tuple[ir.Node, Scope | None]]:
 
 
 def _scope_from_metadata(node: ir.Node) -> Scope | None:
-    """The last entry of each list is the operator."""
+    """Read the lists that torch's exporter notes on a node. The last entry of each is the operator."""
     try:
-        paths, classes = (
-            ast.literal_eval(node.metadata_props[f"pkg.torch.onnx.{key}"])[:-1]
-            for key in ("name_scopes", "class_hierarchy")
-        )
-        return (
-            tuple(ModuleCall(path, path, cls) for path, cls in zip(paths, classes, strict=True) if path)
-            if paths
-            else None
-        )
+        paths = ast.literal_eval(node.metadata_props["pkg.torch.onnx.name_scopes"])[:-1]
+        classes = ast.literal_eval(node.metadata_props["pkg.torch.onnx.class_hierarchy"])[:-1]
+        if not paths:
+            return None
+        return tuple(ModuleCall(path, path, cls) for path, cls in zip(paths, classes, strict=True) if path)
     except (KeyError, ValueError, SyntaxError):
         return None
 
@@ -178,9 +169,7 @@ def _scope_from_name(name: str, folders: set[str], weights: set[str]) -> Scope |
     for part in name.split("/")[1:-1]:
         first_call = re.sub(r"_\d+$", "", part)
         owner = path.removesuffix(previous).rstrip(".") if previous and part.startswith(previous + ".") else path
-        has_own_weights = (
-            any(weight.startswith(join(owner, part) + ".") for weight in weights) if first_call != part else True
-        )
+        has_own_weights = first_call == part or any(weight.startswith(join(owner, part) + ".") for weight in weights)
         is_repeat = not has_own_weights and any(f"{each}/".startswith(f"{folder}/{first_call}/") for each in folders)
         previous = first_call if is_repeat else part
         folder, path = f"{folder}/{part}", join(owner, previous)

@@ -40,10 +40,14 @@ def load_model(path: Path) -> tuple[ir.Model, list[Path]]:
 def _external_tensors(message: Any) -> Iterator[onnx.TensorProto]:
     """Wherever they are: weights, attributes, sparse tensors, and the graphs and functions inside."""
     if isinstance(message, onnx.TensorProto):
-        yield from [message] * (message.data_location == onnx.TensorProto.EXTERNAL)
+        if message.data_location == onnx.TensorProto.EXTERNAL:
+            yield message
     elif not isinstance(message, WITHOUT_TENSORS):
         for field, value in message.ListFields():
-            for part in () if field.message_type is None else [value] if hasattr(value, "ListFields") else value:
+            if field.message_type is None:
+                continue
+            parts = [value] if hasattr(value, "ListFields") else value
+            for part in parts:
                 yield from _external_tensors(part)
 
 

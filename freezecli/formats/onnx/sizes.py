@@ -83,5 +83,7 @@ class _Scope:
         else:
             return None
         node = self._derived[expression] = insert_call(user or size, target, args, value)
-        node.meta.update(is_placed=True, **({} if user else {"nn_module_stack": {}}))
+        node.meta["is_placed"] = True
+        if user is None:
+            node.meta["nn_module_stack"] = {}
         return node

@@ -1,5 +1,7 @@
 """Compute what depends on constants alone.
 
+    matmul(x, transpose(w))    ->    matmul(x, folded_transpose)
+
 An operator is folded if:
 1. all its inputs are constants, and it neither draws random numbers nor writes to anything;
 2. nothing writes to its result and the caller never gets it, so one copy can serve every call;

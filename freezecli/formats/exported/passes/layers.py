@@ -1,6 +1,8 @@
 """Fold batch norm and constant arithmetic into the convolution or linear layer before them.
 
-Beyond the conditions in `rewrites.affine`:
+    batch_norm(conv(x, w, b))    ->    conv(x, w * scale, b * scale + shift)
+
+Beyond the conditions in `passes.affine`:
 1. the layer's weight and bias are constants that no other operator reads, so no second copy is made;
 2. nothing but the folded operator reads the layer's values;
 3. both lie in the same ONNX function, or in none;
@@ -42,8 +44,9 @@ def _fold(module: fx.GraphModule, read_affine: Reader) -> int:
             if not merged:
                 break
             _set_layer(module, node, merged)
-            for user in list(follower.users) if isinstance(follower.meta["val"], tuple | list) else ():
-                replace(user, node)
+            if isinstance(follower.meta["val"], tuple | list):
+                for user in list(follower.users):
+                    replace(user, node)
             replace(follower, node)
             folded += 1
     return folded

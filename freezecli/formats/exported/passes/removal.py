@@ -1,20 +1,14 @@
-"""Remove operators that do nothing, or whose results nothing reads."""
+"""Remove operators that do nothing, or whose results nothing reads.
+
+linear(dropout(detach(x), train=False))    ->    linear(x)
+"""
 
 import torch
 from torch import fx
 
 from freezecli.base._torch import schema_of
-from freezecli.formats.exported import _torch
+from freezecli.formats.exported import _torch, graph
 from freezecli.formats.exported.aliasing import written_by
-from freezecli.formats.exported.graph import (
-    all_calls,
-    arguments_of,
-    bodies_of,
-    graph_modules,
-    is_random,
-    operator_name,
-    replace,
-)
 from freezecli.formats.exported.weights import remove_weight, weight_of
 from freezecli.passes.effects import is_idle_dropout
 
@@ -24,27 +18,35 @@ CASTS = {"aten::to", "aten::type_as"}
 
 def remove_dropout(module: fx.GraphModule) -> int:
     """Dropout with train=True stays: the model is random on purpose."""
-    return _bypass([node for node in all_calls(module) if is_idle_dropout(operator_name(node), arguments_of(node))])
+    return _bypass(
+        [
+            node
+            for node in graph.all_calls(module)
+            if is_idle_dropout(graph.operator_name(node), graph.arguments_of(node))
+        ]
+    )
 
 
 def remove_no_ops(module: fx.GraphModule) -> int:
     """Remove operators that return their argument itself, and checks of what the graph's metadata already shows."""
-    checks = [node for node in all_calls(module) if node.target is _torch.ASSERT_METADATA and _is_idle_check(node)]
+    checks = [
+        node for node in graph.all_calls(module) if node.target is _torch.ASSERT_METADATA and _is_idle_check(node)
+    ]
     for node in checks:
         node.graph.erase_node(node)
-    return len(checks) + _bypass([node for node in all_calls(module) if _returns_its_argument(node)])
+    return len(checks) + _bypass([node for node in graph.all_calls(module) if _returns_its_argument(node)])
 
 
 def _is_idle_check(node: fx.Node) -> bool:
-    arguments = arguments_of(node)
+    arguments = graph.arguments_of(node)
     return arguments["size"] is None and arguments["stride"] is None
 
 
 def _returns_its_argument(node: fx.Node) -> bool:
-    name = operator_name(node)
+    name = graph.operator_name(node)
     if name not in CASTS:
         return name in IDENTITIES
-    arguments = arguments_of(node)
+    arguments = graph.arguments_of(node)
     before, after = arguments["self"].meta["val"], node.meta["val"]
     keeps_memory = not arguments.get("copy") and arguments.get("memory_format") in (None, torch.preserve_format)
     return keeps_memory and (before.dtype, before.device) == (after.dtype, after.device)
@@ -52,13 +54,13 @@ def _returns_its_argument(node: fx.Node) -> bool:
 
 def _bypass(nodes: list[fx.Node]) -> int:
     for node in nodes:
-        replace(node, node.all_input_nodes[0])
+        graph.replace(node, node.all_input_nodes[0])
     return len(nodes)
 
 
 def remove_dead_code(module: fx.GraphModule) -> int:
     removed = 0
-    for each in graph_modules(module):
+    for each in graph.graph_modules(module):
         for node in reversed(each.graph.nodes):
             weight = weight_of(module, node)
             if node.users or node.op in ("placeholder", "output") or (weight and weight.live) or _has_effect(node):
@@ -75,6 +77,6 @@ def _has_effect(node: fx.Node) -> bool:
         return node.op != "get_attr"
     schema = schema_of(node.target)
     # Drawing random numbers is an effect: it moves the generator on.
-    if written_by(node) or is_random(node) or (schema and not schema.returns) or node.target in _torch.ASSERTIONS:
+    if written_by(node) or graph.is_random(node) or (schema and not schema.returns) or node.target in _torch.ASSERTIONS:
         return True
-    return any(_has_effect(inner) for body in bodies_of(node) for inner in all_calls(body))
+    return any(_has_effect(inner) for body in graph.bodies_of(node) for inner in graph.all_calls(body))
