@@ -52,10 +52,8 @@ class _Shapes:
         self._sides: dict[Value, tuple[Value, tuple[tuple[int, int], ...]]] = {}
         self._channels: dict[Value, int] = {}
         for call in editor.calls():
-            result, operands = (
-                editor.result(call),
-                [each for values in editor.operands(call).values() for each in values],
-            )
+            result = editor.result(call)
+            operands = [each for values in editor.operands(call).values() for each in values]
             if convolution := Convolution.of(editor, call):
                 self._convolve(convolution, result)
             elif editor.name(call) in ACTIVATIONS | {"add", "contiguous"} and operands:
@@ -64,9 +62,8 @@ class _Shapes:
                     self._sides[result], self._channels[result] = self._sides_of(first), self._channels[first]
 
     def are_equal(self, first: Value, second: Value) -> bool:
-        return self._sides_of(first) == self._sides_of(second) and self._channels.get(first) == self._channels.get(
-            second
-        )
+        same_channels = self._channels.get(first) == self._channels.get(second)
+        return same_channels and self._sides_of(first) == self._sides_of(second)
 
     def _sides_of(self, value: Value) -> tuple[Value, tuple[tuple[int, int], ...]]:
         return self._sides.get(value, (value, ((0, 1), (0, 1))))
@@ -76,15 +73,13 @@ class _Shapes:
             return
         origin, sides = self._sides_of(layer.input)
         geometry: Any = map(layer.pair, ("stride", "padding", "dilation"))
-        self._sides[result] = (
-            origin,
-            tuple(
-                (shift + (2 * padding - dilation * (size - 1) - 1 + step) * stride, stride * step)
-                for (shift, stride), size, step, padding, dilation in zip(
-                    sides, layer.tensor.shape[2:], *geometry, strict=True
-                )
-            ),
-        )
+        after = []
+        for (shift, stride), size, step, padding, dilation in zip(
+            sides, layer.tensor.shape[2:], *geometry, strict=True
+        ):
+            own_shift = 2 * padding - dilation * (size - 1) - 1 + step
+            after.append((shift + own_shift * stride, stride * step))
+        self._sides[result] = origin, tuple(after)
         self._channels[layer.input] = layer.tensor.shape[1] * layer.settings["groups"]
         self._channels[result] = len(layer.tensor)
 

@@ -9,9 +9,9 @@
 
 import collections
 from collections.abc import Hashable
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from freezecli.passes.editor import Call, Editor
 from freezecli.passes.memory import storage_key
@@ -22,7 +22,7 @@ def merge_linears(editor: Editor) -> int:
     calls = editor.calls()
     constants = (editor.constant(value) for call in calls for value in editor.operands(call).get("weight", ()))
     uses = collections.Counter(storage_key(tensor) for tensor in constants if tensor is not None)
-    groups: dict[Hashable, list[tuple[Call, Any, Any]]] = collections.defaultdict(list)
+    groups: dict[Hashable, list[tuple[Call, Tensor, Tensor]]] = collections.defaultdict(list)
     for call in (call for call in calls if editor.name(call) == "linear"):
         operands = {name: value for name, [value] in editor.operands(call).items()}
         weight = editor.constant(operands["weight"])
@@ -35,7 +35,7 @@ def merge_linears(editor: Editor) -> int:
     return sum(_merge(editor, *zip(*group, strict=True)) for group in groups.values() if len(group) > 1)
 
 
-def _merge(editor: Editor, calls: tuple[Call, ...], weights: Any, biases: Any) -> int:
+def _merge(editor: Editor, calls: tuple[Call, ...], weights: tuple[Tensor, ...], biases: tuple[Tensor, ...]) -> int:
     first = calls[0]
     operands = editor.operands(first)
     weight, bias = (editor.insert_constant(first, torch.cat(each), operands["weight"][0]) for each in (weights, biases))

@@ -1,7 +1,6 @@
 """Which tensors share memory, and how much of it they take."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
 import torch
 
@@ -35,7 +34,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
@@ -52,7 +51,7 @@ def element_count(tensors: Iterable[torch.Tensor]) -> int:
     return sum({view_key(tensor): tensor.numel() for tensor in tensors}.values())
 
 
-def is_storable(value: Any) -> bool:
+def is_storable(value: object) -> bool:
     return all(tensor.layout is torch.strided and not tensor.is_quantized for tensor in tensors_in(value))
 
 

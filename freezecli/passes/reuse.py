@@ -15,7 +15,8 @@ def reuse_memory(editor: Editor) -> int:
         name = editor.name(call)
         if name not in IN_PLACE or editor.writes(call):
             continue
-        [value], settings = editor.operands(call)["self"], [editor.settings(call)[key] for key in IN_PLACE[name]]
+        [value] = editor.operands(call)["self"]
+        settings = [editor.settings(call)[key] for key in IN_PLACE[name]]
         if editor.owns(call, value) and Varies not in settings:
             editor.replace(call, editor.insert(call, f"aten::{name}_", value, *settings))
             changed += 1

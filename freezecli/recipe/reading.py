@@ -113,11 +113,11 @@ class _Reader:
         return root
 
     def _check_nesting(self, data: bytes) -> None:
-        """While parsing, so that a deep recipe is refused before it is built."""
+        """Refuse a deep recipe while parsing it, before it is built."""
         depth = 0
         for count, event in enumerate(yaml.parse(data, yaml.SafeLoader)):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > limits.RECIPE_NESTING or count > limits.RECIPE_VALUES:
+            if _exceeds_limits(depth, count):
                 raise self._too_large(event.start_mark.line + 1 if event.start_mark else 1)
 
     def _too_large(self, line: int) -> UsageError:
@@ -127,7 +127,7 @@ class _Reader:
     def _value(self, node: yaml.Node, location: Location, depth: int) -> Any:
         self.lines.setdefault(location, node.start_mark.line + 1)
         self.visited += 1
-        if depth > limits.RECIPE_NESTING or self.visited > limits.RECIPE_VALUES:
+        if _exceeds_limits(depth, self.visited):
             raise self._too_large(self.lines[location])
         key = _within_job(location)
         if len(key) == 1 and key[0] in LIST_KEYS and isinstance(node, yaml.MappingNode):
@@ -144,11 +144,7 @@ class _Reader:
 
     def _flattened(self, node: yaml.Node, depth: int) -> list[yaml.Node]:
         self.visited += 1
-        if (
-            not isinstance(node, yaml.SequenceNode)
-            or depth > limits.RECIPE_NESTING
-            or self.visited > limits.RECIPE_VALUES
-        ):
+        if not isinstance(node, yaml.SequenceNode) or _exceeds_limits(depth, self.visited):
             return [node]
         return [entry for item in node.value for entry in self._flattened(item, depth + 1)]
 
@@ -182,6 +178,10 @@ class _Reader:
                 raise self.error(part.start_mark.line + 1, "`<<` takes a mapping", "Point it at an anchor of one.")
             merged = self._value(part, location, depth + 1) | merged
         return merged
+
+
+def _exceeds_limits(depth: int, values: int) -> bool:
+    return depth > limits.RECIPE_NESTING or values > limits.RECIPE_VALUES
 
 
 def _within_job(location: Location) -> Location:

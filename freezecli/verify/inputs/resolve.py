@@ -20,16 +20,18 @@ Spec = TensorSpec | ScalarSpec
 def resolve_inputs(source: Source, recipe: Recipe, trial: Trial) -> Inputs | None:
     """Inputs that the source is known to accept, or None if there are none to be had."""
     # Without a forward, the method that needs most is the one that the inputs are for.
-    entry = (
-        "forward" if "forward" in trial.signatures else max(trial.signatures, key=lambda m: len(trial.signatures[m]))
-    )
+    entry = "forward"
+    if entry not in trial.signatures:
+        entry = max(trial.signatures, key=lambda method: len(trial.signatures[method]))
     hints = source.hints(entry)
     if recipe.inputs or recipe.input_files:
         return _from_user(recipe, hints, trial, entry)
     sample = guess.complete(hints.sample, hints, trial)
     if sample is None or missing_arguments(trial.signatures[entry], sample):
         return None
-    origin = "guessed" if hints.guessed else "generated from the file's shapes" if hints.candidates else "from the file"
+    origin = "generated from the file's shapes" if hints.candidates else "from the file"
+    if hints.guessed:
+        origin = "guessed"
     if hints.free_axes is not None:
         return Inputs([sample], hints.free_axes, origin)
     return Inputs([sample], guess.probe_free_axes(sample, trial), origin, axes_are_guessed=True)
