@@ -12,8 +12,10 @@ from freezecli.base.file_formats import Format
 from freezecli.core.results import Results, Sample
 from freezecli.report.data import Summary
 
-__all__ = ["Argument", "FreeAxes", "Hints", "Inputs", "Results", "Runner", "Sample", "Source"]
+__all__ = ["UNNAMED", "Argument", "FreeAxes", "Hints", "Inputs", "Results", "Runner", "Sample", "Source"]
 
+# Begins the name of a weight that the file holds without one. No attribute has a space in its name.
+UNNAMED = "constant "
 # For each input, the axes that are free and their sizes in terms of named symbols.
 FreeAxes: TypeAlias = dict[str, dict[int, sympy.Expr]]
 

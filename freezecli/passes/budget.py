@@ -8,9 +8,6 @@ import collections
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-# Small results are always worth folding: a node in the graph takes about as much room.
-DEFAULT_MAX_GROWTH = 1024
-
 
 @dataclass(frozen=True)
 class Step:
@@ -23,7 +20,7 @@ class Step:
 
 
 def worth_folding(
-    steps: Sequence[Step], stored: Mapping[Hashable, int], needed: Collection[Hashable], max_growth: int
+    steps: Sequence[Step], stored: Mapping[Hashable, int], needed: Collection[Hashable], max_growth: float
 ) -> set[Hashable]:
     """`stored` has the constants' sizes, and `needed` the keys whose values something other than a step reads."""
     sizes = {**stored, **{step.key: step.bytes for step in steps}}

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from freezecli.base.mapping import release_pages
 from freezecli.commands.diff.data import WeightChange, Weights
+from freezecli.core.model import UNNAMED
 from freezecli.verify.inputs.samples import dtype_name
 
 PIECE = 1 << 22
-UNNAMED = "constant "
 
 
 def compare_weights(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Weights:

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
+import onnxscript.function_libs.torch_lib.ops  # noqa: F401 (it fills the registry)
 import torch
+from onnxscript.function_libs.torch_lib import registration as torch_lib
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.onnx._internal.exporter import _constants, _core, _decomp, _dispatching, _ir_passes, _registration
+from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.onnx._internal.fx.passes import type_promotion
 
 LIBRARY_OPSET: int = _constants.TORCHLIB_OPSET
@@ -22,18 +25,38 @@ def library_for(opset: int) -> "Library":
     return Library(opset)
 
 
+class _Registry(_registration.ONNXRegistry):
+    """Reads an operator's signature only when it is asked for. torch's own reads all, which takes a second."""
+
+    def __init__(self, opset: int) -> None:
+        super().__init__()
+        self._opset_version = opset
+        for meta in _torchlib_registry.get_torchlib_ops():
+            self._register(meta.fx_target, meta)
+        self._cleanup_registry_based_on_opset_version()
+        named = ((name, forms) for name, forms in torch_lib.default_registry.items() if "internal::" not in name)
+        self.unread = {target: forms for name, forms in named if (target := _registration._get_overload(name))}
+
+    def get_decomps(self, target: Any) -> Any:
+        if forms := self.unread.pop(target, None):
+            for function in [*forms.overloads, *forms.complex]:
+                meta = _registration.OnnxDecompMeta(function, target, None, is_complex=function in forms.complex)
+                self._register(target, meta)
+            self._cleanup_registry_based_on_opset_version()
+        return super().get_decomps(target)
+
+
 class Library:
     """onnxscript's operators for one opset, and torch's decompositions for all others."""
 
     def __init__(self, opset: int) -> None:
-        self._registry = _registration.ONNXRegistry.from_torchlib(opset_version=max(opset, LIBRARY_OPSET))
+        self._registry = _Registry(max(opset, LIBRARY_OPSET))
         self._promotions = type_promotion.TypePromotionTable()
 
     @functools.cached_property
     def _decompositions(self) -> dict[Any, Callable[..., Any]]:
-        return _decomp.create_onnx_friendly_decomposition_table(
-            set(_decomp.get_onnx_implemented_overloads(self._registry))
-        )
+        implemented = {*_decomp.get_onnx_implemented_overloads(self._registry), *self._registry.unread}
+        return _decomp.create_onnx_friendly_decomposition_table(implemented)
 
     def has(self, node: fx.Node) -> bool:
         return _core._is_onnx_op(node.target) or _dispatching.dispatch(node, self._registry)[0] is not None

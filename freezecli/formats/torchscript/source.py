@@ -12,7 +12,7 @@ from freezecli.base import mapping
 from freezecli.base.errors import UnsupportedError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import module_label
-from freezecli.core.model import Argument, Hints, Runner
+from freezecli.core.model import UNNAMED, Argument, Hints, Runner
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Graph, Type
 from freezecli.formats.torchscript.archive import Archive
@@ -100,7 +100,7 @@ class ScriptSource:
         graphs = map(self.inlined, self._entry_methods())
         constants = (constant_of(node.output()) for each in graphs for node in each.findAllNodes("prim::Constant"))
         distinct = {view_key(each): each for each in constants if isinstance(each, torch.Tensor)}
-        return named | {f"constant {index}": tensor for index, tensor in enumerate(distinct.values())}
+        return named | {f"{UNNAMED}{index}": tensor for index, tensor in enumerate(distinct.values())}
 
     def _entry_methods(self) -> list[str]:
         return ["forward"] if self.signature("forward") is not None else list(_torch.methods(self.loaded.module))
@@ -124,12 +124,12 @@ class ScriptSource:
     def check_mode(self, warn: Callable[[str], None]) -> None:
         """A trace keeps for good what the model did while it was recorded; scripted code asks `self.training`."""
         found: dict[str, str] = {}
-        for node in self.inlined("forward").nodes() if self.signature("forward") is not None else ():
+        traced_in_training = self.is_traced and self.loaded.was_training
+        nodes = [] if self.signature("forward") is None else self.inlined("forward").nodes()
+        for node in nodes:
             if any(word in node.kind() for word in TRAINING_OPERATORS):
                 classes = re.findall(r"\((?!UNKNOWN)(\w+)\)", node.getModuleHierarchy())
-                is_proof = any(map(follows_training_mode, classes[-1:])) or (
-                    self.is_traced and self.loaded.was_training
-                )
+                is_proof = traced_in_training or any(map(follows_training_mode, classes[-1:]))
                 if is_proof and (description := training_operator(node.kind(), constants_by_name(node))):
                     found.setdefault(description, module_path(node))
         if found:

@@ -19,12 +19,12 @@ from freezecli.base._torch import schema_of
 from freezecli.formats.exported.aliasing import Aliases
 from freezecli.formats.exported.graph import is_getitem, is_random, operator_name, replace
 from freezecli.formats.exported.weights import add_constant, constant_value, remove_weight, weight_nodes, weight_of
-from freezecli.passes.budget import DEFAULT_MAX_GROWTH, Step, worth_folding
+from freezecli.passes.budget import Step, worth_folding
 from freezecli.passes.effects import is_uninitialised
 from freezecli.passes.memory import compact, is_storable, storage_key, tensors_in, total_bytes
 
 
-def fold_constants(module: fx.GraphModule, max_growth: int = DEFAULT_MAX_GROWTH) -> int:
+def fold_constants(module: fx.GraphModule, max_growth: float) -> int:
     folded = 0
     for node in _choose(module, max_growth):
         values = {each: constant_value(module, each) for each in node.all_input_nodes}
@@ -43,7 +43,7 @@ def fold_constants(module: fx.GraphModule, max_growth: int = DEFAULT_MAX_GROWTH)
     return folded
 
 
-def _choose(module: fx.GraphModule, max_growth: int) -> list[fx.Node]:
+def _choose(module: fx.GraphModule, max_growth: float) -> list[fx.Node]:
     aliases = Aliases(module.graph)
     keys: dict[fx.Node, Hashable] = {}
     stored: dict[Hashable, int] = {}

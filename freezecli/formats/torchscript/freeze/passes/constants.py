@@ -13,11 +13,11 @@ from freezecli.formats.torchscript.freeze import evaluation
 from freezecli.formats.torchscript.freeze.effects import Effects
 from freezecli.formats.torchscript.freeze.methods import Method
 from freezecli.formats.torchscript.graph import inputs_of, outputs_of, walk
-from freezecli.passes.budget import DEFAULT_MAX_GROWTH, Step, worth_folding
+from freezecli.passes.budget import Step, worth_folding
 from freezecli.passes.memory import compact, is_storable, storage_key, tensors_in, total_bytes
 
 
-def fold_constants(methods: Sequence[Method], max_growth: int = DEFAULT_MAX_GROWTH) -> int:
+def fold_constants(methods: Sequence[Method], max_growth: float) -> int:
     total = 0
     # A folded tensor may decide a branch, and so make more work constant.
     while folded := _Survey(methods).fold(max_growth):
@@ -39,7 +39,7 @@ class _Survey:
         for method in methods:
             self._visit(method, effects)
 
-    def fold(self, max_growth: int) -> int:
+    def fold(self, max_growth: float) -> int:
         chosen = worth_folding(self._steps, self._stored, self._needed, max_growth)
         folded = 0
         for step, (method, node, results) in zip(self._steps, self._results, strict=True):
