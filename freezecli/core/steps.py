@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import sympy
 import torch
 
 from freezecli.base.errors import UsageError
@@ -25,6 +26,15 @@ class Observation:
 
 
 @dataclass(frozen=True)
+class Condition:
+    """Something that a file asks of its inputs, beyond its signature."""
+
+    text: str  # for the report
+    # For a condition on sizes: the relation, over the symbols of the job's free axes. The file fails where it is false.
+    sizes: sympy.Basic | None = None
+
+
+@dataclass(frozen=True)
 class Written:
     """A staged file. It does not keep its draft in memory."""
 
@@ -33,6 +43,9 @@ class Written:
     open: Callable[[], Runner]
     # The tensors in its state dict that users may edit.
     editable: Sequence[str] = ()
+    conditions: Sequence[Condition] = ()
+    # Further relations on the free axes at which the file changes course, such as the tests of its branches.
+    turning_points: Sequence[sympy.Basic] = ()
 
 
 @dataclass(frozen=True)

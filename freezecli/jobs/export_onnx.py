@@ -94,7 +94,15 @@ def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> O
         localize_sizes(module.graph, lambda node: selection.within(scope_of(node)))
     translation = translate_program(program, context.inputs.free_axes, context.recipe.opset, context.report.warn)
     translation.model.metadata_props.update(as_text(draft.extra_files))
-    return OnnxDraft(translation.model, translation.state, draft.device, context.scratch, translation.module_results)
+    return OnnxDraft(
+        translation.model,
+        translation.state,
+        draft.device,
+        context.scratch,
+        translation.module_results,
+        translation.conditions,
+        translation.turning_points,
+    )
 
 
 def _extracting(selection: Selection) -> Step:

@@ -108,6 +108,7 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
         progress(f"publishing {output}")
         record = FileRecord.of(stage, job.output_format)
         record.companions = [FileRecord.of(path, path.suffix[1:]) for path in others]
+        record.conditions = [condition.text for condition in written.conditions]
         publish(stage, output, companions(output, job.output_format))
     for each in [record, *record.companions]:
         each.path = str(output.with_name(Path(each.path).name))

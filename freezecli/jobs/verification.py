@@ -73,7 +73,9 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
         without_cast = uncast.outputs
         if not uncast.passed:
             evidence = uncast
-    report.verification = verification = verifier.conclude(evidence, job.dtype)
+    verification = verifier.conclude(evidence, job.dtype)
+    verification.operators = report.verification.operators
+    report.verification = verification
     verification.outputs_without_cast = without_cast
     for warning in [*evidence.warnings, *verifier.limits()]:
         report.warn(warning)

@@ -17,6 +17,7 @@ class FileRecord:
     bytes: int
     sha256: str
     companions: list["FileRecord"] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)  # what an output asks of its inputs
 
     @classmethod
     def of(cls, path: Path, format: str) -> "FileRecord":
@@ -99,6 +100,15 @@ class Blame:
 
 
 @dataclass
+class OperatorCheck:
+    """Each distinct operator call, alone: its ONNX form against torch's kernel."""
+
+    calls: int = 0
+    runs: int = 0
+    unchecked: list[str] = field(default_factory=list)  # operators for which a call could not be run alone
+
+
+@dataclass
 class Verification:
     status: Literal["passed", "failed", "skipped"] = "skipped"
     reason: str | None = None
@@ -115,6 +125,7 @@ class Verification:
     dtype: str | None = None  # the --dtype that the default tolerance follows
     # With --dtype: the result of all other passes, held to the usual tolerance.
     outputs_without_cast: list[OutputRecord] = field(default_factory=list)
+    operators: OperatorCheck | None = None
 
     @property
     def worst(self) -> OutputRecord | None:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import sympy
 import torch
 from onnx_ir.passes import common
 
 from freezecli.base.errors import cause_of
 from freezecli.core.model import Runner, Sample
-from freezecli.core.steps import LoadedPass, Observation, Written
+from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.onnx import files
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.recipe.pass_table import Level
@@ -27,6 +28,8 @@ class OnnxDraft:
     scratch: Path
     # The last value that each module call computes, for blame.
     module_results: Mapping[str, ir.Value] = field(default_factory=dict)
+    conditions: list[Condition] = field(default_factory=list)
+    turning_points: Sequence[sympy.Basic] = ()
     level: Level = Level.ONNX
 
     def __post_init__(self) -> None:
@@ -97,7 +100,7 @@ class OnnxDraft:
                 warn("onnxruntime has no CUDA provider here, so the file was verified on the CPU")
             return runner
 
-        return Written(summary, open_file)
+        return Written(summary, open_file, (), self.conditions, self.turning_points)
 
 
 def _is_computed_in(graph: ir.Graph, value: ir.Value) -> bool:

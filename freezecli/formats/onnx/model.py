@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
+import sympy
 import torch
 from onnx_ir.passes import common
 from torch import fx
@@ -12,6 +13,7 @@ from torch import fx
 from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import unused
 from freezecli.core.model import FreeAxes
+from freezecli.core.steps import Condition
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.functional import final_writes
 from freezecli.formats.exported.graph import SCALARS, fetch
@@ -33,6 +35,9 @@ class Translation:
     model: ir.Model
     state: dict[str, torch.Tensor]  # initial values, by input name
     module_results: dict[str, ir.Value]  # the last value that each module call computes
+    lowering: Lowering  # it knows each distinct operator call
+    conditions: list[Condition]
+    turning_points: list[sympy.Basic]
 
 
 def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: Callable[[str], None]) -> Translation:
@@ -80,7 +85,7 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
     common.RemoveUnusedNodesPass()(model)
     initial = {name: fetch(program.module, node.target) for name, node in state.items()}
     last = {key: values[node] for key, node in last_nodes(program.module).items() if values.get(node)}
-    return Translation(model, initial, last)
+    return Translation(model, initial, last, lowering, [], [])
 
 
 def _size_namer(free: dict[Any, Any]) -> Callable[[Any], int | str | None]:
