@@ -92,6 +92,8 @@ class Context:
     report: Report
     # A folder beside the output for files that are not published.
     scratch: Path
+    # The steps have run once, and now run again for blame or for a further comparison.
+    is_replay: bool = False
 
 
 @dataclass(frozen=True)

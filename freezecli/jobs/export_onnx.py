@@ -18,6 +18,7 @@ from freezecli.formats.exported.functional import make_functional
 from freezecli.formats.exported.graph import all_calls, graph_modules, scope_of
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.onnx import flat
+from freezecli.formats.onnx.checking.check import Checker, WrongForm
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.functions.attributes import attached_values
 from freezecli.formats.onnx.functions.extract import extract_functions
@@ -30,6 +31,7 @@ from freezecli.jobs.job import Job
 from freezecli.jobs.programs import READ_PROGRAM, freezing, lifting
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
+from freezecli.report.data import Blame
 
 OLDEST_OPSET = 13
 
@@ -51,6 +53,7 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
         Step("mark_functions", "marking the borders of functions", partial(_mark_functions, selection)),
         Level.PROGRAM,
         Step("translate", "translation to ONNX", partial(_translate, selection)),
+        Step("check_operators", "checking each operator", _check_operators),
         Level.ONNX,  # before functions: a border would hide a pattern
         _extracting(selection),
     ]
@@ -102,7 +105,25 @@ def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> O
         translation.module_results,
         translation.conditions,
         translation.turning_points,
+        translation.lowering,
     )
+
+
+def _check_operators(draft: OnnxDraft, context: Context) -> OnnxDraft:
+    """Part of verification, so it changes nothing in the file."""
+    if not context.recipe.verify or context.is_replay:
+        return draft
+    assert draft.lowering is not None
+    checker, verification = Checker(draft.lowering), context.report.verification
+    verification.operators = checker.record
+    try:
+        checker.check_all()
+    except WrongForm as error:
+        verification.status, verification.reason = "failed", error.message
+        verification.blame = Blame("translation to ONNX", error.module, name="translate")
+        raise
+    draft.conditions += checker.conditions()
+    return draft
 
 
 def _extracting(selection: Selection) -> Step:

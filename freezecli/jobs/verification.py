@@ -58,7 +58,7 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
         report.verification.reason = f"there are no inputs. {flags_to_add(job.source.signature(job.methods[0]) or [])}"
         return
     verifier, tolerance, steps = verifier_for(job, context.inputs, written), tolerance_for(job), job.steps()
-    replay = dataclasses.replace(context, report=Report("replay"))
+    replay = dataclasses.replace(context, report=Report("replay"), is_replay=True)
     evidence = verifier.check(written.open(), tolerance)
     if evidence.passed and in_torch and _may_hide_overflow(job):
         strictly_half = verifier.check(in_torch.runner(), tolerance)

@@ -1,23 +1,28 @@
 """torch's private names for ONNX: its operator registry, its decompositions and its translation of one graph."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import onnxscript.function_libs.torch_lib.ops  # noqa: F401 (it fills the registry)
+import sympy
 import torch
 from onnxscript.function_libs.torch_lib import registration as torch_lib
 from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import proxy_tensor
 from torch.onnx._internal.exporter import _constants, _core, _decomp, _dispatching, _ir_passes, _registration
 from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.onnx._internal.fx.passes import type_promotion
 
+from freezecli.formats.onnx.copying import constant_node
+
+Forms = Mapping[Any, Callable[..., Any]]
 LIBRARY_OPSET: int = _constants.TORCHLIB_OPSET
 ITEMS = {torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default}
-FUSED_ATTENTION = torch.ops.aten._native_multi_head_attention.default
-FUSED_ENCODER_LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
 
 
 @functools.cache
@@ -61,15 +66,30 @@ class Library:
     def has(self, node: fx.Node) -> bool:
         return _core._is_onnx_op(node.target) or _dispatching.dispatch(node, self._registry)[0] is not None
 
-    def decompose(self, function: Callable[..., Any], arguments: Sequence[Any]) -> fx.GraphModule:
-        """Trace a function of fake values down to operators that the library has. Call it in fake mode."""
-        return make_fx(function, decomposition_table=self._decompositions)(*arguments)
+    def decompose(
+        self, function: Callable[..., Any], arguments: Sequence[Any], own_forms: Forms | None = None
+    ) -> fx.GraphModule:
+        """Trace a function of fake values down to operators that the library has. Call it in fake mode.
+
+        `own_forms` come before torch's decompositions and the library, unless they return NotImplemented.
+        """
+        table = dict(self._decompositions)
+        for target, form in (own_forms or {}).items():
+            table[target] = functools.partial(_first_implemented, [form, *filter(None, [table.get(target)])])
+        return proxy_tensor.make_fx(function, decomposition_table=table)(*arguments)
 
     def translate(self, module: fx.GraphModule) -> ir.Model:
-        """ONNX wants operands of one type, so torch's implicit casts are spelt out first."""
+        """Translate a graph of one call. ONNX wants operands of one type, so torch's implicit casts come first."""
         if any(type_promotion.get_type_promotion_rule(node, self._promotions) for node in module.graph.nodes):
             type_promotion.InsertTypePromotion(module, self._promotions).run()
-        model = ir.Model(ir.Graph([], [], nodes=[], name="operator"), ir_version=10)
+        # The library fails on a value where it needs an attribute, which ONNX holds in float32 anyway.
+        with contextlib.suppress(Exception), _wide_numbers_as_values(module.graph) as constants:
+            if constants:
+                return self._translate(module, constants)
+        return self._translate(module, [])
+
+    def _translate(self, module: fx.GraphModule, constants: list[ir.Node]) -> ir.Model:
+        model = ir.Model(ir.Graph([], [], nodes=constants, name="operator"), ir_version=10)
         _core._translate_fx_graph(
             module.graph, model, graph_like=model.graph, owned_graphs={}, lower="at_conversion", registry=self._registry
         )
@@ -77,5 +97,83 @@ class Library:
         return model
 
 
+@contextlib.contextmanager
+def _wide_numbers_as_values(graph: fx.Graph) -> Iterator[list[ir.Node]]:
+    """Put constants in the place of numbers that meet 64-bit tensors. The library would round them to float32."""
+    constants: list[ir.Node] = []
+
+    def as_value(dtype: ir.DataType, argument: Any) -> Any:
+        kinds = (int, float) if dtype is ir.DataType.DOUBLE else (int,)
+        if type(argument) not in kinds or math.isnan(argument) or torch.tensor(float(argument)).item() == argument:
+            return argument
+        constants.append(constant_node(ir.tensor(argument, dtype)))
+        return constants[-1].outputs[0]
+
+    before = {node: (node.args, node.kwargs) for node in graph.nodes if node.op == "call_function"}
+    for node in before:
+        dtypes = {getattr(each.meta.get("val"), "dtype", None) for each in [node, *node.all_input_nodes]}
+        # The numbers of a view are positions.
+        if dtypes & {torch.float64, torch.int64} and not getattr(node.target, "is_view", True):
+            dtype = ir.DataType.DOUBLE if torch.float64 in dtypes else ir.DataType.INT64
+            node.args, node.kwargs = fx.node.map_aggregate(before[node], functools.partial(as_value, dtype))
+    try:
+        yield constants
+    finally:
+        for node, arguments in before.items():
+            node.args, node.kwargs = arguments
+
+
+def as_one_call(operator: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """While a form is traced: record the operator as it is, for the library, though torch would take it apart."""
+    tracer = proxy_tensor.get_proxy_mode().tracer
+    with proxy_tensor.disable_proxy_modes_tracing(), args[0].fake_mode.shape_env.suppress_guards():
+        result = operator(*args, **kwargs)
+        result = result.new_empty(result.shape)
+    proxies = fx.node.map_aggregate((args, kwargs), tracer.unwrap_proxy)
+    call = tracer.create_proxy("call_function", operator, *proxies)
+    return proxy_tensor.track_tensor_tree(result, call, constant=None, tracer=tracer)
+
+
 def is_composite(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._can_decompose()
+
+
+def _first_implemented(functions: Sequence[Callable[..., Any]], *args: Any, **kwargs: Any) -> Any:
+    results = (function(*args, **kwargs) for function in functions)
+    return next((result for result in results if result is not NotImplemented), NotImplemented)
+
+
+@contextlib.contextmanager
+def assuming_nothing(mode: FakeTensorMode) -> Iterator[None]:
+    """What is worked out inside puts no condition on the free sizes."""
+    with mode.shape_env.suppress_guards():
+        yield
+
+
+class SizeFacts:
+    """What has been assumed of the free sizes so far."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        shape_env = mode.shape_env
+        asserted = [each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group]
+        self._relations = [shape_env.replace(each) for each in [*(guard.expr for guard in shape_env.guards), *asserted]]
+        self._ranges = dict(shape_env.var_to_range)
+        # torch 2.11 has only the second name.
+        self._examples = dict(getattr(shape_env, "backed_var_to_val", None) or getattr(shape_env, "var_to_val", {}))
+
+    def example(self, symbol: sympy.Symbol) -> int | None:
+        """None for a number that depends on data."""
+        return int(self._examples[symbol]) if symbol in self._examples else None
+
+    def allow(self, assignment: Mapping[sympy.Symbol, Any]) -> bool:
+        """Other sizes are taken at their examples. torch does not enforce the lower bound of 2 that it assumes."""
+        for symbol, value in assignment.items():
+            span = self._ranges.get(symbol)
+            if span is not None and value not in span and not (value == 1 and span.lower == 2):
+                return False
+        values = self._examples | dict(assignment)
+        relevant = (each for each in self._relations if each.free_symbols & assignment.keys())
+        try:
+            return all(each.xreplace(values) is not sympy.false for each in relevant)
+        except (ArithmeticError, AssertionError):
+            return False

@@ -16,6 +16,7 @@ from freezecli.base.errors import cause_of
 from freezecli.core.model import Runner, Sample
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.onnx import files
+from freezecli.formats.onnx.lowering import Lowering
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.recipe.pass_table import Level
 
@@ -30,6 +31,7 @@ class OnnxDraft:
     module_results: Mapping[str, ir.Value] = field(default_factory=dict)
     conditions: list[Condition] = field(default_factory=list)
     turning_points: Sequence[sympy.Basic] = ()
+    lowering: Lowering | None = None  # what the graph was translated with
     level: Level = Level.ONNX
 
     def __post_init__(self) -> None:

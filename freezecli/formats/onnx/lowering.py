@@ -3,7 +3,6 @@
 That is what makes repeated layers cheap: the second layer of a transformer finds every one of its calls here.
 """
 
-import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,12 +12,15 @@ from onnx_ir.passes import common
 from onnxscript import optimizer, version_converter
 from torch import fx
 
-from freezecli.base._torch import pytree, schema_of
+from freezecli.base._torch import schema_of
 from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch as exported
-from freezecli.formats.exported.graph import SCALARS, is_scalar, operator_name
-from freezecli.formats.onnx import _torch, expansions
+from freezecli.formats.exported.graph import is_scalar, operator_name
+from freezecli.formats.onnx import _torch, numbers
+from freezecli.formats.onnx.calls import alone, blank, call_key
 from freezecli.formats.onnx.copying import constant_node, subgraphs
+from freezecli.formats.onnx.operators.table import OVERLOADS, apply_form, form_of
+from freezecli.formats.onnx.operators.tools import tracing
 from freezecli.passes.effects import UNDECLARED_VIEWS
 
 # A constant that translation computes is stored only up to this many elements.
@@ -39,61 +41,77 @@ class AxisFixed(NoTranslation):
     hint = "Give that axis a fixed size: in --input, or for a .pt2 file by exporting it again."
 
 
+class _Declined(Exception):
+    """Our own form leaves this call to the library."""
+
+
 class Lowering:
     def __init__(self, opset: int, mode: exported.FakeMode, free_sizes: dict[str, torch.SymInt]) -> None:
         self.opset_imports = {"": opset}
+        self.mode = mode
+        # The first of each kind of call in the program, without the parts that decompositions give.
+        self.calls: dict[Hashable, fx.Node] = {}
         self._library = _torch.library_for(opset)
-        self._mode = mode
         self._free_sizes = free_sizes
         self._cache: dict[Hashable, Lowered] = {}
 
     def lower(self, node: fx.Node, *, may_decompose: bool) -> Lowered:
-        key = _key(node, may_decompose)
+        key = call_key(node), may_decompose
         if key not in self._cache:
             self._cache[key] = self._lower(node, may_decompose)
             for label, size in self._free_sizes.items():
                 if isinstance(fixed := exported.expression_of(size), int):
                     raise AxisFixed(f"fixes {label} to {fixed}, so it cannot stay free")
+            if may_decompose:
+                self.calls[key] = node
         return self._cache[key]
 
     def _lower(self, node: fx.Node, may_decompose: bool) -> Lowered:
-        if function := expansions.on_tensors(node):
+        if function := numbers.on_tensors(node):
             return self._decompose(node, function, numbers_as_tensors=True)
-        if expansions.squeezes_nothing(node):
-            return self._decompose(node, expansions.squeeze_ones)
-        if node.target in expansions.ADAPTIVE_MAXIMA and used_results(node) == [0]:
-            return self._decompose(node, expansions.adaptive_maximum)
-        routes: list[Callable[[fx.Node], Lowered]] = [self._translate] if self._library.has(node) else []
-        if may_decompose and (not routes or _torch.is_composite(node.target)):
-            routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)
-        if (
-            may_decompose
-            and torch.Tag.pointwise in getattr(node.target, "tags", ())
-            and any(map(is_scalar, node.all_input_nodes))
-        ):
-            routes.append(self._with_numbers_as_tensors)
-        failure: Exception = NoTranslation(
-            "has no ONNX translation" + ("" if may_decompose else f" for its part `{operator_name(node)}`")
-        )
-        for route in routes:
+        part = "" if may_decompose else f" for its part `{operator_name(node)}`"
+        failure = NoTranslation(f"has no ONNX translation{part}")
+        for route in self._routes(node, may_decompose):
             try:
                 return route(node)
+            except _Declined:
+                continue
             except NoTranslation as error:
                 failure = error
             except Exception as error:
                 failure = NoTranslation(f"cannot be translated to ONNX: {cause_of(error)}")
                 failure.__cause__ = error
+            if route == self._own_form:
+                break  # the other routes are known to be wrong for this call
         raise failure
 
+    def _routes(self, node: fx.Node, may_decompose: bool) -> list[Callable[[fx.Node], Lowered]]:
+        """The ways to lower a call, in the order in which they are tried."""
+        routes: list[Callable[[fx.Node], Lowered]] = [self._translate] if self._library.has(node) else []
+        if not may_decompose:
+            return routes
+        if not routes or _torch.is_composite(node.target):
+            routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)
+        if torch.Tag.pointwise in getattr(node.target, "tags", ()) and any(map(is_scalar, node.all_input_nodes)):
+            routes.append(self._with_numbers_as_tensors)
+        return [self._own_form, *routes] if form_of(node.target) else routes
+
+    def _own_form(self, node: fx.Node) -> fx.GraphModule:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = apply_form(node.target, *args, **kwargs)
+            if result is NotImplemented:
+                raise _Declined
+            return result
+
+        return self._decompose(node, call)
+
     def _expand(self, node: fx.Node) -> fx.GraphModule:
-        if node.target in expansions.SPELT_OUT:
-            return self._decompose(node, expansions.SPELT_OUT[node.target])
         # What the operator itself demands of free sizes is no fault of its decomposition.
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-        exported.fake_call(self._mode, node.target, args, kwargs)  # type: ignore[arg-type]
-        assumed = len(exported.equalities(self._mode))
+        exported.fake_call(self.mode, node.target, args, kwargs)  # type: ignore[arg-type]
+        assumed = len(exported.equalities(self.mode))
         expanded = self._decompose(node, node.target)
-        if len(exported.equalities(self._mode)) > assumed:
+        if len(exported.equalities(self.mode)) > assumed:
             raise AxisFixed("has an ONNX translation only for some sizes, so a free axis cannot stay free")
         return expanded
 
@@ -111,17 +129,19 @@ class Lowering:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).get)
             return function(*args, **kwargs)
 
-        with exported.faking(self._mode):
-            values = [_blank(each.meta["val"], numbers_as_tensors) for each in inputs]
-            module = self._library.decompose(call, values)
+        with exported.faking(self.mode), tracing(node):
+            values = [blank(each.meta["val"]) for each in inputs]
+            if numbers_as_tensors:
+                values = list(map(numbers.as_blank_tensor, values))
+            module = self._library.decompose(call, values, own_forms=OVERLOADS)
             if any((schema := schema_of(each.target)) and schema.is_mutable for each in module.graph.nodes):
                 module = self._library.decompose(torch.func.functionalize(module), values)
         module.graph.eliminate_dead_code()
         return module
 
     def _translate(self, node: fx.Node) -> ir.Graph:
-        with exported.faking(self._mode):
-            module = _alone(node)
+        module = fx.GraphModule(torch.nn.Module(), alone(node, self.mode).graph)
+        with exported.faking(self.mode):
             model = self._library.translate(module)
         if model.functions:
             common.InlinePass()(model)
@@ -164,51 +184,3 @@ def _is_composite_view(node: fx.Node) -> bool:
     if schema is None or operator_name(node) in PLAIN_VIEWS or operator_name(node) == "aten::einsum":
         return False
     return schema.name in UNDECLARED_VIEWS or any(each.alias_info is not None for each in schema.arguments)
-
-
-def _blank(value: Any, numbers_as_tensors: bool = False) -> Any:
-    """A fake value of its own, and contiguous: ONNX has no strides."""
-    if isinstance(value, torch.Tensor):
-        return torch.empty(value.shape, dtype=value.dtype, device=value.device)
-    return torch.empty((), dtype=expansions.dtype_of_number(value)) if numbers_as_tensors else value
-
-
-def _alone(node: fx.Node) -> fx.GraphModule:
-    """A graph with just this call, which returns each of its results."""
-    graph = fx.Graph()
-    inputs = {each: graph.placeholder(f"input_{index}") for index, each in enumerate(node.all_input_nodes)}
-    for original, placeholder in inputs.items():
-        placeholder.meta["val"] = _blank(original.meta["val"])
-    call = graph.node_copy(node, inputs.__getitem__)
-    value = node.meta["val"]
-    call.meta = {"val": value, "nn_module_stack": {}}
-    results = [call]
-    if isinstance(value, list | tuple):
-        results = [graph.call_function(operator.getitem, (call, index)) for index in used_results(node)]
-        for result, index in zip(results, used_results(node), strict=True):
-            result.meta["val"] = value[index]
-    graph.output(tuple(results))
-    return fx.GraphModule(torch.nn.Module(), graph)
-
-
-def used_results(node: fx.Node) -> list[int]:
-    """The positions that are read, of an operator with several results."""
-    positions: list[Any] = [user.args[1] if user.target is operator.getitem else None for user in node.users]
-    count = len(node.meta["val"])
-    return list(range(count)) if None in positions else sorted({position % count for position in positions})
-
-
-def _key(node: fx.Node, may_decompose: bool) -> Hashable:
-    positions = {each: index for index, each in enumerate(node.all_input_nodes)}
-    leaves, structure = pytree.tree_flatten((node.args, node.kwargs))
-    arguments = tuple(
-        (positions[leaf], _type_key(leaf.meta["val"])) if isinstance(leaf, fx.Node) else repr(leaf) for leaf in leaves
-    )
-    results = tuple(used_results(node)) if isinstance(node.meta["val"], list | tuple) else None
-    return node.target, arguments, repr(structure), results, may_decompose
-
-
-def _type_key(value: Any) -> Hashable:
-    if isinstance(value, torch.Tensor):
-        return value.dtype, tuple(map(exported.expression_of, value.shape))
-    return (type(value).__name__, exported.expression_of(value)) if isinstance(value, SCALARS) else id(value)

@@ -23,9 +23,10 @@ from freezecli.formats.exported.graph import (
     place_of,
     scope_of,
 )
+from freezecli.formats.onnx.calls import mark_finite_operands, used_results
 from freezecli.formats.onnx.copying import Copier, constant_node, with_nested
-from freezecli.formats.onnx.expansions import dtype_of_number
-from freezecli.formats.onnx.lowering import Lowering, NoTranslation, used_results
+from freezecli.formats.onnx.lowering import Lowering, NoTranslation
+from freezecli.formats.onnx.numbers import dtype_of_number
 from freezecli.formats.onnx.sizes import is_size_arithmetic
 
 Values = dict[fx.Node, Any]
@@ -55,15 +56,16 @@ class Translator:
         # None for a node that belongs wherever its users do.
         self._scope: tuple[ModuleCall, ...] | None = ()
         self._outer_scope: tuple[ModuleCall, ...] = ()
-        self._name = ""
+        self._name = "call"
 
     def graph(self, module: fx.GraphModule, values: Values, skip: Sequence[fx.Node] = ()) -> list[Any]:
         """Translate a graph whose inputs and weights are in `values`, and return its results."""
+        mark_finite_operands(module.graph)
         for node in module.graph.nodes:
             if node.op == "call_function" and node.target not in _torch.ASSERTIONS and node not in skip:
                 self._enter(node)
                 try:
-                    values[node] = self._call(node, values, may_decompose=True)
+                    values[node] = self.call(node, values)
                 except NoTranslation as error:
                     raise UnsupportedError(
                         f"`{operator_name(node)}` in {place_of(node)} {error}", error.hint
@@ -126,7 +128,8 @@ class Translator:
         value = fetch(module, node.target)
         return self.constant(value) if isinstance(value, torch.Tensor) else value
 
-    def _call(self, node: fx.Node, values: Values, *, may_decompose: bool) -> Any:
+    def call(self, node: fx.Node, values: Values, *, may_decompose: bool = True) -> Any:
+        """Translate one call whose operands are in `values`."""
         if is_getitem(node):
             result = values[node.all_input_nodes[0]][node.args[1]]
         elif isinstance(known := _torch.expression_of(node.meta.get("val")), bool | int | float):
@@ -151,7 +154,7 @@ class Translator:
             if node.op == "get_attr":
                 values[node] = self._attribute(module, node)
             elif node.op == "call_function" and node.target not in _torch.ASSERTIONS:
-                values[node] = self._call(node, values, may_decompose=False)
+                values[node] = self.call(node, values, may_decompose=False)
         result = fx.node.map_arg(module.graph.output_node().args[0], values.get)
         return self.value_of(result) if isinstance(result, bool | int | float) else result
 

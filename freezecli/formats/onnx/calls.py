@@ -1,0 +1,92 @@
+"""One operator call apart from its graph, and what makes two calls the same."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from freezecli.base._torch import pytree
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.graph import SCALARS, is_getitem, is_scalar, operator_name
+from freezecli.passes.affine import LAYERS
+from freezecli.passes.regions import ACTIVATIONS
+
+# Key in a node's metadata: its operands are results of layers, and so finite unless something has overflowed.
+HAS_FINITE_OPERANDS = "has_finite_operands"
+KEEP_FINITE = ACTIVATIONS | {
+    *("batch_norm", "_native_batch_norm_legit_no_training", "group_norm", "instance_norm", "layer_norm", "getitem"),
+    *("sigmoid", "tanh", "mish", "prelu", "add", "mul", "cat", "max_pool1d", "max_pool2d", "max_pool3d", "to"),
+    *("view", "reshape", "permute", "transpose", "contiguous", "clone", "dropout", "pad", "constant_pad_nd"),
+}
+
+
+def mark_finite_operands(graph: fx.Graph) -> None:
+    """Note the max poolings that read the results of layers, with nothing between that could hide a position."""
+    finite: set[fx.Node] = set()
+    for node in graph.nodes:
+        name = operator_name(node).removeprefix("aten::").removesuffix("_")
+        operands = [each for each in node.all_input_nodes if each.op != "get_attr" and not is_scalar(each)]
+        numbers = [each for each in pytree.tree_leaves(node.args) if isinstance(each, float)]
+        follows = name in KEEP_FINITE and operands and finite.issuperset(operands) and all(map(math.isfinite, numbers))
+        if follows or f"aten::{name}" in LAYERS:
+            finite.add(node)
+            node.meta[HAS_FINITE_OPERANDS] = name.startswith("max_pool")
+
+
+def blank(value: Any, resize: Callable[[Any], Any] = lambda size: size) -> Any:
+    """A fake value of its own, and contiguous: ONNX has no strides. Call it in fake mode."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty([resize(size) for size in value.shape], dtype=value.dtype, device=value.device)
+
+
+def alone(node: fx.Node, mode: _torch.FakeMode, resize: Callable[[Any], Any] | None = None) -> fx.Node:
+    """A copy of the call in a graph that returns each of its results. `resize` maps its sizes and integer arguments."""
+    graph = fx.Graph()
+    inputs = {each: graph.placeholder(f"input_{index}") for index, each in enumerate(node.all_input_nodes)}
+    with _torch.faking(mode):
+        for original, placeholder in inputs.items():
+            placeholder.meta["val"] = blank(original.meta["val"], resize or (lambda size: size))
+    call = graph.node_copy(node, inputs.__getitem__)
+    value = node.meta["val"]
+    if resize:
+        call.args = fx.node.map_aggregate(call.args, resize)
+        fakes = fx.node.map_arg((call.args, call.kwargs), lambda each: each.meta["val"])
+        value = _torch.fake_call(mode, call.target, *fakes)[0]  # type: ignore[arg-type]
+    call.meta = {"val": value, "nn_module_stack": {}, HAS_FINITE_OPERANDS: node.meta.get(HAS_FINITE_OPERANDS)}
+    results = [call]
+    if isinstance(value, list | tuple):
+        results = [graph.call_function(operator.getitem, (call, index)) for index in used_results(node)]
+        for result, index in zip(results, used_results(node), strict=True):
+            result.meta["val"] = value[index]
+    graph.output(tuple(results))
+    return call
+
+
+def used_results(node: fx.Node) -> list[int]:
+    """The positions that are read, of an operator with several results."""
+    count = len(node.meta["val"])
+    if not all(map(is_getitem, node.users)):
+        return list(range(count))
+    positions: list[Any] = [user.args[1] for user in node.users]
+    return sorted({position % count for position in positions})
+
+
+def call_key(node: fx.Node) -> Hashable:
+    """Equal for calls of one operator with equal arguments, dtypes and symbolic shapes."""
+    positions = {each: index for index, each in enumerate(node.all_input_nodes)}
+    leaves, structure = pytree.tree_flatten((node.args, node.kwargs))
+    arguments = tuple(
+        (positions[leaf], _type_key(leaf.meta["val"])) if isinstance(leaf, fx.Node) else repr(leaf) for leaf in leaves
+    )
+    results = tuple(used_results(node)) if isinstance(node.meta["val"], list | tuple) else None
+    return node.target, arguments, repr(structure), results, bool(node.meta.get(HAS_FINITE_OPERANDS))
+
+
+def _type_key(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, tuple(map(_torch.expression_of, value.shape))
+    return (type(value).__name__, _torch.expression_of(value)) if isinstance(value, SCALARS) else id(value)

@@ -1,0 +1,168 @@
+"""Check every distinct call of a translation, and say what follows for the file."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from freezecli.base.errors import VerificationError, is_out_of_memory
+from freezecli.base.names import listing
+from freezecli.core.steps import Condition
+from freezecli.formats.exported.graph import is_random, module_path, operator_name, place_of, type_text
+from freezecli.formats.onnx import _torch
+from freezecli.formats.onnx.calls import call_key
+from freezecli.formats.onnx.checking import judge, sizes, values
+from freezecli.formats.onnx.checking.operands import Filler, Operands, probes_for, takes_any_float
+from freezecli.formats.onnx.checking.running import OnnxForm, as_tensors, in_torch
+from freezecli.formats.onnx.checking.sizes import Assignment
+from freezecli.formats.onnx.checking.values import Probe
+from freezecli.formats.onnx.lowering import Lowering
+from freezecli.passes.effects import is_uninitialised
+from freezecli.report.data import OperatorCheck
+from freezecli.verify.calling import repeatable
+
+# Operands with few elements are drawn several times, until about this many values have been seen.
+ENOUGH_VALUES = 32
+MOST_DRAWS = 4
+RANDOM_DRAWS = 64
+
+
+class WrongForm(VerificationError):
+    """An ONNX form differs from torch's kernel on finite operands."""
+
+    def __init__(self, node: fx.Node, operands: str, difference: str) -> None:
+        super().__init__(
+            f"`{operator_name(node)}` in {place_of(node)} is wrong in ONNX on {operands}: it gives {difference}",
+            "This is a fault in freezecli or in onnxruntime: please report it. Until then, try another --opset, or "
+            "replace the operator in the model or in a pass of your own.",
+        )
+        self.module = module_path(node)
+
+
+class Checker:
+    def __init__(self, lowering: Lowering) -> None:
+        self.record = OperatorCheck()
+        self._lowering = lowering
+        self._assignments = sizes.Assignments(lowering.mode)
+        self._seen: set[Hashable] = set()
+        # The operators that differ on each kind of special value, and those that fail on each kind of operand.
+        self._differing: dict[str, set[str]] = defaultdict(set)
+        self._failing: dict[str, set[str]] = defaultdict(set)
+
+    def check_all(self) -> None:
+        """Raises WrongForm at the first difference."""
+        with repeatable(0), _torch.assuming_nothing(self._lowering.mode):
+            for node in list(self._lowering.calls.values()):
+                self.check(node)
+
+    def conditions(self) -> list[Condition]:
+        texts = [
+            f"no {special} reaches {listing(sorted(names), 12)}: there the file may answer otherwise than its source"
+            for special, names in sorted(self._differing.items())
+        ]
+        texts += [
+            f"the file fails if {operands} reach {listing(sorted(names), 12)}"
+            for operands, names in sorted(self._failing.items())
+        ]
+        return [Condition(text) for text in texts]
+
+    def check(self, node: fx.Node) -> None:
+        name = operator_name(node)
+        if is_uninitialised(name):
+            return
+        # Another library's kernel may not survive operands that make no sense to it.
+        is_safe = "::" not in name or name.startswith(("aten::", "prims::"))
+        small = sizes.shrunk(node, self._lowering.mode)
+        if is_safe and any(self._check_as(call, node) for call in dict.fromkeys([small, node])):
+            self.record.calls += 1
+        elif name not in self.record.unchecked:
+            self.record.unchecked.append(name)
+
+    def _check_as(self, call: fx.Node, original: fx.Node) -> bool:
+        """Whether the call could be run at all."""
+        if call_key(call) in self._seen:
+            return True
+        assignments = self._assignments.for_call(call)
+        try:
+            form = OnnxForm(call, self._lowering) if assignments else None
+        except Exception as error:  # if the whole file cannot be loaded either, that says why
+            if is_out_of_memory(error):
+                raise
+            return False
+        filler, earlier = Filler(call), self.record.runs
+        for assignment in assignments:
+            probes = probes_for(call)
+            if self.record.runs > earlier:
+                probes = [each for each in probes if each in (probes[0], values.REPEATS)]
+            elif takes_any_float(call) and not is_random(call):
+                probes += values.NOT_FINITE
+            for probe in probes:
+                assert form is not None
+                self._probe(call, original, form, filler, probe, assignment)
+        if self.record.runs > earlier:
+            self._seen.add(call_key(call))
+        return self.record.runs > earlier
+
+    def _probe(
+        self, call: fx.Node, original: fx.Node, form: OnnxForm, filler: Filler, probe: Probe, assignment: Assignment
+    ) -> None:
+        name, seen = operator_name(call).removeprefix("aten::"), 0
+        for _ in range(MOST_DRAWS):
+            accepted = _accepted(call, filler, probe, assignment)
+            if accepted is None:
+                return
+            operands, expected = accepted
+            self.record.runs += 1
+            tensors = [each for each in operands.values() if isinstance(each, Tensor)]
+            try:
+                actual = form.run(operands)
+            except Exception:  # onnxruntime's errors share no class
+                self._failing[_kind_of(tensors, probe)].add(name)
+                return
+            if difference := _difference(call, form, operands, expected, actual):
+                if probe in values.NOT_FINITE:
+                    self._differing[probe.label].add(name)
+                    return
+                raise WrongForm(
+                    original, f"{probe.label} as {', '.join(map(_described, operands.values()))}", difference
+                )
+            seen += max((each.numel() for each in tensors), default=ENOUGH_VALUES) or ENOUGH_VALUES
+            if seen >= ENOUGH_VALUES or len(probes_for(call)) == 1:
+                return
+
+
+def _accepted(
+    call: fx.Node, filler: Filler, probe: Probe, assignment: Assignment
+) -> tuple[Operands, list[Tensor]] | None:
+    """Operands that torch accepts, with its results."""
+    with contextlib.suppress(ArithmeticError, TypeError):  # a number that is undefined at these sizes
+        for operands in filler.attempts(probe, assignment):
+            result = in_torch(call, operands)
+            if result is not None and sizes.has_recorded_shape(result, call.meta["val"], assignment):
+                return operands, as_tensors(call, result)
+    return None
+
+
+def _difference(
+    call: fx.Node, form: OnnxForm, operands: Operands, expected: Sequence[Tensor], actual: Sequence[Tensor]
+) -> str | None:
+    if is_random(call):
+        wanted = [as_tensors(call, in_torch(call, operands))[0] for _ in range(RANDOM_DRAWS)]
+        found = [form.run(operands)[0] for _ in range(RANDOM_DRAWS)]
+        return judge.difference_in_distribution(torch.stack(wanted), torch.stack(found))
+
+    def rerun(others: Operands, widen: bool) -> list[Tensor] | None:
+        result = in_torch(call, others, widen)
+        return None if result is None else as_tensors(call, result)
+
+    return judge.difference(judge.Run(call, operands, rerun), expected, actual)
+
+
+def _kind_of(tensors: Sequence[Tensor], probe: Probe) -> str:
+    return "empty tensors" if any(not each.numel() for each in tensors) else probe.label
+
+
+def _described(operand: object) -> str:
+    return type_text(operand) if isinstance(operand, Tensor) else str(operand)

@@ -1,0 +1,150 @@
+"""Fill a call's operands with a probe's values, in a way that the operator accepts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from freezecli.base._torch import pytree, schema_of
+from freezecli.formats.exported.graph import arguments_of, nodes_in, operator_name
+from freezecli.formats.onnx.checking import values
+from freezecli.formats.onnx.checking.sizes import Assignment, evaluated
+from freezecli.formats.onnx.checking.values import Probe
+
+Operands = dict[fx.Node, Any]
+# By the name of the argument in torch's schema.
+INDICES = {"index", "indices", "target", "repeats", "lengths"}
+SORTED = {"sorted_sequence", "boundaries", "offsets"}
+# A layer's own tensors, which stay ordinary when its input is NaN or infinite.
+PARAMETERS = {"weight", "bias", "running_mean", "running_var", "params"}
+# The operands in which models hide positions with the lowest float.
+MASKED_OPERANDS = {
+    "aten::scaled_dot_product_attention": "attn_mask",
+    **dict.fromkeys(("aten::softmax", "aten::_softmax", "aten::_safe_softmax", "aten::log_softmax"), "self"),
+    **dict.fromkeys(("aten::logsumexp", "aten::amax", "aten::max", "aten::max_pool1d", "aten::max_pool2d"), "self"),
+}
+CASTS = {"aten::to", "aten::_to_copy", "aten::type_as", "aten::copy"}
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or operator_name(node) in UNTAGGED_ELEMENTWISE
+
+
+UNTAGGED_ELEMENTWISE = {
+    f"aten::{name}"
+    for name in ("floor_divide", "log_sigmoid", "softplus", "hardswish", "threshold", "rsub", "arctan2", "isclose")
+}
+
+
+def probes_for(node: fx.Node) -> list[Probe]:
+    """The finite ones."""
+    schema = schema_of(node.target)
+    if schema is None or _only_moves_values(node):
+        return [values.ORDINARY]
+    if _casts_floats_to_integers(node):
+        return [values.FRACTIONS, values.ZEROS, WITHIN_EVERY_INTEGER]
+    probes = list(values.FOR_EVERY_OPERATOR)
+    if is_elementwise(node):
+        probes += values.FOR_ELEMENTWISE
+    if operator_name(node) in MASKED_OPERANDS:
+        probes.append(values.MASKED)
+    return probes
+
+
+# A cast of a float that the integer type cannot hold is undefined.
+WITHIN_EVERY_INTEGER = Probe("values up to 100", lambda draw, shape: draw.uniform(shape) * 100)
+
+
+def takes_any_float(node: fx.Node) -> bool:
+    has_floats = any(_is_float(each.meta["val"]) for each in node.all_input_nodes)
+    return has_floats and not _only_moves_values(node) and not _casts_floats_to_integers(node)
+
+
+def _only_moves_values(node: fx.Node) -> bool:
+    schema = schema_of(node.target)
+    if schema is None or operator_name(node) in CASTS:
+        return False
+    is_view = any(each.alias_info is not None for each in schema.arguments)
+    return is_view or operator_name(node) in ("aten::sym_size", "aten::cat", "aten::stack", "aten::clone")
+
+
+def _casts_floats_to_integers(node: fx.Node) -> bool:
+    result = node.meta["val"]
+    if not isinstance(result, Tensor) or _is_float(result) or result.dtype is torch.bool:
+        return False
+    is_cast = operator_name(node) in CASTS or arguments_of(node).get("dtype") is not None
+    return is_cast and any(_is_float(each.meta["val"]) for each in node.all_input_nodes)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+class Filler:
+    def __init__(self, node: fx.Node) -> None:
+        self._node = node
+        self._roles = {operand: name for name, value in arguments_of(node).items() for operand in nodes_in(value)}
+        numbers = [each for each in pytree.tree_leaves((node.args, node.kwargs)) if type(each) in (int, float)]
+        self._draw = values.Draw(numbers)
+        # The others do not check their indices, and a negative one is no position to them.
+        is_unchecked = any(word in operator_name(node) for word in ("unsafe", "backward"))
+        self._counts_back = not is_unchecked and "target" not in self._roles.values()
+
+    def attempts(self, probe: Probe, assignment: Assignment) -> Iterator[Operands]:
+        """Operands to try until torch accepts some. They differ in how far the indices reach."""
+        fakes = {operand: operand.meta["val"] for operand in self._node.all_input_nodes}
+        tensors = {operand: fake for operand, fake in fakes.items() if isinstance(fake, Tensor)}
+        shapes = {operand: [evaluated(size, assignment) for size in fake.shape] for operand, fake in tensors.items()}
+        numbers = {operand: evaluated(fake, assignment) for operand, fake in fakes.items() if operand not in tensors}
+        bounds = [1]
+        if any(self._holds_indices(operand) for operand in tensors):
+            bounds = sorted({1, 2, *(size for shape in shapes.values() for size in shape if size)}, reverse=True)
+        for bound in bounds:
+            yield numbers | {operand: self._filled(operand, shapes, probe, bound) for operand in tensors}
+
+    def _holds_indices(self, operand: fx.Node) -> bool:
+        dtype = operand.meta["val"].dtype
+        if dtype is torch.bool or _is_float(operand.meta["val"]):
+            return False
+        # Large integers would make a huge result of `bincount` or `one_hot`.
+        sets_the_size = torch.Tag.dynamic_output_shape in getattr(self._node.target, "tags", ())
+        is_data = operator_name(self._node) in ("aten::index", "aten::masked_select", "aten::nonzero")
+        return self._roles.get(operand) in INDICES or (sets_the_size and not is_data)
+
+    def _filled(self, operand: fx.Node, shapes: dict[fx.Node, list[int]], probe: Probe, bound: int) -> Tensor:
+        dtype, shape, role = operand.meta["val"].dtype, shapes[operand], self._roles.get(operand)
+        if probe in values.NOT_FINITE and role in PARAMETERS:
+            probe = values.FRACTIONS
+        if probe is values.MASKED and role != MASKED_OPERANDS[operator_name(self._node)]:
+            probe = values.ORDINARY
+        if probe.is_for_first_operand and operand is not self._node.all_input_nodes[0]:
+            probe = values.ORDINARY
+        if role == "running_var":
+            probe = values.FRACTIONS
+        if role == "offsets":
+            return self._offsets(shape, shapes).to(dtype)
+        if dtype is torch.bool:
+            return probe.booleans(self._draw, shape)
+        if self._holds_indices(operand):
+            return self._draw.integers(
+                shape, -bound if probe.has_negative_indices and self._counts_back else 0, bound
+            ).to(dtype)
+        if dtype.is_complex:
+            return torch.complex(*(probe.floats(self._draw, shape).double() for _ in range(2))).to(dtype)
+        filled = (
+            probe.floats(self._draw, shape) if dtype.is_floating_point else probe.integers(self._draw, shape, dtype)
+        )
+        if dtype.is_floating_point and probe not in values.NOT_FINITE:
+            filled = filled.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        return filled.to(dtype).sort().values if role in SORTED else filled.to(dtype)
+
+    def _offsets(self, shape: list[int], shapes: dict[fx.Node, list[int]]) -> Tensor:
+        """Where each bag of an `embedding_bag` starts. torch does not check that they are in order."""
+        arguments = arguments_of(self._node)
+        count = shapes[arguments["indices"]][0]
+        offsets = self._draw.integers(shape, 0, count + 1).sort().values
+        offsets[:1] = 0
+        if arguments.get("include_last_offset"):
+            offsets[1:][-1:] = count
+        return offsets

@@ -1,0 +1,85 @@
+"""Run one call in torch, and its ONNX form in onnxruntime."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import onnx_ir as ir
+import onnxruntime
+import torch
+from torch import Tensor, fx
+
+from freezecli.base.errors import is_out_of_memory
+from freezecli.formats.exported import _torch
+from freezecli.formats.onnx.calls import used_results
+from freezecli.formats.onnx.checking.operands import Operands
+from freezecli.formats.onnx.lowering import Lowering
+from freezecli.formats.onnx.model import IR_VERSION
+from freezecli.formats.onnx.numbers import dtype_of_number
+from freezecli.formats.onnx.tidy import tidy
+from freezecli.formats.onnx.translate import Translator
+
+
+def in_torch(node: fx.Node, operands: Operands, widen: bool = False) -> Any:
+    """The kernel's result, or None if it rejects the operands."""
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return operands[value]
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        return torch.float64 if widen and value is torch.float32 else value
+
+    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), argument)
+    try:
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+
+
+def as_tensors(node: fx.Node, result: Any) -> list[Tensor]:
+    """The results that the graph reads, as ONNX holds them."""
+    parts = [result[index] for index in used_results(node)] if isinstance(result, list | tuple) else [result]
+    return list(map(_as_tensor, parts))
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, dtype=dtype_of_number(value))
+    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+class OnnxForm:
+    """A model of just one call, with the very nodes that translation gives it."""
+
+    def __init__(self, node: fx.Node, lowering: Lowering) -> None:
+        translator = Translator(lowering, _fixed_size)
+        self._names = {operand: f"operand_{index}" for index, operand in enumerate(node.all_input_nodes)}
+        inputs = {
+            each: translator.describe(ir.Value(name=name), each.meta["val"]) for each, name in self._names.items()
+        }
+        result = translator.call(node, dict(inputs))
+        parts = [result[index] for index in used_results(node)] if isinstance(result, list | tuple) else [result]
+        outputs = list(map(translator.own_copy, parts))
+        for index, value in enumerate(outputs):
+            value.name, value.shape = f"result_{index}", None
+        graph = ir.Graph(
+            list(inputs.values()), outputs, nodes=translator.nodes, opset_imports=lowering.opset_imports, name="call"
+        )
+        model = ir.Model(graph, ir_version=IR_VERSION)
+        tidy(model)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        serialized = ir.to_proto(model).SerializeToString()
+        self._session = onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
+
+    def run(self, operands: Operands) -> Sequence[Tensor]:
+        feeds = {name: _as_tensor(operands[operand]).numpy(force=True) for operand, name in self._names.items()}
+        return [torch.from_numpy(numpy.asarray(array)) for array in self._session.run(None, feeds)]
+
+
+def _fixed_size(size: Any) -> int | None:
+    fixed = _torch.expression_of(size)
+    return fixed if isinstance(fixed, int) else None

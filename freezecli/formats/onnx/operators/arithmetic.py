@@ -1,0 +1,109 @@
+"""Division, remainders and powers, which must be exact. The library and onnxruntime take integers through floats."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.formats.onnx.operators.tools import is_integer, onnx_node, promoted
+
+
+def _broadcast(op_type: str, x: Tensor, y: Tensor, **attributes: Any) -> Tensor:
+    return onnx_node(op_type, x, y, like=x + y, **attributes)
+
+
+def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def _fmod(dividend: Any, divisor: Any) -> Any:
+    x, y = promoted(dividend, divisor)
+    return x - _broadcast("Div", x, y) * y if is_integer(x) else _broadcast("Mod", x, y, fmod=1)
+
+
+def _remainder(dividend: Any, divisor: Any) -> Tensor:
+    x, y = promoted(dividend, divisor)
+    if is_integer(x):
+        return _broadcast("Mod", x, y)
+    rest = _broadcast("Mod", x, y, fmod=1)
+    return torch.where(_signs_differ(rest, y), rest + y, rest)
+
+
+def _floor_divide(dividend: Any, divisor: Any) -> Tensor:
+    x, y = promoted(dividend, divisor)
+    if is_integer(x):
+        quotient = _broadcast("Div", x, y)
+        return quotient - _signs_differ(x - quotient * y, y).to(x.dtype)
+    # Not floor(x / y): a quotient just below a whole number may round up to it.
+    rest = _broadcast("Mod", x, y, fmod=1)
+    quotient = (x - rest) / y - _signs_differ(rest, y).to(x.dtype)
+    below = quotient.floor()
+    return torch.where(y == 0, x / y, torch.where(quotient - below > 0.5, below + 1, below))
+
+
+def _divide(dividend: Any, divisor: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "floor":
+        return _floor_divide(dividend, divisor)
+    if rounding_mode is None:
+        return NotImplemented
+    x, y = promoted(dividend, divisor)
+    return _broadcast("Div", x, y) if is_integer(x) else (x / y).trunc()
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """Of integers, by squaring."""
+    x, power = promoted(base, exponent)
+    if not is_integer(x):
+        return NotImplemented
+    result = torch.ones_like(x + power)
+    if type(exponent) is int:
+        for bit in range(exponent.bit_length()):
+            result = result * x if exponent >> bit & 1 else result
+            x = x * x
+        return result
+    is_unit, remaining = x.abs() == 1, power.abs()
+    for _ in range(torch.iinfo(x.dtype).max.bit_length()):
+        result = result * (1 + remaining % 2 * (x - 1))
+        x, remaining = x * x, _divide(remaining, 2, rounding_mode="trunc")
+    return result * ((power >= 0) | is_unit).to(result.dtype)
+
+
+def _keeping_nan(function: Callable[[Tensor], Tensor], result_for_nan: float) -> Callable[[Tensor], Any]:
+    def form(x: Tensor) -> Any:
+        return torch.where(x.isnan(), result_for_nan, function(x)) if x.is_floating_point() else NotImplemented
+
+    return form
+
+
+def _heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
+    return torch.where(x == 0, at_zero, (x > 0).to(x.dtype))
+
+
+def _clamp_min(x: Tensor, bound: Any) -> Any:
+    """`Clip` takes a bound that is left out to be the largest finite number."""
+    return torch.maximum(*promoted(x, bound)) if x.is_floating_point() else NotImplemented
+
+
+def _clamp_max(x: Tensor, bound: Any) -> Any:
+    return torch.minimum(*promoted(x, bound)) if x.is_floating_point() else NotImplemented
+
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
+    if max is None:
+        return _clamp_min(x, min)
+    return _clamp_max(x, max) if min is None else NotImplemented
+
+
+FORMS = {
+    "fmod": _fmod,
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    **dict.fromkeys(("div.Tensor_mode", "div.Scalar_mode"), _divide),
+    "pow": _power,
+    **dict.fromkeys(("sign", "sgn"), _keeping_nan(torch.sign, 0.0)),
+    "heaviside": _heaviside,
+    "clamp_min": _clamp_min,
+    "clamp_max": _clamp_max,
+    "clamp": _clamp,
+}

@@ -1,0 +1,74 @@
+"""Operators that pick, place or rearrange elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.formats.exported import _torch
+from freezecli.formats.onnx.operators.tools import is_fixed, is_integer
+
+
+def _squeeze(x: Tensor, axes: int | list[int]) -> Any:
+    """torch leaves a named axis that is not 1, where ONNX would fail."""
+    named = [axes] if isinstance(axes, int) else axes
+    ones = [axis for axis in named if x.dim() and _torch.is_known(x.shape[axis] == 1)]
+    if len(ones) == len(named):
+        return NotImplemented
+    return x.squeeze(ones) if ones else x
+
+
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The library multiplies with a mask and adds, which spreads NaN and rounds large integers."""
+    matrices = x.movedim((dim1, dim2), (-2, -1))
+    first_row, first_column = max(-offset, 0), max(offset, 0)
+    rows, columns = matrices.shape[-2:]
+    length = torch.sym_max(torch.sym_min(rows - first_row, columns - first_column), 0)
+    steps = torch.arange(length, device=x.device)
+    return matrices.flatten(-2).index_select(-1, (steps + first_row) * columns + steps + first_column)
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """The library needs a fixed shift that is smaller than the axis."""
+    if not dims:
+        return _roll(x.flatten(), shifts, [0]).reshape(x.shape)
+    for shift, axis in zip(shifts, dims, strict=True):
+        length = x.shape[axis]
+        if not is_fixed(shift, length):
+            x = x.index_select(axis, (torch.arange(length, device=x.device) - shift) % length)
+        elif length and (kept := -shift % length):
+            x = torch.cat([x.narrow(axis, kept, length - kept), x.narrow(axis, 0, kept)], axis)
+    return x.clone()
+
+
+def _meshgrid(vectors: Sequence[Tensor], *, indexing: str = "ij") -> list[Tensor]:
+    places = list(range(len(vectors)))
+    if indexing == "xy" and len(vectors) > 1:
+        places[:2] = 1, 0
+    lengths = [vectors[place].numel() for place in places]
+    return [
+        vector.reshape([-1 if axis == place else 1 for axis in range(len(places))]).expand(lengths)
+        for vector, place in zip(vectors, places, strict=True)
+    ]
+
+
+def _scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Any:
+    """The library takes the last member of each group for its mean."""
+    if reduce != "mean":
+        return NotImplemented
+    counts = torch.zeros_like(x).scatter_add(dim, index, torch.ones_like(src))
+    if include_self:
+        totals, counts = x.scatter_add(dim, index, src), counts + 1
+    else:
+        totals, counts = torch.where(counts > 0, 0, x).scatter_add(dim, index, src), counts.clamp(min=1)
+    return totals // counts if is_integer(x) else totals / counts
+
+
+FORMS = {
+    **dict.fromkeys(("squeeze.dim", "squeeze.dims", "squeeze_copy.dim", "squeeze_copy.dims"), _squeeze),
+    **dict.fromkeys(("diagonal.default", "diagonal_copy.default"), _diagonal),
+    "roll": _roll,
+    "meshgrid": _meshgrid,
+    "scatter_reduce": _scatter_reduce,
+}

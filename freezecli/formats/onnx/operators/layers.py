@@ -1,0 +1,76 @@
+"""Attention, and layers that torch cannot take apart. Tracing its own in eval mode records the fused ones."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from freezecli.formats.onnx import _torch
+
+
+def _scaled_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *settings: Any, **named: Any
+) -> Any:
+    """A query that may see no key gives zeros. They are put in afterwards, so that runtimes still fuse the rest."""
+    if attn_mask is None or any(each.dim() != 4 for each in (query, key, value)):
+        return NotImplemented
+    operands = (query, key, value, attn_mask, *settings)
+    result = _torch.as_one_call(torch.ops.aten.scaled_dot_product_attention.default, *operands, **named)
+    is_visible = attn_mask if attn_mask.dtype is torch.bool else attn_mask != -math.inf
+    return torch.where(is_visible.any(-1, keepdim=True), result, 0)
+
+
+def _attention(
+    inputs: tuple[Tensor, ...], heads: int, weights: tuple[Tensor, ...], mask: Tensor | None, mask_type: int | None
+) -> tuple[Tensor, Tensor]:
+    qkv_weight, qkv_bias, out_weight, out_bias = weights
+    query, key, value = (
+        functional.linear(*parts).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for parts in zip(inputs, qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
+    )
+    scores = query @ key.transpose(-1, -2) / math.sqrt(query.shape[-1])
+    if mask is not None:
+        is_padding = mask_type == 1 and mask.dim() == 2
+        scores = scores.masked_fill((mask[:, None, None, :] if is_padding else mask).bool(), -math.inf)
+    attention = scores.softmax(-1)
+    return functional.linear((attention @ value).transpose(1, 2).flatten(2), out_weight, out_bias), attention
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, _: int, heads: int, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    defaults: tuple[Any, ...] = (None, True, True, None)
+    mask, _, average, mask_type = rest[4:] + defaults[len(rest) - 4 :]
+    output, attention = _attention((query, key, value), heads, rest[:4], mask, mask_type)
+    return output, attention.mean(1) if average else attention
+
+
+def _fused_encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    (use_gelu, norm_first, eps), norms, feed_forward = rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+    activation: Callable[[Tensor], Tensor] = functional.gelu if use_gelu else functional.relu
+    steps: tuple[Callable[[Tensor], Tensor], ...] = (
+        lambda y: _attention((y, y, y), heads, rest[:4], mask, mask_type)[0],
+        lambda y: functional.linear(activation(functional.linear(y, *feed_forward[:2])), *feed_forward[2:]),
+    )
+    for step, weight, bias in zip(steps, norms[::2], norms[1::2], strict=True):
+        norm = functools.partial(functional.layer_norm, normalized_shape=[width], weight=weight, bias=bias, eps=eps)
+        x = x + step(norm(x)) if norm_first else norm(x + step(x))
+    return x
+
+
+def _rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any) -> Tensor:
+    slope = torch.rand_like(x) * (upper - lower) + lower if training else (lower + upper) / 2
+    return torch.where(x >= 0, x, x * slope)
+
+
+FORMS = {
+    "scaled_dot_product_attention": _scaled_attention,
+    "rrelu": _rrelu,
+    "_native_multi_head_attention": _fused_attention,
+    "_transformer_encoder_layer_fwd": _fused_encoder_layer,
+}

@@ -1,0 +1,46 @@
+"""Operators that make new values: ranges and random draws."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.formats.onnx.operators.tools import is_integer_dtype, number
+
+
+def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **placement: Any) -> Any:
+    """As torch does, it counts from the nearer end. The library needs a fixed number of steps above 1."""
+    dtype = dtype or torch.float32
+    if dtype.is_complex:
+        return NotImplemented
+    index = torch.arange(steps, device=placement.get("device"))
+    working = torch.float64 if is_integer_dtype(dtype) else torch.promote_types(dtype, torch.float32)
+    ends = (each if isinstance(each, Tensor) else number(each, working, index) for each in (start, end))
+    first, last = (each.to(dtype).to(working) for each in ends)
+    intervals = number(steps - 1, torch.int64, index)
+    step = (last - first) / intervals.clamp(min=1)
+    is_early = (2 * index < intervals) | (index == 0)
+    return torch.where(is_early, first + step * index, last - step * (intervals - index)).to(dtype)
+
+
+def _bernoulli(chances: Tensor, *, generator: None = None) -> Tensor:
+    return (torch.rand_like(chances) < chances).to(chances.dtype)
+
+
+def _bernoulli_of_number(like: Tensor, chance: float, *, generator: None = None) -> Tensor:
+    return (torch.rand_like(like, dtype=torch.float32) < chance).to(like.dtype)
+
+
+def _dropout(x: Tensor, chance: float, train: bool) -> Any:
+    """onnxruntime removes a `Dropout` node even in training mode."""
+    if not train or chance == 0:
+        return NotImplemented
+    return x * (torch.rand_like(x) >= chance) * (1 / (1 - chance) if chance < 1 else 0.0)
+
+
+FORMS = {
+    "linspace": _linspace,
+    "bernoulli.default": _bernoulli,
+    "bernoulli.p": _bernoulli_of_number,
+    "dropout": _dropout,
+}

@@ -1,0 +1,190 @@
+"""Reductions. onnxruntime adds and multiplies integers as doubles, skips NaN, and has no answer for empty tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.formats.onnx import _torch
+from freezecli.formats.onnx.operators.tools import axes_of, is_fixed, is_integer, may_be_empty, number
+
+aten = torch.ops.aten
+Axes = int | Sequence[int] | None
+# Sums of up to 2^21 numbers below this are exact in a double.
+HALF_WORD = 2**32
+# Scanning an axis of unknown length takes a step for each bit of its length, which is taken to fit in this many.
+LENGTH_BITS = 31
+
+
+def _sum(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    """The two halves of each 64-bit integer are added apart."""
+    dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
+    if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+        return NotImplemented
+    whole, axes = x.to(dtype).long(), axes_of(x, dim)
+    if not axes:
+        return whole.to(dtype)
+    if x.dtype.itemsize < 8 and not x.is_floating_point():
+        return whole.sum(axes, keepdim).to(dtype)
+    low = whole % HALF_WORD
+    high = (whole - low).div(HALF_WORD, rounding_mode="trunc")
+    return (high.sum(axes, keepdim) * HALF_WORD + low.sum(axes, keepdim)).to(dtype)
+
+
+def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    """Of integers along a fixed axis, by multiplying one half with the other until one is left."""
+    dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
+    factors = (x.flatten() if dim is None or not x.dim() else x.movedim(dim, 0)).to(dtype)
+    if not is_integer(factors) or not is_fixed(factors.shape[0]) or factors.shape[0] == 0:
+        return NotImplemented
+    while (count := int(factors.shape[0])) > 1:
+        half = count // 2
+        products = factors[:half] * factors[half : 2 * half]
+        factors = torch.cat([products, factors[-1:]]) if count % 2 else products
+    return factors.movedim(0, dim) if keepdim and dim is not None and x.dim() else factors[0]
+
+
+def _mean(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    axes = axes_of(x, dim)
+    if not may_be_empty(x, axes):
+        return NotImplemented
+    return x.sum(axes, keepdim, dtype=dtype) / math.prod(x.shape[axis] for axis in axes)
+
+
+def _moments(x: Tensor, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    """The variance and the mean."""
+    axes = axes_of(x, dim)
+    if not may_be_empty(x, axes) or x.is_complex():
+        return NotImplemented
+    count = number(math.prod(x.shape[axis] for axis in axes), x.dtype, x)
+    freedom = (count - (1 if correction is None else correction)).clamp(min=0)
+    return (x - x.mean(axes, True)).square().sum(axes, keepdim) / freedom, x.mean(axes, keepdim)
+
+
+def _from_moments(finish: Callable[[Tensor, Tensor], Any]) -> Callable[..., Any]:
+    def form(*args: Any, **kwargs: Any) -> Any:
+        moments = _moments(*args, **kwargs)
+        return moments if moments is NotImplemented else finish(*moments)
+
+    return form
+
+
+def _taken_apart_if_empty(operator: Any) -> Callable[..., Any]:
+    """For the overloads that torch turns into the one with a `correction`."""
+    return lambda x, *args, **kwargs: operator(x, *args, **kwargs) if may_be_empty(x) else NotImplemented
+
+
+def _any(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Any:
+    if not may_be_empty(x) or dim == []:
+        return NotImplemented
+    return (x.bool().sum(axes_of(x, dim), keepdim) > 0).to(x.dtype if x.dtype is torch.uint8 else torch.bool)
+
+
+def _all(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Any:
+    result = _any(x.logical_not(), dim, keepdim)
+    return result if result is NotImplemented else (~result).to(x.dtype if x.dtype is torch.uint8 else torch.bool)
+
+
+def _extreme(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
+    def form(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Any:
+        if not (x.is_floating_point() and x.dim()):
+            return NotImplemented
+        axes = axes_of(x, dim)
+        return torch.where(x.isnan().any(axes, keepdim), math.nan, reduce(x, axes, keepdim))
+
+    return form
+
+
+def _position(find: Callable[..., Tensor]) -> Callable[..., Any]:
+    def form(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+        """torch takes the first NaN for both the largest and the smallest."""
+        if not (x.is_floating_point() and x.dim()):
+            return NotImplemented
+        flat, axis, keeps = (x.flatten(), 0, False) if dim is None else (x, dim, keepdim)
+        is_nan = flat.isnan()
+        first_nan = _torch.as_one_call(aten.argmax.default, is_nan.to(torch.uint8), axis, keeps)
+        position = torch.where(is_nan.any(axis, keeps), first_nan, find(flat, axis, keeps))
+        return position.reshape([1] * x.dim()) if dim is None and keepdim else position
+
+    return form
+
+
+def _with_position(reduce: Callable[..., Tensor], find: Callable[..., Tensor]) -> Callable[..., Any]:
+    def form(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+        is_plain = x.is_floating_point() and x.dim()
+        return (reduce(x, dim, keepdim), find(x, dim, keepdim)) if is_plain else NotImplemented
+
+    return form
+
+
+def _vector_norm(
+    x: Tensor, ord: float = 2, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Any:
+    """The library drops the axes if none is named, and NaN."""
+    axes = axes_of(x, dim)
+    if x.is_complex() or not axes:
+        return NotImplemented
+    if math.isinf(ord):
+        sizes = x.to(dtype or x.dtype).abs()
+        return sizes.amax(axes, keepdim) if ord > 0 else sizes.amin(axes, keepdim)
+    return aten.linalg_vector_norm(x, ord, axes, keepdim, dtype=dtype) if keepdim and not dim else NotImplemented
+
+
+def scanned(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Each element combined with all before it, in steps that double in reach."""
+    length = x.shape[axis]
+    positions = torch.arange(length, device=x.device)
+    along = [-1 if each == axis % x.dim() else 1 for each in range(x.dim())]
+    for step in range(max(int(length) - 1, 0).bit_length() if is_fixed(length) else LENGTH_BITS):
+        earlier = positions - 2**step
+        combined = combine(x.index_select(axis, earlier.clamp(min=0)), x)
+        x = torch.where((earlier >= 0).reshape(along), combined, x)
+    return x
+
+
+def _log_cumulative_sum(x: Tensor, dim: int) -> Any:
+    """The library subtracts the overall maximum, under which early terms vanish."""
+    if x.is_complex():
+        return NotImplemented
+    return scanned(x, dim, torch.logaddexp) if x.dim() else x.clone()
+
+
+def _einsum(equation: str, operands: Sequence[Tensor], *, path: Sequence[int] | None = None) -> Any:
+    """Of integers, as the products and sums that torch takes it apart into."""
+    return aten.einsum(equation, operands, path=path) if is_integer(operands[0]) else NotImplemented
+
+
+def _added_products(summand: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if not is_integer(left):
+        return NotImplemented
+    return summand * int(beta) + (left @ right).sum(0).to(left.dtype) * int(alpha)
+
+
+FORMS = {
+    **dict.fromkeys(("sum.default", "sum.dim_IntList"), _sum),
+    **dict.fromkeys(("prod.default", "prod.dim_int"), _product),
+    **dict.fromkeys(("mean.default", "mean.dim"), _mean),
+    "var.correction": _from_moments(lambda variance, _: variance),
+    "std.correction": _from_moments(lambda variance, _: variance.sqrt()),
+    "var_mean.correction": _moments,
+    "std_mean.correction": _from_moments(lambda variance, mean: (variance.sqrt(), mean)),
+    **{
+        f"{name}.{overload}": _taken_apart_if_empty(getattr(getattr(aten, name), overload))
+        for name in ("var", "std", "var_mean", "std_mean")
+        for overload in ("default", "dim")
+    },
+    **dict.fromkeys(("any.default", "any.dim", "any.dims"), _any),
+    **dict.fromkeys(("all.default", "all.dim", "all.dims"), _all),
+    **dict.fromkeys(("amax", "max.default"), _extreme(torch.amax)),
+    **dict.fromkeys(("amin", "min.default"), _extreme(torch.amin)),
+    "argmax": _position(torch.argmax),
+    "argmin": _position(torch.argmin),
+    "max.dim": _with_position(torch.amax, torch.argmax),
+    "min.dim": _with_position(torch.amin, torch.argmin),
+    "linalg_vector_norm": _vector_norm,
+    "logcumsumexp.default": _log_cumulative_sum,
+    "einsum": _einsum,
+    "addbmm": _added_products,
+}

@@ -1,0 +1,94 @@
+"""What forms are written with, besides torch's operators."""
+
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from freezecli.formats.exported import _torch
+from freezecli.formats.onnx.calls import HAS_FINITE_OPERANDS, used_results
+
+
+@dataclass
+class Traced:
+    """The call of the program that is being lowered. A form may be for that call, or for a part of it."""
+
+    node: fx.Node
+    active_forms: list[Callable[..., Any]] = field(default_factory=list)
+
+    @property
+    def has_finite_operands(self) -> bool:
+        return bool(self.node.meta.get(HAS_FINITE_OPERANDS))
+
+    def reads_only_first_result(self) -> bool:
+        return not isinstance(self.node.meta["val"], list | tuple) or used_results(self.node) == [0]
+
+
+_traced: contextvars.ContextVar[Traced] = contextvars.ContextVar("traced")
+being_traced = _traced.get
+
+
+@contextlib.contextmanager
+def tracing(node: fx.Node) -> Iterator[None]:
+    token = _traced.set(Traced(node))
+    try:
+        yield
+    finally:
+        _traced.reset(token)
+
+
+def onnx_node(op_type: str, *inputs: Tensor | None, like: Tensor, **attributes: Any) -> Tensor:
+    """One node of opset 18, whose result has the dtype and shape of `like`."""
+    result = torch.onnx.ops.symbolic(op_type, inputs, attributes, dtype=like.dtype, shape=like.shape)
+    return result.to(like.device)
+
+
+def promoted(*operands: Any, to_float: bool = False) -> list[Tensor]:
+    """Tensors and numbers as tensors of the dtype that torch computes an elementwise operator in."""
+    first = next(each for each in operands if isinstance(each, Tensor))
+    # Only a number's kind counts, and asking about a symbolic one would fix its value.
+    plain: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+    dtypes = [torch.result_type(first, plain.get(type(each), each)) for each in operands if each is not first]
+    dtype = functools.reduce(torch.promote_types, dtypes or [first.dtype])
+    if to_float and not (dtype.is_floating_point or dtype.is_complex):
+        dtype = torch.float32
+    return [each.to(dtype) if isinstance(each, Tensor) else number(each, dtype, first) for each in operands]
+
+
+def number(value: Any, dtype: torch.dtype, beside: Tensor) -> Tensor:
+    """A plain or symbolic number as a tensor without axes, with all its digits."""
+    if type(value) is int and is_integer_dtype(dtype):
+        # A number that the dtype cannot hold wraps round in arithmetic, where `scalar_tensor` would raise.
+        return torch.scalar_tensor(value, dtype=torch.int64, device=beside.device).to(dtype)
+    if type(value) is float and dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
+        value = math.copysign(math.inf, value)
+    return torch.scalar_tensor(value, dtype=dtype, device=beside.device)
+
+
+def is_integer_dtype(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+
+
+def is_integer(tensor: Tensor) -> bool:
+    return is_integer_dtype(tensor.dtype)
+
+
+def axes_of(tensor: Tensor, axes: int | Sequence[int] | None) -> list[int]:
+    """The axes that a reduction names, counted from the front. None and no axes mean all."""
+    named = [axes] if isinstance(axes, int) else list(axes or range(tensor.dim()))
+    return sorted(axis % tensor.dim() for axis in named) if tensor.dim() else []
+
+
+def may_be_empty(tensor: Tensor, axes: Sequence[int] | None = None) -> bool:
+    sizes = tensor.shape if axes is None else [tensor.shape[axis] for axis in axes]
+    return not all(_torch.is_known(size > 0) for size in sizes)
+
+
+def is_fixed(*sizes: Any) -> bool:
+    return all(isinstance(_torch.expression_of(size), int) for size in sizes)
