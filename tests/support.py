@@ -47,6 +47,7 @@ def save(model, kind, inputs, free=None, extra_files=None):
     model, inputs = copy.deepcopy(model), cloned(inputs)
     if kind == "export":
         shapes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC)] + [None] * (len(inputs) - 1) if free else None
+        shapes = [tuple(shapes)] if shapes and isinstance(model, Function) else shapes
         program = torch.export.export(model, inputs, dynamic_shapes=shapes)
         torch.export.save(program, "model.pt2", extra_files=extra_files)
         return Path("model.pt2")
@@ -145,6 +146,15 @@ def functions_in(report):
 
 def cli(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
 
 
 class Block(nn.Module):

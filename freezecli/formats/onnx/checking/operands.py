@@ -97,6 +97,9 @@ class Filler:
         tensors = {operand: fake for operand, fake in fakes.items() if isinstance(fake, Tensor)}
         shapes = {operand: [evaluated(size, assignment) for size in fake.shape] for operand, fake in tensors.items()}
         numbers = {operand: evaluated(fake, assignment) for operand, fake in fakes.items() if operand not in tensors}
+        arguments = arguments_of(self._node)
+        if arguments.get("include_last_offset") and shapes[arguments["offsets"]][0] < 2:
+            return  # no bag at all, on which torch's kernel crashes
         bounds = [1]
         if any(self._holds_indices(operand) for operand in tensors):
             bounds = sorted({1, 2, *(size for shape in shapes.values() for size in shape if size)}, reverse=True)

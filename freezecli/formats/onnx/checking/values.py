@@ -78,7 +78,7 @@ REPEATS = Probe(
 )
 ZEROS = Probe(
     "zeros",
-    lambda _, shape: torch.zeros(shape),
+    lambda _, shape: torch.zeros(shape, dtype=torch.float64),
     lambda _, shape, dtype: torch.zeros(shape, dtype=dtype),
     lambda _, shape: torch.zeros(shape, dtype=torch.bool),
 )

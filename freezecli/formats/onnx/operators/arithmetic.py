@@ -80,6 +80,13 @@ def _heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
     return torch.where(x == 0, at_zero, (x > 0).to(x.dtype))
 
 
+def _is_close(left: Tensor, right: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    x, y = promoted(left, right, to_float=True)
+    gap = (x - y).abs()
+    is_close = (x == y) | (gap.isfinite() & (gap <= atol + (rtol * y).abs()))
+    return is_close | (x.isnan() & y.isnan()) if equal_nan else is_close
+
+
 def _clamp_min(x: Tensor, bound: Any) -> Any:
     """`Clip` takes a bound that is left out to be the largest finite number."""
     return torch.maximum(*promoted(x, bound)) if x.is_floating_point() else NotImplemented
@@ -102,6 +109,7 @@ FORMS = {
     **dict.fromkeys(("div.Tensor_mode", "div.Scalar_mode"), _divide),
     "pow": _power,
     **dict.fromkeys(("sign", "sgn"), _keeping_nan(torch.sign, 0.0)),
+    "isclose": _is_close,
     "heaviside": _heaviside,
     "clamp_min": _clamp_min,
     "clamp_max": _clamp_max,

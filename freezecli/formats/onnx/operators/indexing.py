@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.onnx.operators.tools import is_fixed, is_integer
+from freezecli.formats.onnx.operators.tools import being_traced, is_fixed, is_integer
 
 
 def _squeeze(x: Tensor, axes: int | list[int]) -> Any:
@@ -17,6 +17,16 @@ def _squeeze(x: Tensor, axes: int | list[int]) -> Any:
     if len(ones) == len(named):
         return NotImplemented
     return x.squeeze(ones) if ones else x
+
+
+def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
+    """The library needs a fixed axis. How many pieces there are is a condition of the recording."""
+    length = x.shape[dim]
+    if is_fixed(length):
+        return NotImplemented
+    width = (length + chunks - 1) // chunks
+    count = len(being_traced().node.meta["val"])
+    return [torch.ops.aten.slice(x, dim, index * width, (index + 1) * width) for index in range(count)]
 
 
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
@@ -68,6 +78,7 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str
 FORMS = {
     **dict.fromkeys(("squeeze.dim", "squeeze.dims", "squeeze_copy.dim", "squeeze_copy.dims"), _squeeze),
     **dict.fromkeys(("diagonal.default", "diagonal_copy.default"), _diagonal),
+    **dict.fromkeys(("chunk", "unsafe_chunk"), _chunk),
     "roll": _roll,
     "meshgrid": _meshgrid,
     "scatter_reduce": _scatter_reduce,

@@ -56,7 +56,7 @@ def _mean(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dt
 def _moments(x: Tensor, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
     """The variance and the mean."""
     axes = axes_of(x, dim)
-    if not may_be_empty(x, axes) or x.is_complex():
+    if x.is_complex() or not (may_be_empty(x, axes) or (correction or 0) > 1):
         return NotImplemented
     count = number(math.prod(x.shape[axis] for axis in axes), x.dtype, x)
     freedom = (count - (1 if correction is None else correction)).clamp(min=0)

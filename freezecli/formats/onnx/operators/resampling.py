@@ -37,9 +37,11 @@ class Axis:
         dtype = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float32
         if align_corners:
             return number(self.before - 1, dtype, x) / number(self.after - 1, dtype, x).clamp(min=1)
+        ratio = number(self.before, dtype, x) / number(self.after, dtype, x)
         if self.factor:
-            return number(1 / self.factor, dtype, x)
-        return number(self.before, dtype, x) / number(self.after, dtype, x)
+            # torch copies an axis that keeps its size, whatever the factor.
+            return torch.where(ratio == 1, ratio, number(1 / self.factor, dtype, x))
+        return ratio
 
     def positions(self, like: Tensor) -> Tensor:
         return torch.arange(self.after, device=like.device).to(like.dtype)
@@ -117,7 +119,10 @@ def _antialiased(weight: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
             step = axis.step(x, align_corners=align_corners)
             old = torch.arange(axis.before, device=x.device).to(step.dtype)[:, None] + 0.5
             weights = weight((old - (axis.positions(step) + 0.5) * step).abs() / step.clamp(min=1))
-            x = (x.movedim(axis.index, -1) @ (weights / weights.sum(0)).to(x.dtype)).movedim(-1, axis.index)
+            totals = weights.sum(0)
+            x = (x.movedim(axis.index, -1) @ (weights / totals.where(totals != 0, 1)).to(x.dtype)).movedim(
+                -1, axis.index
+            )
         return x
 
     return form

@@ -1,0 +1,79 @@
+"""The check of each operator call finds wrong forms that no run of the whole model shows."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import freezecli
+from freezecli import VerificationError
+from freezecli.formats.onnx.operators import table
+from tests.formats.onnx.test_operators import FLOATS, INTEGERS, POSITIVE, attention
+from tests.support import Function, X, rand, run_job, save
+
+CAUSAL = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
+# The form to take away, so that the library's is used, and a model in which its fault cannot show.
+HIDDEN_FAULTS = {
+    "log1p": (lambda x: (x.sigmoid() + 1).log1p(), FLOATS),
+    "log2": (lambda x: (x.sigmoid() + 2).log2(), FLOATS),
+    "log_sigmoid": (lambda x: nn.functional.logsigmoid(x.tanh()), FLOATS),
+    "atan2": (lambda x: torch.atan2(x.sigmoid() + 1, x.cos()), FLOATS),
+    "remainder": (lambda x: (x.sigmoid() + 1) % 6.2831, POSITIVE),
+    "sum.dim_IntList": (lambda x: x.clamp(0, 9).sum(0), INTEGERS),
+    "div.Tensor_mode": (lambda x: x.clamp(0, 9).div(3, rounding_mode="trunc"), INTEGERS),
+    "any.default": (lambda x: (x[x == x] > 0).any(), FLOATS),
+    "scaled_dot_product_attention": (lambda x: attention(x, CAUSAL), rand(1, 2, 4, 8)),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_FAULTS)
+def test_a_wrong_form_is_named_with_its_module_and_operands(name, monkeypatch):
+    function, example = HIDDEN_FAULTS[name]
+    monkeypatch.delitem(table.FORMS, name)
+    path = save(nn.Sequential(nn.Identity(), Function(function)), "export", [example])
+    operator = re.escape(name.partition(".")[0])
+
+    with pytest.raises(
+        VerificationError, match=rf"`aten::{operator}` in module '1' is wrong in ONNX on .*\["
+    ) as caught:
+        freezecli.export_onnx(path)
+
+    verification = caught.value.report.verification
+    assert (verification.status, verification.blame.module) == ("failed", "1")
+    assert not Path("model.onnx").exists()
+
+
+def test_a_form_that_is_wrong_at_other_sizes_only(monkeypatch):
+    monkeypatch.setitem(
+        table.FORMS, "flip", lambda x, axes: x.index_select(1, (5 - torch.arange(x.size(1))) % x.size(1))
+    )
+
+    with pytest.raises(VerificationError, match=r"`aten::flip` .* is wrong in ONNX"):
+        run_job("onnx", Function(lambda x: x.flip(1)), "export", rand(2, 6), free={1: "length"})
+
+
+def test_a_difference_that_only_nan_shows_is_a_condition(monkeypatch):
+    monkeypatch.delitem(table.FORMS, "amax")
+
+    report = run_job("onnx", Function(lambda x: x.amax(1)), "export", X)
+
+    assert any(text.startswith("no NaN reaches amax") for text in report.output.conditions)
+
+
+def test_repeated_and_large_calls_are_checked_once_and_small():
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(3))).eval()
+
+    record = run_job("onnx", model, "export", rand(1, 2048)).verification.operators
+
+    assert (record.calls, record.unchecked) == (1, [])
+
+
+def test_the_check_changes_nothing_in_the_file():
+    path = save(Function(lambda x: x.log1p().amax(1)), "export", [X.abs()], free={1: "length"})
+
+    checked, unchecked = freezecli.export_onnx(path), freezecli.export_onnx(path, verify=False)
+
+    assert checked.output.sha256 == unchecked.output.sha256
+    assert unchecked.verification.operators is None
