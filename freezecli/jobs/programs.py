@@ -1,9 +1,12 @@
 """The steps that lead to an exported program, which several jobs share, and `convert`, which is just one of them."""
 
+import copy
 import dataclasses
+import weakref
 
 from freezecli.base.file_formats import Format
 from freezecli.core.steps import Context, Step
+from freezecli.formats.exported._torch import has_free_sizes, take_guards
 from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.freeze import freeze_weights
 from freezecli.formats.exported.source import ExportedSource
@@ -13,6 +16,8 @@ from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.job import Job
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
+
+_USED_SOURCES: weakref.WeakSet[ExportedSource] = weakref.WeakSet()
 
 
 def convert(source: ScriptSource, recipe: Recipe) -> Job:
@@ -33,14 +38,28 @@ def lifting(*, for_onnx: bool) -> Step:
         for name, node in zip(program.input_names, program.placeholders, strict=True):
             if not for_onnx and isinstance(node.meta["val"], bool | int | float | str):
                 context.report.warn(f"input '{name}' is fixed to {node.meta['val']}; the file rejects any other value")
-        return ProgramDraft(program, source.device, source.extra_files())
+        return ProgramDraft(program, source.device, source.extra_files(), free_axes=context.inputs.free_axes)
 
     return Step("lift", "lifting the TorchScript code", run)
 
 
 def _read_program(source: ExportedSource, context: Context) -> ProgramDraft:
-    program = source.program(for_custom_passes=context.recipe.has_custom_passes)
-    return ProgramDraft(program, source.device, source.extra_files())
+    program = _unused(source).program(for_custom_passes=context.recipe.has_custom_passes)
+    take_guards(program.fake_mode)  # those of loading, which assume nothing
+    free_axes = context.inputs.free_axes if context.inputs else source.hints("forward").free_axes
+    return ProgramDraft(program, source.device, source.extra_files(), free_axes=free_axes or {})
+
+
+def _unused(source: ExportedSource) -> ExportedSource:
+    """The source with sizes of which no earlier job has assumed anything: torch never forgets a guard."""
+    if source not in _USED_SOURCES:
+        _USED_SOURCES.add(source)
+        return source
+    if not has_free_sizes(source.exported.graph):
+        return source
+    twin = copy.copy(source)
+    twin.exported = source.archive.load()
+    return twin
 
 
 def freezing(recipe: Recipe) -> Step:

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import logging
 import types
 import typing
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO, TypeAlias
 from unittest import mock
 
@@ -20,6 +23,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from freezecli.base._torch import pytree
 from freezecli.formats.exported import shapes
@@ -31,11 +35,11 @@ COND = torch.ops.higher_order.cond
 WHILE_LOOP = torch.ops.higher_order.while_loop
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+# The assertions whose first operand must be true.
+TESTS = {ASSERT_SCALAR, torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg}
 ASSERTIONS = {
-    ASSERT_SCALAR,
+    *TESTS,
     ASSERT_METADATA,
-    torch.ops.aten._assert_async.default,
-    torch.ops.aten._assert_async.msg,
     torch.ops.aten.sym_constrain_range.default,
     torch.ops.aten.sym_constrain_range_for_size.default,
 }
@@ -173,12 +177,21 @@ def faking(mode: FakeMode) -> Iterator[None]:
 def fake_call(mode: FakeMode, target: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
     """An operator's result on fake values, and the data-dependent sizes that it introduces."""
     mode.shape_env.pending_fresh_unbacked_symbols.clear()
+    earlier = len(mode.shape_env.guards)
     with faking(mode):
         value = BLANK_RESULTS.get(target, target)(*args, **kwargs)
+    _ledger_of(mode).of_shape_rules.update(range(earlier, len(mode.shape_env.guards)))
     try:
         return value, symbolic_shapes.compute_unbacked_bindings(mode.shape_env, value)
     except symbolic_shapes.PendingUnbackedSymbolNotFound:
         return value, None
+
+
+@contextlib.contextmanager
+def unlogged_failures() -> Iterator[None]:
+    """torch logs a traceback whenever an operator rejects its fake operands."""
+    with mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True):
+        yield
 
 
 def fake_storage(tensor: torch.Tensor) -> int:
@@ -220,6 +233,20 @@ def expression_of(value: Any) -> Any:
     return int(expression) if expression.is_Integer else expression
 
 
+def recorded_expression(value: Any) -> sympy.Basic:
+    """A symbolic number's expression as it was made, before torch took some sizes to be equal."""
+    return value.node._expr
+
+
+def as_python(expression: sympy.Basic) -> str:
+    return str(PythonPrinter().doprint(expression))
+
+
+def hint_of(value: Any) -> Any:
+    """A symbolic number's value for the example, or None if data decides it."""
+    return value.node.hint
+
+
 def example_of(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint or 2
 
@@ -234,17 +261,74 @@ def equalities(mode: FakeMode) -> list[sympy.Expr]:
     return [guard.expr for guard in mode.shape_env.guards if isinstance(guard.expr, sympy.Eq)]
 
 
-def ranges(mode: FakeMode) -> dict[sympy.Symbol, Any]:
-    replaced = mode.shape_env.replacements
-    return {symbol: span for symbol, span in mode.shape_env.var_to_range.items() if symbol not in replaced}
+def ranges(mode: FakeMode, sizes: Sequence[torch.SymInt], numbers: Sequence[torch.SymInt]) -> dict[sympy.Symbol, Any]:
+    """The ranges to save. Those of the inputs are left open: torch narrows them by guards that nothing needs."""
+    spans = dict(mode.shape_env.var_to_range)
+    spans |= {recorded_expression(size): ValueRanges(1, int_oo) for size in sizes}
+    spans |= {recorded_expression(number): ValueRanges(-int_oo, int_oo) for number in numbers}
+    return {symbol: span for symbol, span in spans.items() if symbol not in mode.shape_env.replacements}
 
 
-def guard_code(mode: FakeMode, sources: Mapping[sympy.Symbol, str]) -> list[str]:
-    """The equalities as the Python text that a saved program checks its inputs with."""
-    names = {symbol: sympy.Symbol(source, integer=True) for symbol, source in sources.items()}
-    current = (mode.shape_env.replace(equality) for equality in equalities(mode))
-    checkable = [each for each in current if each.free_symbols and each.free_symbols <= names.keys()]
-    return [PythonPrinter().doprint(equality.xreplace(names)) for equality in checkable]
+def bounds_of(span: Any) -> tuple[int | None, int | None]:
+    """None for an open end."""
+    least, most = (int(bound) if isinstance(bound, sympy.Integer) else None for bound in (span.lower, span.upper))
+    return least, most
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Something that torch took to hold because it does for the example."""
+
+    relation: sympy.Basic
+    # Whether a translation asked, rather than an operator's own rule for its result's shape and strides.
+    is_from_translation: bool
+
+
+@dataclass
+class _Ledger:
+    """Positions in a shape environment's list of guards."""
+
+    taken: int = 0
+    translation_start: int | None = None
+    of_shape_rules: set[int] = field(default_factory=set)
+
+
+_LEDGERS: "weakref.WeakKeyDictionary[FakeMode, _Ledger]" = weakref.WeakKeyDictionary()
+
+
+def _ledger_of(mode: FakeMode) -> _Ledger:
+    return _LEDGERS.setdefault(mode, _Ledger())
+
+
+def begin_translation(mode: FakeMode) -> None:
+    _ledger_of(mode).translation_start = len(mode.shape_env.guards)
+
+
+def take_guards(mode: FakeMode) -> list[Guard]:
+    """The guards that are new since the last call. Ranges are narrowed and sizes replaced only by such guards."""
+    ledger, collected = _ledger_of(mode), mode.shape_env.guards
+    start = len(collected) if ledger.translation_start is None else ledger.translation_start
+    guards = [
+        Guard(mode.shape_env.replace(guard.expr), position >= start and position not in ledger.of_shape_rules)
+        for position, guard in enumerate(collected)
+        if position >= ledger.taken
+    ]
+    ledger.taken = len(collected)
+    return guards
+
+
+def has_free_sizes(graph: fx.Graph) -> bool:
+    return bool(fake_mode_of(graph).shape_env.var_to_range)
+
+
+def has_guards(mode: FakeMode) -> bool:
+    return bool(mode.shape_env.guards)
+
+
+def deferred_equations(mode: FakeMode) -> list[sympy.Eq]:
+    """The equations on sizes that depend on data which torch has taken to hold, and expects someone to check."""
+    deferred = (each.expr for group in mode.shape_env.deferred_runtime_asserts.values() for each in group)
+    return [relation for relation in deferred if isinstance(relation, sympy.Eq)]
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:

@@ -1,7 +1,7 @@
 """An exported program as the draft of a job."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from freezecli.base.archives import as_text
 from freezecli.base.mapping import release_pages
-from freezecli.core.model import Runner, Sample
+from freezecli.core.model import FreeAxes, Runner, Sample
 from freezecli.core.steps import LoadedPass, Observation, Written
-from freezecli.formats.exported import _torch, checks, running
+from freezecli.formats.exported import _torch, checks, conditions, running
 from freezecli.formats.exported.calling import ExportedRunner
 from freezecli.formats.exported.editor import ProgramEditor
 from freezecli.formats.exported.graph import fetch, replace
@@ -30,6 +30,7 @@ class ProgramDraft:
     device: torch.device
     extra_files: Mapping[str, bytes]
     editable: Sequence[str] = ()
+    free_axes: FreeAxes = field(default_factory=dict)  # for the names in conditions
     level: Level = Level.PROGRAM
 
     def __post_init__(self) -> None:
@@ -121,7 +122,13 @@ class ProgramDraft:
         with path.open("wb") as file:
             torch.export.save(exported, file, extra_files=as_text(self.extra_files))
         release_pages()
-        return Written(summarize(exported), partial(_open, path, self.program.input_names, self.device), self.editable)
+        return Written(
+            summarize(exported),
+            partial(_open, path, self.program.input_names, self.device),
+            self.editable,
+            conditions.listed(self.program, self.free_axes),
+            conditions.turning_points(self.program.module, conditions.variables_of(self.program, self.free_axes)),
+        )
 
 
 def _open(path: Path, input_names: list[str], device: torch.device) -> Runner:

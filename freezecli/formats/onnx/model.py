@@ -20,6 +20,7 @@ from freezecli.formats.exported.graph import SCALARS, fetch
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.running import last_nodes
 from freezecli.formats.exported.weights import weight_nodes, weights_of
+from freezecli.formats.onnx.conditions import Conditions
 from freezecli.formats.onnx.lowering import Lowering
 from freezecli.formats.onnx.translate import Translator, Values, as_onnx_tensor
 from freezecli.passes.memory import view_key
@@ -50,6 +51,7 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
     }
     lowering = Lowering(opset, program.fake_mode, {f"axis '{label}'": size for label, size in free.items()})
     translator = Translator(lowering, _size_namer(free))
+    conditions = Conditions(program, free_axes, warn)
     writes = final_writes(program.module)
     values: Values = {}
     graph_inputs = _user_inputs(inputs, translator, values)
@@ -59,10 +61,8 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
     for name, node in inputs.items():
         if node in writes:
             warn(f"the model writes to its input '{name}'; an ONNX model leaves the caller's array as it is")
-        elif isinstance(node.meta["val"], bool | int | float) and outputs:
+        elif isinstance(node.meta["val"], bool | int | float):
             warn(f"input '{name}' is fixed to {node.meta['val']}; the file fails on any other value")
-            first = next(iter(outputs))
-            outputs[first] = _guarded(translator, outputs[first], values[node], node.meta["val"])
     outputs |= {NEXT_STATE + name.removeprefix(STATE): values[writes[node].args[1]] for name, node in state.items()}  # type: ignore[index]
     graph_outputs: list[ir.Value] = []
     for name, value in outputs.items():
@@ -82,10 +82,11 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
         name="main",
     )
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="freezecli")
+    checked = conditions.enforce(graph, values)
     common.RemoveUnusedNodesPass()(model)
     initial = {name: fetch(program.module, node.target) for name, node in state.items()}
     last = {key: values[node] for key, node in last_nodes(program.module).items() if values.get(node)}
-    return Translation(model, initial, last, lowering, [], [])
+    return Translation(model, initial, last, lowering, checked, conditions.turning_points())
 
 
 def _size_namer(free: dict[Any, Any]) -> Callable[[Any], int | str | None]:
@@ -153,15 +154,3 @@ def _refuse_complex(what: str, fake: Any) -> None:
     if isinstance(fake, torch.Tensor) and fake.is_complex():
         hint = "onnxruntime has no complex tensors. Pass pairs of reals, as torch.view_as_real makes them."
         raise UnsupportedError(f"{what} is complex", hint)
-
-
-def _guarded(translator: Translator, result: Any, given: ir.Value, expected: float) -> ir.Value:
-    """ONNX has no assertion, but an index out of range does fail. It is 0 only if the input is as expected."""
-    result = translator.value_of(result)
-    differs = translator.emit("Not", translator.emit("Equal", given, translator.value_of(expected)).outputs[0])
-    index = translator.emit("Cast", differs.outputs[0], to=int(ir.DataType.INT64))
-    wrapped = translator.emit("Unsqueeze", result, translator.constant(torch.tensor([0])))
-    guard = translator.emit("Gather", wrapped.outputs[0], index.outputs[0])
-    guard.name = f"{given.name}_must_be_{expected}"
-    guard.outputs[0].type, guard.outputs[0].shape = result.type, result.shape
-    return guard.outputs[0]

@@ -11,9 +11,10 @@ from torch import fx
 
 from freezecli.base._torch import schema_of
 from freezecli.base.errors import cause_of
-from freezecli.formats.exported import _torch
+from freezecli.formats.exported import _torch, formulas
 from freezecli.formats.exported.aliasing import written_by
 from freezecli.formats.exported.graph import is_random, nodes_in, operator_name
+from freezecli.formats.exported.variables import Variables
 from freezecli.formats.exported.weights import add_constant
 from freezecli.formats.torchscript.lift.values import AxisFixed, CannotLift, fake_of, is_tensor, number_type
 from freezecli.passes.effects import is_uninitialised
@@ -49,8 +50,27 @@ class Region:
         return is_tensor(node) and _torch.fake_storage(node.meta["val"]) in self.written
 
 
+@dataclass
+class Asked:
+    """The tensors of which something was read off the example, and so became a constant."""
+
+    dtype: set[fx.Node] = field(default_factory=set)
+    shape: set[fx.Node] = field(default_factory=set)
+    layout: set[fx.Node] = field(default_factory=set)
+
+
 class Builder:
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, *, trusts_guards: bool) -> None:
+        """`trusts_guards` lets torch's guards decide tests on sizes, which makes those tests conditions."""
+        self.variables = Variables({}, {})
+        self.asked = Asked()
+        # Tests on sizes that were taken to hold.
+        self.decided: list[torch.SymBool] = []
+        self.has_doubted_guards = False
+        # For each placeholder of a body, the outer value that it stands for.
+        self.captured: dict[fx.Node, fx.Node] = {}
+        self._trusts_guards = trusts_guards
+        self._required: list[formulas.Formula] = []
         self.root = self.region = Region(module)
         self.mode: _torch.FakeMode = module.meta["fake_mode"]
         self.stack: dict[str, tuple[str, str]] = {}
@@ -75,12 +95,14 @@ class Builder:
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Record an operator. A number that turns out constant is returned as such, a sequence as its parts."""
         fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), lambda node: self.latest(node).meta["val"])
+        equations = _torch.deferred_equations(self.mode)
         try:
             value, bindings = _torch.fake_call(self.mode, target, fake_args, fake_kwargs)
         except Exception as error:
             raise CannotLift(f"`{_short_name(target)}` cannot be recorded: {cause_of(error)}") from error
         self.check_free_sizes(_short_name(target))
-        if (constant := _as_constant(value)) is not None:
+        self._check_equations(equations, nodes_in((args, kwargs)), _short_name(target))
+        if (constant := _as_constant(value)) is not None and self._may_fold(value, constant):
             return constant
         node = self.record(target, args, kwargs, value)
         if bindings:
@@ -89,6 +111,57 @@ class Builder:
             return self._note_writes(node, written, args)
         self._compute_if_known(node, args, kwargs)
         return self.unpacked(node)
+
+    def _may_fold(self, value: Any, constant: bool | int | float) -> bool:
+        """torch may know the result of a test only from a guard, such as one by which it chose a kernel."""
+        if not (isinstance(value, torch.SymBool) and _torch.has_guards(self.mode)):
+            return True
+        test = value if constant else torch.sym_not(value)
+        formula = self.variables.formula_of(test)
+        points = self.variables.counterexamples(formula) if formula is not None else []
+        if not any(all(formulas.holds(each, point) for each in self._required) for point in points):
+            return True
+        if self._trusts_guards:
+            self.decided.append(test)
+        else:
+            self.has_doubted_guards = True
+        return self._trusts_guards
+
+    def _check_equations(self, earlier: list[Any], operands: list[fx.Node], name: str) -> None:
+        """Assert what an operator has just assumed of sizes that depend on data: that neither is broadcast."""
+        equations = [each for each in _torch.deferred_equations(self.mode) if each not in earlier]
+        if not equations or self.region is not self.root:
+            return
+        places = {
+            _torch.recorded_expression(size) if isinstance(size, torch.SymInt) else size: (tensor, axis, size)
+            for tensor in map(self.latest, filter(is_tensor, operands))
+            for axis, size in enumerate(fake_of(tensor).shape)
+        }
+        for equation in equations:
+            if all(side in places for side in equation.args):
+                sides = [places[side] for side in equation.args]
+                sizes = tuple(self.record(aten.sym_size.int, side[:2], {}, side[2]) for side in sides)
+                test = self.record(operator.eq, sizes, {}, sides[0][2] == sides[1][2])
+                self._assert(test, f"the operands of `{name}` have equal sizes")
+
+    def require(self, condition: Any, text: str) -> None:
+        """Record an assertion. Outside branches and loops, what follows may rely on it."""
+        if isinstance(condition, bool):
+            return
+        self._assert(condition, text)
+        if self.region is not self.root:
+            return
+        if (formula := self.variables.formula_of(fake_of(condition))) is not None:
+            self._required.append(formula)
+        try:
+            _torch.assume(fake_of(condition))
+        except RuntimeError as error:
+            raise AxisFixed("a free axis cannot stay free: this check allows only its example size") from error
+        self.check_free_sizes("this check")
+
+    def _assert(self, condition: fx.Node, text: str) -> None:
+        node = self.record(_torch.ASSERT_SCALAR, (condition, f"the model requires that {text}"), {}, None)
+        node.meta["custom"] = {"condition": text}
 
     def record(self, target: Callable[..., Any], args: Any, kwargs: Any, value: Any) -> fx.Node:
         local: Any = fx.node.map_arg((args, kwargs), self.local)
@@ -128,6 +201,7 @@ class Builder:
         outer = self.local(node, region.parent)
         if outer not in region.captures:
             region.captures[outer] = region.placeholder(outer.meta["val"])
+            self.captured[region.captures[outer]] = outer
         return region.captures[outer]
 
     def constant(self, tensor: torch.Tensor) -> fx.Node:
@@ -146,6 +220,7 @@ class Builder:
         """The one number that a tensor holds."""
         if tensor in self.known:
             return self.known[tensor].item()
+        self.asked.dtype.add(tensor)  # it decides the kind of number
         return self.shadows.get(tensor) or self.call(aten.item.default, tensor)
 
     def tensor_of(self, number: Any, dtype: torch.dtype | None = None) -> fx.Node:
@@ -160,6 +235,7 @@ class Builder:
 
     def size(self, tensor: fx.Node, axis: int) -> Any:
         shape = self.latest(tensor).meta["val"].shape
+        self.asked.shape.add(self.latest(tensor))
         if not -len(shape) <= axis < len(shape):
             raise CannotLift(f"a tensor with {len(shape)} axes is asked for the size of axis {axis}")
         fixed = _torch.expression_of(shape[axis])

@@ -50,6 +50,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "aten::is_grad_enabled": lambda _: False,
     # torch's attention layers take their fused path unless autocast is on. That path is one opaque operator.
     "aten::is_autocast_enabled": lambda node, *_: graphs.is_torch_code(node),
+    # Only nn.TransformerEncoder asks, on its way to nested tensors. Its other path computes the padding too.
+    "aten::_nested_tensor_from_mask_left_aligned": lambda *_: False,
     **dict.fromkeys(("prim::unchecked_cast", "prim::unchecked_unwrap_optional"), lambda _, value: value),
     **dict.fromkeys(("aten::_unwrap_optional", "aten::wait"), lambda _, value: value),
 }
@@ -143,8 +145,10 @@ class Interpreter:
                 return result
         if schema is None:
             raise CannotLift(f"`{node.kind()}` is not supported")
+        if name == "is_contiguous" and _only_chooses_a_copy(node.output()):
+            return False
         if name in tensors.PROPERTIES and is_tensor(arguments[0]):
-            return self._built_in(node, [tensors.stand_in(self.builder, arguments[0])])
+            return self._built_in(node, [tensors.stand_in(self.builder, arguments[0], name)])
         if is_constant and not is_tensor_operator and not schema.is_mutable:
             return self._built_in(node, arguments)
         branches.check_no_conflict(arguments)
@@ -283,6 +287,19 @@ def _usable(value: Any) -> Any:
     if isinstance(value, values.Conflict):
         raise value.error
     return value
+
+
+def _only_chooses_a_copy(answer: _torch.Value) -> bool:
+    """As in `if not x.is_contiguous(): x = x.contiguous()`, where "no" is a safe answer at any size."""
+    for user in (use.user for use in answer.uses()):
+        if user.kind() == "aten::__not__":
+            if not _only_chooses_a_copy(user.output()):
+                return False
+            continue
+        kinds = {node.kind() for block in graphs.blocks_of(user) for node in block.nodes()}
+        if user.kind() != "prim::If" or kinds - {"prim::Constant"} != {"aten::contiguous"}:
+            return False
+    return True
 
 
 def _evaluate_constant(node: Node, finish: Callable[..., Any]) -> Any:

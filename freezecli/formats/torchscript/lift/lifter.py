@@ -17,11 +17,13 @@ from freezecli.formats.exported.aliasing import Aliases
 from freezecli.formats.exported.graph import graph_modules
 from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.program import Program, empty_module
+from freezecli.formats.exported.variables import Variables
 from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.torchscript._torch import Type
 from freezecli.formats.torchscript.freeze.methods import with_hooks
 from freezecli.formats.torchscript.lift import branches
 from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder
+from freezecli.formats.torchscript.lift.conditions import add_conditions
 from freezecli.formats.torchscript.lift.interpreter import Interpreter
 from freezecli.formats.torchscript.lift.state import Heap, StatePlan
 from freezecli.formats.torchscript.lift.values import (
@@ -54,29 +56,38 @@ def lift(source: ScriptSource, inputs: Inputs, warn: Callable[[str], None], *, f
 
 def _with_state(source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool) -> Program:
     """Record until every attribute that carries over from one call to the next is known."""
-    plan = StatePlan()
+    plan, trusts_guards = StatePlan(), False
     while True:
+        recording = _Recording(source, inputs, fixed, for_onnx, trusts_guards)
         try:
-            if program := _Recording(source, inputs, fixed, for_onnx).run(plan):
+            if program := _run(recording, plan):
                 return program
-        except Raised as error:
-            raise UnsupportedError(
-                f"the model raises: {error}", "Check the inputs, and which of their axes are free."
-            ) from error
-        except CannotLift as error:
-            raise UnsupportedError(f"{error}, in the top module", error.hint) from error
+        except UnsupportedError:
+            # Both arms of a branch could not be recorded, so the one that the example takes becomes a condition.
+            if not recording.builder.has_doubted_guards:
+                raise
+            plan, trusts_guards = StatePlan(), True
+
+
+def _run(recording: "_Recording", plan: StatePlan) -> Program | None:
+    try:
+        return recording.run(plan)
+    except Raised as error:
+        hint = "Check the inputs, and which of their axes are free."
+        raise UnsupportedError(f"the model raises: {error}", hint) from error
+    except CannotLift as error:
+        raise UnsupportedError(f"{error}, in the top module", error.hint) from error
 
 
 class _Recording:
-    def __init__(self, source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool) -> None:
+    def __init__(self, source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool, trusts_guards: bool) -> None:
         self._source = source
         self._inputs = inputs
         self._fixed = fixed
         self._for_onnx = for_onnx
         self._module = empty_module(_torch.new_fake_mode())
-        self._builder = Builder(self._module)
+        self.builder = Builder(self._module, trusts_guards=trusts_guards)
         self._sizes: dict[sympy.Expr, torch.SymInt] = {}
-        self._guard_names: dict[Any, str] = {}
         self._placeholders: dict[str, fx.Node] = {}
         self._forward: Any = find_method(source.loaded.module, "forward")
         if self._forward is None:
@@ -91,8 +102,9 @@ class _Recording:
             name: value for name, value in examples.items() if any(key.partition(".")[0] == name for key in sample)
         }
         nodes = map_leaves(given, self._placeholder)
-        heap = Heap(self._builder, self._source.root, plan)
-        interpreter = Interpreter(self._builder, heap.root, self._source, for_onnx=self._for_onnx)
+        self.builder.variables = Variables(self._placeholders, self._inputs.free_axes)
+        heap = Heap(self.builder, self._source.root, plan)
+        interpreter = Interpreter(self.builder, heap.root, self._source, for_onnx=self._for_onnx)
         graph = with_hooks(self._forward, self._source.root)
 
         def forward() -> Any:
@@ -109,14 +121,13 @@ class _Recording:
         name = ".".join(map(str, path))
         node = self._placeholders[name] = self._module.graph.placeholder(name)
         node.target = node.name
-        mode, kind = self._builder.mode, number_type(example)
+        mode, kind = self.builder.mode, number_type(example)
         if isinstance(example, torch.Tensor):
-            place = "L" + "".join(f"[{key!r}]" for key in path)
-            sizes = [self._size(name, axis, size, place) for axis, size in enumerate(example.shape)]
+            sizes = [self._size(name, axis, size) for axis, size in enumerate(example.shape)]
             with _torch.faking(mode):
                 node.meta["val"] = torch.empty(sizes, dtype=example.dtype, device=example.device)
         elif kind is int and name not in self._fixed:
-            node.meta["val"] = self._builder.free_sizes[f"input '{name}'"] = _torch.new_size(
+            node.meta["val"] = self.builder.free_sizes[f"input '{name}'"] = _torch.new_size(
                 mode, node.name, example, None
             )
         elif kind and self._for_onnx and name not in self._fixed:
@@ -125,33 +136,34 @@ class _Recording:
             node.meta["val"] = example
         return node
 
-    def _size(self, name: str, axis: int, example: int, place: str) -> Any:
+    def _size(self, name: str, axis: int, example: int) -> Any:
         symbol = self._inputs.free_axes.get(name, {}).get(axis)
         if symbol is not None and symbol not in self._sizes:
-            size = self._sizes[symbol] = _torch.new_size(self._builder.mode, str(symbol), example, least=1)
-            self._builder.free_sizes[f"axis '{symbol}'"] = size
-            self._guard_names[_torch.expression_of(size)] = f"{place}.size()[{axis}]"
+            size = self._sizes[symbol] = _torch.new_size(self.builder.mode, str(symbol), example, least=1)
+            self.builder.free_sizes[f"axis '{symbol}'"] = size
         return example if symbol is None else self._sizes[symbol]
 
     def _argument(self, leaf: Any, is_given: bool, path: tuple[Any, ...]) -> Any:
         if not is_given:
-            return self._builder.constant(leaf) if isinstance(leaf, torch.Tensor) else leaf
+            return self.builder.constant(leaf) if isinstance(leaf, torch.Tensor) else leaf
         value = leaf.meta["val"]
         if not isinstance(value, torch.Tensor):
             return leaf if isinstance(value, torch.SymInt) else value
         is_number = number_type(self._inputs.samples[0].get(".".join(map(str, path))))
-        return self._builder.number_in(leaf) if is_number else leaf
+        return self.builder.number_in(leaf) if is_number else leaf
 
     def _program(self, result: Any, result_type: Type, names: list[str], given: dict[str, Any]) -> Program:
         result = map_leaves(result, lambda _, leaf: self._result(leaf))
         self._module.graph.output(tuple(leaf for _, leaf in leaves(result)))
-        self._settle_weights()
         positional = next((index for index, name in enumerate(names) if name not in given), len(names))
         example = (
             tuple(given[name] for name in names[:positional]),
             {n: given[n] for n in names[positional:] if n in given},
         )
-        return Program(
+        free = self.builder.variables.by_name.values()
+        sizes = [each.size for each in free if each.axis is not None]
+        numbers = [each.size for each in free if each.axis is None]
+        program = Program(
             self._module,
             input_names=list(self._placeholders),
             output_names=[name for name, _ in named_leaves(self._with_field_names(result, result_type))],
@@ -160,13 +172,15 @@ class _Recording:
             argument_names=list(given),
             example_inputs=example,
             module_classes=self._source.module_classes(),
-            range_constraints=_torch.ranges(self._builder.mode),
-            guards=_torch.guard_code(self._builder.mode, self._guard_names),
+            range_constraints=_torch.ranges(self.builder.mode, sizes, numbers),
         )
+        add_conditions(program, self.builder, for_onnx=self._for_onnx)
+        self._settle_weights()
+        return program
 
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, fx.Node):
-            return self._builder.local(leaf)
+            return self.builder.local(leaf)
         if isinstance(leaf, Instance | Member) or not isinstance(leaf, int | float | str | None):
             raise CannotLift(f"`forward` returns {describe(leaf)}, which is not a tensor or a number")
         return leaf

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
-from freezecli.formats.exported import _torch
 from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder, aten
-from freezecli.formats.torchscript.lift.values import AxisFixed, CannotLift, fake_of, number_type
+from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, number_type
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "pow", "floordiv")},
@@ -37,6 +37,8 @@ def compute(builder: Builder, name: str, arguments: list[Any]) -> Any:
     if name == "__derive_index":
         index, start, step = arguments
         return builder.call(operator.add, builder.call(operator.mul, index, step), start)
+    if name in ("floor", "ceil"):
+        return _rounded(builder, name, arguments[0])
     if name in OPERATORS:
         return builder.call(OPERATORS[name], *arguments)
     if len(arguments) == 1 and hasattr(aten, name):
@@ -57,6 +59,20 @@ def convert(builder: Builder, number: Any, wanted: type) -> Any:
         tensor = builder.call(aten.to.dtype, builder.tensor_of(number), NUMBER_DTYPES[wanted])
         return builder.call(aten.item.default, tensor)
     return builder.call(torch.sym_float if wanted is float else math.trunc, number)
+
+
+def _rounded(builder: Builder, name: str, number: Any) -> Any:
+    """A .pt2 cannot hold `math.floor` or `math.ceil` of every torch release, so both are made from `math.trunc`."""
+    if number_type(number) is not float:
+        return number
+    if isinstance(number, fx.Node) and number.target is operator.truediv:
+        dividend, divisor = number.args
+        if number.graph is builder.region.module.graph and number_type(dividend) is number_type(divisor) is int:
+            if name == "floor":
+                return builder.call(operator.floordiv, dividend, divisor)
+            if isinstance(divisor, int) and divisor > 0:
+                return builder.call(operator.floordiv, builder.call(operator.add, dividend, divisor - 1), divisor)
+    return builder.call(OPERATORS[name], number)
 
 
 def _range_length(builder: Builder, start: Any, stop: Any, step: Any) -> Any:
@@ -87,16 +103,3 @@ def either(builder: Builder, first: Any, second: Any) -> Any:
 
 def negation(builder: Builder, condition: Any) -> Any:
     return builder.call(torch.sym_not, condition)
-
-
-def require(builder: Builder, condition: Any, line: str) -> None:
-    """Record an assertion of the source. Outside branches and loops, what follows may rely on it."""
-    if isinstance(condition, bool):
-        return
-    builder.record(_torch.ASSERT_SCALAR, (condition, f"the model rejects this input at `{line}`"), {}, None)
-    if builder.region is builder.root:
-        try:
-            _torch.assume(fake_of(condition))
-        except RuntimeError as error:
-            raise AxisFixed("a free axis cannot stay free: this check allows only its example size") from error
-        builder.check_free_sizes("this check")

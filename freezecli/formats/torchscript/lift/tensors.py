@@ -10,7 +10,7 @@ from torch import fx
 
 from freezecli.base._torch import Operator, Schema, schema_of
 from freezecli.formats.exported import _torch
-from freezecli.formats.torchscript.lift import numbers, values
+from freezecli.formats.torchscript.lift import numbers, rewrites, values
 from freezecli.formats.torchscript.lift.builder import Builder, aten
 from freezecli.formats.torchscript.lift.containers import stack_of
 from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor, number_type
@@ -31,6 +31,7 @@ PROPERTIES = {
     *("dim", "dtype", "device", "layout", "element_size", "get_device", "requires_grad", "is_floating_point"),
     *("is_complex", "is_cpu", "is_cuda", "is_meta", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
 }
+DTYPE_PROPERTIES = {"dtype", "element_size", "is_floating_point", "is_complex"}
 # torch.export records these for a number too, and what reads its programs expects that.
 TENSOR_OVERLOADS = {
     getattr(aten, name).Scalar: getattr(aten, name).Tensor
@@ -39,7 +40,11 @@ TENSOR_OVERLOADS = {
 SIZE_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "floor_divide": "floordiv", "remainder": "remainder"}
 
 
-def stand_in(builder: Builder, tensor: fx.Node) -> torch.Tensor:
+def stand_in(builder: Builder, tensor: fx.Node, question: str) -> torch.Tensor:
+    if question == "dim":
+        builder.asked.shape.add(builder.latest(tensor))
+    elif question in DTYPE_PROPERTIES:
+        builder.asked.dtype.add(tensor)
     fake = fake_of(builder.latest(tensor))
     return torch.empty([0] * fake.dim(), dtype=fake.dtype, device=fake.device)
 
@@ -64,6 +69,8 @@ def call_operator(builder: Builder, target: Operator, arguments: list[Any]) -> A
     named = {each.name: _converted(each, value) for each, value in zip(schema.arguments, arguments, strict=True)}
     if is_idle_dropout(schema.name, named):
         return arguments[0]  # as the real operator does; the fake one would return a copy
+    if name in rewrites.REWRITES and (rewritten := rewrites.REWRITES[name](builder, name, named)) is not NotImplemented:
+        return rewritten
     shadow = _size_arithmetic(builder, name.removesuffix("_"), named)
     if name.removesuffix("_") in ("add", "sub", "mul", "div"):
         named["other"] = _as_number_if_equivalent(builder, named["self"], named["other"])
@@ -127,12 +134,17 @@ def _as_number_if_equivalent(builder: Builder, tensor: Any, other: Any) -> Any:
         return other
     left, right = fake_of(tensor), fake_of(other)
     is_equivalent = left.dim() > 0 and right.dim() == 0 and left.is_floating_point() and not right.is_complex()
-    return builder.number_in(other) if is_equivalent else other
+    if not is_equivalent:
+        return other
+    if right.dtype is torch.float64:  # with integers, a number would give float32
+        builder.asked.dtype.add(tensor)
+    return builder.number_in(other)
 
 
 def _sizes(builder: Builder, tensor: fx.Node, axis: int | None = None) -> Any:
     if axis is not None:
         return builder.size(tensor, axis)
+    builder.asked.shape.add(builder.latest(tensor))
     return [builder.size(tensor, each) for each in range(fake_of(builder.latest(tensor)).dim())]
 
 
@@ -147,6 +159,8 @@ def _to_list(builder: Builder, tensor: fx.Node, *_: Any) -> Any:
 
 def _to(builder: Builder, tensor: fx.Node, device: Any, dtype: Any, copy: bool) -> Any:
     fake = fake_of(tensor)
+    if dtype is None:
+        builder.asked.dtype.add(tensor)
     dtype = fake.dtype if dtype is None else ENUMERATIONS["ScalarType"][dtype]
     return builder.call(aten.to.device, tensor, device or fake.device, dtype, False, copy)
 
@@ -198,7 +212,7 @@ BUILT_INS: dict[str, Callable[..., Any]] = {
     "numel": lambda builder, tensor: functools.reduce(
         functools.partial(builder.call, operator.mul), _sizes(builder, tensor), 1
     ),
-    "is_contiguous": lambda builder, tensor, *_: builder.call(torch.Tensor.is_contiguous, tensor),
+    "is_contiguous": rewrites.is_contiguous,
     **dict.fromkeys(("Int.Tensor", "Float.Tensor", "Bool.Tensor", "item"), Builder.number_in),
     **dict.fromkeys(("IntImplicit", "FloatImplicit", "ScalarImplicit", "is_nonzero"), Builder.number_in),
     "tolist": _to_list,
@@ -212,8 +226,7 @@ BUILT_INS: dict[str, Callable[..., Any]] = {
     "to.prim_Device": lambda builder, tensor, device, dtype, _, copy: _to(builder, tensor, device, dtype, copy),
     "to.prim_dtype": lambda builder, tensor, dtype, _, copy: _to(builder, tensor, None, dtype, copy),
     "to.prim_other": lambda builder, tensor, _, copy: _to(builder, tensor, None, None, copy),
-    "copy_.Tensor": _twin(aten.copy_.default),
-    **dict.fromkeys(("copy_.int", "copy_.float"), _twin(aten.fill_.Scalar)),
+    **dict.fromkeys(("copy_.default", "copy_.Tensor", "copy_.int", "copy_.float"), rewrites.assign),
     "index.Tensor_hacked_twin": _twin(aten.index.Tensor),
     "index_put.hacked_twin": _twin(aten.index_put.default),
     "index_put_.hacked_twin": _twin(aten.index_put_.default),

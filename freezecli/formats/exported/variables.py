@@ -1,0 +1,123 @@
+"""The free sizes and integers among a program's inputs, as the variables of formulas."""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from freezecli.core.model import FreeAxes
+from freezecli.formats.exported import _torch, formulas
+from freezecli.formats.exported.formulas import Formula, Inexpressible, Point, apply
+
+SMALL = range(1, 41)
+LARGE = [size + step for size in (48, 64, 96, 128, 256, 512, 1024, 4096, 65536) for step in (-1, 0, 1)]
+MIXED_POINTS = 200
+
+
+@dataclass(frozen=True)
+class Variable:
+    input: fx.Node
+    axis: int | None  # None for an input that is an integer
+    size: torch.SymInt
+    # In terms of the job's free axes, if it is one of them.
+    symbol: sympy.Expr | None
+
+
+class Variables:
+    """Each axis is a variable of its own, even if it shares a size with another: a file has to check that it does."""
+
+    def __init__(self, inputs: Mapping[str, fx.Node], free_axes: FreeAxes) -> None:
+        self.by_name: dict[str, Variable] = {}
+        # torch's symbols in terms of the variables.
+        self._symbols: dict[str, Formula] = {}
+        self._formulas: dict[Any, Formula | None] = {}
+        for name, node in inputs.items():
+            for axis, size in _free_sizes(node.meta["val"]):
+                symbol = None if axis is None else free_axes.get(name, {}).get(axis)
+                label = name if axis is None else f"{name}.shape[{axis}]"
+                if isinstance(symbol, sympy.Symbol) and str(symbol) not in {*self.by_name, *inputs}:
+                    label = str(symbol)
+                self.by_name[label] = Variable(node, axis, size, symbol)
+        recorded = {label: _torch.recorded_expression(each.size) for label, each in self.by_name.items()}
+        for label, expression in sorted(recorded.items(), key=lambda item: not item[1].is_Symbol):
+            self._solve(label, expression)
+
+    def _solve(self, label: str, expression: sympy.Expr) -> None:
+        """A derived axis, such as `2 * half + 1`, may be all that tells its symbol."""
+        offset, rest = expression.as_coeff_Add()
+        factor, symbol = rest.as_coeff_Mul()
+        if symbol.is_Symbol and factor.is_Integer:
+            shifted = apply("add", label, -int(offset)) if offset else label
+            self._symbols.setdefault(str(symbol), shifted if factor == 1 else apply("floordiv", shifted, int(factor)))
+
+    def formula(self, expression: Any) -> Formula | None:
+        """One of torch's expressions, or None if it depends on data."""
+        if isinstance(expression, int | float):
+            return expression
+        if expression not in self._formulas:
+            try:
+                self._formulas[expression] = formulas.parse(_torch.as_python(expression), self._symbols.get)
+            except Inexpressible:
+                self._formulas[expression] = None
+        return self._formulas[expression]
+
+    def formula_of(self, number: Any) -> Formula | None:
+        return self.formula(_torch.expression_of(number))
+
+    def ties(self) -> dict[str, Formula]:
+        """The variables that recording took to follow from others."""
+        found = {label: self.formula_of(each.size) for label, each in self.by_name.items()}
+        return {label: formula for label, formula in found.items() if formula is not None and formula != label}
+
+    def example(self) -> dict[str, int]:
+        return {label: _torch.example_of(each.size) for label, each in self.by_name.items()}
+
+    def counterexamples(self, formula: Formula) -> list[Point]:
+        """Sizes at which a formula is false, from a search around the example and around its own constants."""
+        example, ties = self.example(), self.ties()
+        found = {}
+        for change in self._changes(formula):
+            point = example | change
+            point |= {label: formulas.value_at(tie, point) for label, tie in ties.items()}
+            is_valid = all(size > 0 or self.by_name[label].axis is None for label, size in point.items())
+            if is_valid and not formulas.holds(formula, point):
+                found[tuple(point.values())] = point
+        return list(found.values())
+
+    def _changes(self, formula: Formula) -> Iterator[dict[str, int]]:
+        labels, example = formulas.variables(formula), self.example()
+        constants = sorted({abs(part) for part in formulas.parts(formula) if type(part) is int})
+        products = [first * second for first, second in itertools.combinations_with_replacement(constants, 2)]
+        landmarks = [*constants, *products, *(size * times for size in example.values() for times in (1, 2))]
+        near = [size + step for size in landmarks for step in (0, 1, -1, 2, -2)]
+        sizes = [size for size in dict.fromkeys([*SMALL, *near, *LARGE]) if size > 0]
+        for label in labels:
+            integers = [0, *(-size for size in sizes)] if self.by_name[label].axis is None else []
+            yield from ({label: size} for size in [*sizes, *integers])
+        if len(labels) > 1:
+            yield from (dict.fromkeys(labels, size) for size in sizes)
+            generator = random.Random(0)
+            for count in range(MIXED_POINTS):
+                yield {label: generator.choice(sizes[: 4 + count]) for label in labels}
+
+    def relation(self, formula: Formula) -> sympy.Basic | None:
+        """Over the symbols of the job's free axes. None if those cannot say when it is false."""
+        symbols = {label: self.by_name[label].symbol for label in formulas.variables(formula)}
+        if None in symbols.values():
+            return None
+        relation = formulas.as_sympy(formula, symbols)
+        return relation if relation.free_symbols else None
+
+
+def _free_sizes(value: Any) -> list[tuple[int | None, torch.SymInt]]:
+    sizes: list[Any] = list(enumerate(value.shape)) if isinstance(value, torch.Tensor) else [(None, value)]
+    return [(axis, size) for axis, size in sizes if isinstance(size, torch.SymInt) and _is_free(size)]
+
+
+def _is_free(size: torch.SymInt) -> bool:
+    return bool(_torch.recorded_expression(size).free_symbols)

@@ -1,0 +1,72 @@
+"""Gather the conditions of a program and of its translation, and have the ONNX model check them."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+import sympy
+
+from freezecli.core.model import FreeAxes
+from freezecli.core.steps import Condition
+from freezecli.formats.exported import _torch, conditions, formulas
+from freezecli.formats.exported.assumptions import needed_guards
+from freezecli.formats.exported.formulas import Formula, apply
+from freezecli.formats.exported.program import Program
+from freezecli.formats.exported.squeezes import guard_squeezes, matters_in_onnx
+from freezecli.formats.onnx.guards import Checks
+from freezecli.formats.onnx.translate import Values
+
+
+class Conditions:
+    """Made before translation, since it may add assertions to the program."""
+
+    def __init__(self, program: Program, free_axes: FreeAxes, warn: Callable[[str], None]) -> None:
+        self._program = program
+        self._warn = warn
+        self._variables = conditions.variables_of(program, free_axes)
+        self._squeezes = guard_squeezes(program.module, self._variables, matters_in_onnx)
+        _torch.begin_translation(program.fake_mode)
+
+    def enforce(self, graph: ir.Graph, values: Values) -> list[Condition]:
+        """Add the checks to the translated graph, and list them."""
+        on_inputs = self._check_inputs(graph, values)
+        return list(dict.fromkeys([*on_inputs, *self._check_data(graph, values)]))
+
+    def turning_points(self) -> list[sympy.Basic]:
+        return conditions.turning_points(self._program.module, self._variables)
+
+    def _on_sizes(self) -> list[Formula]:
+        program, variables = self._program, self._variables
+        found = conditions.on_sizes_of(
+            program, variables, lambda guard: self._warn(f"the file cannot check the source's guard `{guard}`")
+        )
+        found += conditions.without_implied(self._squeezes, variables, found)
+        guards = _torch.take_guards(program.fake_mode)
+        return found + needed_guards(program.module, variables, guards, found, for_onnx=True)
+
+    def _check_inputs(self, graph: ir.Graph, values: Values) -> list[Condition]:
+        places = {label: (values[each.input], each.axis) for label, each in self._variables.by_name.items()}
+        fixed = conditions.fixed_values(self._program)
+        checks, listed = Checks(places | {text: (values[node], None) for node, text in fixed.items()}), []
+        for node, text in fixed.items():
+            value = node.meta["val"]
+            if not isinstance(value, str):  # which is no input of the file
+                checks.require(apply("eq", text, value) if value == value else _is_nan(text), text)  # noqa: PLR0124
+            listed.append(Condition(text))
+        for formula in self._on_sizes():
+            listed.append(conditions.as_condition(formula, self._variables))
+            checks.require(formula, listed[-1].text)
+        inputs = [values[node] for node in self._program.placeholders]
+        checks.put_before(graph, [value for value in inputs if isinstance(value, ir.Value)])
+        return listed
+
+    def _check_data(self, graph: ir.Graph, values: Values) -> list[Condition]:
+        checks = Checks({})
+        texts = conditions.on_data(self._program, self._variables)
+        for node, text in texts.items():
+            checks.require_value(values[node.all_input_nodes[0]], text)
+        checks.put_last(graph)
+        return [Condition(text) for text in texts.values()]
+
+
+def _is_nan(variable: str) -> Formula:
+    return formulas.Operation("ne", (variable, variable))

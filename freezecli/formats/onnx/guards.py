@@ -1,0 +1,178 @@
+"""Make an ONNX model fail on inputs that break its conditions.
+
+ONNX has no assertion, but an index out of range fails, and the runtime's error names the node:
+
+    zero = Gather([0], Cast(Not(test)))       named for the condition
+    x = Reshape(x, [0, 0, ...] + zero)        0 keeps an axis, and the result is a view
+
+Everything else reads the reshaped inputs, so no optimizer can drop a check and no other node can fail first.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+import torch
+
+
+from freezecli.formats.exported.formulas import Formula, Operation
+from freezecli.formats.onnx.copying import constant_node
+from freezecli.formats.onnx.translate import as_onnx_tensor
+
+BOOL, INT, FLOAT = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.DOUBLE
+DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+ARITHMETIC = {"add": "Add", "sub": "Sub", "mul": "Mul", "pow": "Pow", "min": "Min", "max": "Max", "abs": "Abs"}
+COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+LOGIC = {"and": "And", "or": "Or", "not": "Not"}
+ROUNDINGS = {"math.floor": "Floor", "math.ceil": "Ceil", "round": "Round"}
+
+
+class Checks:
+    """Nodes that check conditions. They belong to no module, so they stay outside functions."""
+
+    def __init__(self, places: Mapping[str, tuple[ir.Value, int | None]]) -> None:
+        """`places` has each variable's input, and its axis unless the input is the number itself."""
+        self._places = places
+        self._nodes: list[ir.Node] = []
+        self._computed: dict[str, ir.Value] = {}
+        self._zero: ir.Value | None = None
+
+    def require(self, formula: Formula, text: str) -> None:
+        self.require_value(self._compute(formula), text)
+
+    def require_value(self, test: ir.Value, text: str) -> None:
+        if test.shape is None or len(test.shape):
+            test = self._emit("Reshape", test.dtype, test, self._constant(torch.zeros(0, dtype=torch.int64)))
+        index = self._cast(self._emit("Not", BOOL, self._cast(test, BOOL)), INT)
+        # Each check reads the result of the one before, so the first that is broken is the one that fails.
+        table = self._constant(torch.tensor([0]))
+        if self._zero is not None:
+            table = self._emit("Add", INT, table, self._zero, shape=[1])
+        self._zero = self._emit("Gather", INT, table, index, name=f"requires {text}")
+
+    def put_before(self, graph: ir.Graph, inputs: Sequence[ir.Value]) -> None:
+        """Let whatever reads these inputs wait for the checks."""
+        if self._zero is None:
+            return
+        uses = {value: [use for use in value.uses() if use.node not in self._nodes] for value in inputs}
+        for value in filter(uses.get, inputs):
+            checked = self._after_checks(value, f"{value.name}_checked")
+            checked.meta.update(value.meta)
+            for node, position in uses[value]:
+                node.replace_input_with(position, checked)
+        # Reading a fixed size is no use: the runtime replaces it by a constant.
+        if all(use.node.op_type in ("Shape", "Size") for found in uses.values() for use in found):
+            self._gate_output(graph)
+            graph.extend(self._nodes)
+            graph.sort()
+        else:
+            graph.insert_before(graph[0], self._nodes)
+
+    def put_last(self, graph: ir.Graph) -> None:
+        """Let an output wait for checks of values that the graph computes. That copies it, so it is the smallest."""
+        if self._zero is not None:
+            self._gate_output(graph)
+            graph.extend(self._nodes)
+
+    def _gate_output(self, graph: ir.Graph) -> None:
+        position = min(range(len(graph.outputs)), key=lambda position: _bulk(graph.outputs[position]))
+        value = graph.outputs[position]
+        name, value.name = str(value.name), f"{value.name}_unchecked"
+        graph.outputs[position] = self._after_checks(value, name)
+
+    def _after_checks(self, value: ir.Value, name: str) -> ir.Value:
+        assert self._zero is not None
+        if value.shape is None:
+            sizes = self._emit("Shape", INT, value, shape=[None])
+        else:
+            sizes = self._constant(torch.zeros(len(value.shape), dtype=torch.int64))
+        target = self._emit("Add", INT, sizes, self._zero, shape=list(sizes.shape or ()))
+        result = self._emit("Reshape", value.dtype, value, target, name=name)
+        result.name, result.shape = name, value.shape
+        return result
+
+    def _compute(self, formula: Formula) -> ir.Value:
+        key = repr(formula)  # 1, 1.0 and True are equal
+        if key not in self._computed:
+            if isinstance(formula, Operation):
+                self._computed[key] = self._operation(formula.name, [*map(self._compute, formula.operands)])
+            elif isinstance(formula, str):
+                self._computed[key] = self._variable(*self._places[formula])
+            else:
+                self._computed[key] = self._constant(torch.tensor(formula, dtype=DTYPES[type(formula)]))
+        return self._computed[key]
+
+    def _variable(self, value: ir.Value, axis: int | None) -> ir.Value:
+        if axis is None:
+            return value
+        sizes = self._emit("Shape", INT, value, shape=[len(value.shape or ())])
+        return self._emit("Gather", INT, sizes, self._compute(axis))
+
+    def _operation(self, name: str, operands: list[ir.Value]) -> ir.Value:
+        if name in LOGIC:
+            return self._emit(LOGIC[name], BOOL, *(self._cast(each, BOOL) for each in operands))
+        if name == "ne":
+            return self._emit("Not", BOOL, self._operation("eq", operands))
+        if name in ("int", "float"):
+            return self._cast(operands[0], INT if name == "int" else FLOAT)
+        is_float = name == "truediv" or name not in (*ARITHMETIC, *COMPARISONS, "floordiv", "mod", "if")
+        dtype = FLOAT if is_float or any(each.dtype is FLOAT for each in operands) else INT
+        if name == "if":
+            test, *choices = operands
+            return self._emit("Where", dtype, self._cast(test, BOOL), *(self._cast(each, dtype) for each in choices))
+        return self._on_numbers(name, dtype, [self._cast(each, dtype) for each in operands])
+
+    def _on_numbers(self, name: str, dtype: ir.DataType, operands: list[ir.Value]) -> ir.Value:
+        if name in ARITHMETIC:
+            return self._emit(ARITHMETIC[name], dtype, *operands)
+        if name in COMPARISONS:
+            return self._emit(COMPARISONS[name], BOOL, *operands)
+        if name in ROUNDINGS:
+            return self._cast(self._emit(ROUNDINGS[name], FLOAT, *operands), INT)
+        if name == "math.sqrt":
+            return self._emit("Sqrt", FLOAT, *operands)
+        if name == "math.log2":
+            logarithms = (self._emit("Log", FLOAT, each) for each in (*operands, self._compute(2.0)))
+            return self._emit("Div", FLOAT, *logarithms)
+        # In floats: integer division rounds towards zero, and by zero it ends the process. Sizes fit a double.
+        quotient = self._emit("Div", FLOAT, *(self._cast(each, FLOAT) for each in operands))
+        if name == "truediv":
+            return quotient
+        whole = self._cast(self._emit("Floor", FLOAT, quotient), dtype)
+        if name == "floordiv":
+            return whole
+        return self._emit("Sub", dtype, operands[0], self._emit("Mul", dtype, whole, operands[1]))
+
+    def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return value if value.dtype is dtype else self._emit("Cast", dtype, value, to=int(dtype))
+
+    def _constant(self, tensor: torch.Tensor) -> ir.Value:
+        node = constant_node(onnx_tensor := as_onnx_tensor(tensor))
+        return self._add(node, onnx_tensor.dtype, list(tensor.shape), "check")
+
+    def _emit(
+        self,
+        op_type: str,
+        dtype: ir.DataType | None,
+        *inputs: ir.Value,
+        shape: Sequence[int | ir.SymbolicDim | None] = (),
+        name: str = "check",
+        **attributes: int,
+    ) -> ir.Value:
+        return self._add(ir.node(op_type, inputs, attributes), dtype, shape, name)
+
+    def _add(
+        self, node: ir.Node, dtype: ir.DataType | None, shape: Sequence[int | ir.SymbolicDim | None], name: str
+    ) -> ir.Value:
+        node.name, node.meta["scope"] = name, ()
+        [value] = node.outputs
+        value.name, value.shape = "check", ir.Shape(shape)
+        if dtype is not None:
+            value.dtype = dtype
+        self._nodes.append(node)
+        return value
+
+
+def _bulk(value: ir.Value) -> tuple[int, int]:
+    """Orders tensors by size: first by how many free axes they have."""
+    fixed = [size for size in value.shape or () if isinstance(size, int)]
+    return len(value.shape or ()) - len(fixed), torch.Size(fixed).numel()

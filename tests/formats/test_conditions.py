@@ -1,0 +1,413 @@
+"""At every size, a written file gives the eager model's answer or an error."""
+
+import math
+from pathlib import Path
+
+import onnx
+import pytest
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import freezecli
+from freezecli.formats.exported import formulas
+from tests.support import JOBS, X, assert_close, functions_in, input_options, load, rand, run_job, save
+
+LENGTH = {1: "length"}
+SIZES = set(range(1, 21))
+
+
+def answered(model, path, sizes=SIZES, sample=lambda size: (rand(2, size, seed=size),)):
+    """The sizes at which the file answers as the model does. At no size may it answer otherwise."""
+    written, right = load(path), set()
+    for size in sizes:
+        try:
+            expected = model(*sample(size))
+            actual = written(*sample(size))
+        except Exception:
+            continue
+        assert_close(actual, expected)
+        right.add(size)
+    return right
+
+
+def write(job, model, kind, *inputs, free=LENGTH, **options):
+    path = save(model.eval(), kind, inputs, free)
+    given = {} if kind == "export" else input_options(model, [inputs], free)
+    return JOBS[job](path, verify=False, **given, **options).output
+
+
+class Blocks(nn.Module):
+    def forward(self, x):
+        return torch.cat([block.softmax(1) for block in x.split(4, 1)], 1)
+
+
+class BlocksIfLong(nn.Module):
+    def forward(self, x):
+        if x.size(1) > 6:
+            x = torch.cat([block.softmax(1) for block in x.split(4, 1)], 1)
+        return x + 1
+
+
+class PadsToWindows(nn.Module):
+    def forward(self, x):
+        if x.size(1) % 4 != 0:
+            x = F.pad(x, [0, 4 - x.size(1) % 4])
+        return x.reshape(2, -1, 4).mean(2)
+
+
+class Halves(nn.Module):
+    def forward(self, x):
+        early, late = x.chunk(2, 1)
+        return late.mean(1) - early.mean(1)
+
+
+class Quarters(nn.Module):
+    def forward(self, x):
+        return torch.stack([part.sum(1) for part in x.chunk(4, 1)])
+
+
+class UnevenParts(nn.Module):
+    def forward(self, x):
+        return torch.stack([part.sum(1) for part in x.tensor_split(2, 1)])
+
+
+class SqueezesAxis(nn.Module):
+    def forward(self, x):
+        return x[:, 2:].squeeze(1) * 2
+
+
+class SqueezesAll(nn.Module):
+    def forward(self, x):
+        return x.sum(0, keepdim=True).squeeze().sigmoid()
+
+
+class SqueezesAndReshapes(nn.Module):
+    def forward(self, x):
+        return x.squeeze(1).reshape(-1)
+
+
+class SqueezesAndCounts(nn.Module):
+    def forward(self, x):
+        return x * x.squeeze(1).dim()
+
+
+class SqueezesSelection(nn.Module):
+    def forward(self, x):
+        found = (x[0].cumsum(0) * 0 + torch.arange(x.size(1)) > 3).nonzero().squeeze()
+        return found.unsqueeze(0)
+
+
+class BroadcastsHead(nn.Module):
+    def forward(self, x):
+        y = x[:, :3] + torch.ones(3)
+        return y / y.size(1)
+
+
+class PoolsWholeAxis(nn.Module):
+    def forward(self, x):
+        return F.max_pool1d(x, x.size(1)) + F.avg_pool2d(x[None], [2, x.size(1)])
+
+
+class PoolsHalves(nn.Module):
+    def forward(self, x):
+        return F.avg_pool1d(x, x.size(1) // 4)
+
+
+class AsksContiguity(nn.Module):
+    def forward(self, x):
+        return x + 1 if x.t().is_contiguous() else x - 1
+
+
+class MakesContiguous(nn.Module):
+    def forward(self, x):
+        x = x.t()
+        if not x.is_contiguous():
+            x = x.contiguous()
+        return x.view(-1)
+
+
+class BranchesAfterConvolution(nn.Module):
+    """torch chooses a kernel by whether the batch is below 16."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 2, 1)
+
+    def forward(self, x):
+        y = self.conv(x.t()[:, :, None, None].expand(-1, -1, 3, 3))
+        return y * 2 if y.size(0) > 17 else y
+
+
+class ChangesRankAfterConvolution(BranchesAfterConvolution):
+    def forward(self, x):
+        y = self.conv(x.t()[:, :, None, None].expand(-1, -1, 3, 3))
+        return y.sum(0) if y.size(0) > 17 else y
+
+
+class Asserts(nn.Module):
+    def forward(self, x):
+        assert x.size(1) > 4
+        return x[:, :5].sum(1)
+
+
+class AssignsNumbers(nn.Module):
+    def forward(self, x):
+        x = x.clone()
+        x[:, :2] = 0
+        x[:, 4:] = 1.5
+        x[0, 1::2] = x.size(1)
+        return x
+
+
+class AssignsRows(nn.Module):
+    def forward(self, x):
+        y = x.clone()
+        y[:, 1:] = x[:, :-1]
+        y[:, :3] = x.mean()
+        return y
+
+
+class RoundsSizes(nn.Module):
+    def forward(self, x):
+        third, most = math.ceil(x.size(1) / 3), math.floor(x.size(1) * 0.7)
+        return x[:, :third], x[:, :most], x[:, : math.ceil(x.size(1) * 0.3)], x[:, : int(math.sqrt(x.size(1)))]
+
+
+class Clamps(nn.Module):
+    def forward(self, x):
+        return x[:, -6:].sum(1) / min(x.size(1), 8)
+
+
+class Frames(nn.Module):
+    def forward(self, x):
+        return x.unfold(1, 3, 2).sum(2)
+
+
+def without(*sizes):
+    return SIZES - set(sizes)
+
+
+# The model, the kinds of source, and the sizes at which ONNX and converted files have to answer.
+MODELS = [
+    (Blocks, "script trace export", {10, 11, 12}),
+    (BlocksIfLong, "script", {1, 2, 3, 4, 5, 6, 9, 10, 11, 12}),
+    (PadsToWindows, "script", SIZES),
+    (PadsToWindows, "export", {10, 11, 13, 14, 15}),
+    (Halves, "script trace", without(1)),
+    (Quarters, "script", without(1, 2, 3, 5, 6, 9)),
+    (UnevenParts, "script export", {10, 12, 20}),
+    (SqueezesAxis, "script export", set(range(4, 21))),
+    (SqueezesAll, "script export", SIZES),
+    (SqueezesAndReshapes, "script", SIZES),
+    (SqueezesAndCounts, "script", without(1)),
+    (SqueezesSelection, "script", without(5)),
+    (BroadcastsHead, "script", without(1, 2)),
+    (PoolsWholeAxis, "script", SIZES),
+    (PoolsHalves, "script", {8, 9, 10, 11}),
+    (AsksContiguity, "script", without(1)),
+    (MakesContiguous, "script", SIZES),
+    (BranchesAfterConvolution, "script", SIZES),
+    (ChangesRankAfterConvolution, "script", set(range(1, 18))),
+    (Asserts, "script export", set(range(6, 21))),
+    (AssignsNumbers, "script", SIZES),
+    (AssignsRows, "script", SIZES),
+    (RoundsSizes, "script", SIZES),
+    (Clamps, "script", SIZES),
+    (Frames, "script", without(1, 2)),
+]
+CASES = [
+    pytest.param(job, cls, kind, sizes, id=f"{cls.__name__}-{kind}-{job}")
+    for cls, kinds, sizes in MODELS
+    for kind in kinds.split()
+    for job in (("onnx",) if kind == "export" else ("onnx", "convert"))
+]
+
+
+@pytest.mark.parametrize(("job", "cls", "kind", "sizes"), CASES)
+def test_a_file_is_right_or_fails_at_every_size(job, cls, kind, sizes):
+    model = cls()
+    output = write(job, model, kind, rand(2, 10))
+
+    assert answered(model, output.path) >= sizes, output.conditions
+
+
+@pytest.mark.parametrize("opset", [13, 18, 23])
+def test_the_error_of_an_onnx_file_names_the_condition(opset):
+    output = write("onnx", PadsToWindows(), "export", rand(2, 9), opset=opset)
+
+    assert "x_dim1 % 4 != 0" in output.conditions
+    with pytest.raises(Exception, match="requires x_dim1 % 4 != 0"):
+        load(output.path)(rand(2, 12))
+
+
+class Encodes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(8, 8, 3, padding=1)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.positions = nn.Parameter(torch.randn(1, 50, 8))
+
+    def forward(self, x):
+        return self.layer(self.conv(x.transpose(1, 2)).transpose(1, 2) + self.positions[:, : x.size(1)])
+
+
+@pytest.mark.parametrize("job", ["onnx", "convert"])
+def test_an_ordinary_model_has_no_condition_on_its_sizes(job):
+    model = Encodes()
+    output = write(job, model, "script", rand(2, 6, 8), free={0: "batch", 1: "length"})
+
+    assert not [text for text in output.conditions if "batch" in text or "length" in text]
+    assert answered(model, output.path, {1, 17}, lambda size: (rand(size, size, 8),)) == {1, 17}
+
+
+class Adds(nn.Module):
+    def forward(self, x, y):
+        return x.sum(1) + y.sum(1) / y.size(1)
+
+
+def test_an_onnx_file_checks_the_ranges_and_derived_axes_of_its_source():
+    length = torch.export.Dim("length", min=2, max=9)
+    shapes = [{1: length}, {1: 2 * length}]
+    torch.export.save(torch.export.export(Adds(), (rand(2, 4), rand(2, 8)), dynamic_shapes=shapes), "model.pt2")
+    output = freezecli.export_onnx("model.pt2").output
+
+    assert output.conditions == ["y.shape[1] == 2 * x_dim1", "x_dim1 <= 9"]
+    assert answered(Adds(), output.path, sample=lambda size: (rand(2, size), rand(2, 2 * size))) == set(range(1, 10))
+    assert answered(Adds(), output.path, sample=lambda size: (rand(2, 3), rand(2, size))) == {6}
+    assert freezecli.freeze("model.pt2").output.conditions == output.conditions
+
+
+class TwoLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(Blocks(), Blocks())
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def test_checks_stay_outside_functions():
+    report = run_job("onnx", TwoLayers(), "script", rand(2, 10), free=LENGTH, functions=["Blocks"], unseen=[])
+
+    [function] = functions_in(report).values()
+    assert report.output.conditions == ["(length + 3) // 4 == 3"]
+    assert not [node for node in function.node if node.name.startswith("requires")]
+    assert [node for node in onnx.load(report.output.path).graph.node if node.name.startswith("requires")]
+
+
+class ChecksValues(nn.Module):
+    def forward(self, x):
+        assert bool((x < 50).all())
+        return x * 2
+
+
+def test_an_onnx_file_keeps_an_assertion_on_values():
+    report = run_job("onnx", ChecksValues(), "script", X)
+
+    with pytest.raises(Exception, match="requires the check at"):
+        load(report.output.path)(X + 100)
+
+
+class AddsSelections(nn.Module):
+    def forward(self, x):
+        total = x[0][x[0] > 0] + x[1][x[1] > 0]
+        return total / total.size(0)
+
+
+@pytest.mark.parametrize("job", ["onnx", "convert"])
+def test_sizes_that_depend_on_data_are_not_broadcast_unseen(job):
+    model = AddsSelections()
+    output = write(job, model, "script", torch.ones(2, 4), free=None)
+
+    def sample(count):
+        return (torch.stack([torch.arange(4.0) + count - 3, torch.arange(4.0)]),)
+
+    assert 3 in answered(model, output.path, {1, 2, 3}, sample)
+
+
+class ScalesBytes(nn.Module):
+    def forward(self, x):
+        return x / 255 if x.dtype == torch.uint8 else x * 1
+
+
+class MakesFloats(nn.Module):
+    def forward(self, x):
+        return x.float() * 200
+
+
+class MixesChannels(nn.Module):
+    def forward(self, x):
+        return x.mean(2) if x.dim() == 3 else x.tanh()
+
+
+@pytest.mark.parametrize(
+    ("cls", "other", "condition"),
+    [
+        (ScalesBytes, X.abs().to(torch.uint8), "x.dtype == float32"),
+        (MakesFloats, X.abs().to(torch.uint8), "x.dtype == float32"),
+        (MixesChannels, rand(2, 4, 3), "x.dim() == 2"),
+    ],
+)
+def test_a_converted_file_checks_the_types_that_recording_relied_on(cls, other, condition):
+    converted = run_job("convert", cls(), "script", X, free={0: "batch"}).output
+    frozen = freezecli.freeze(converted.path).output
+
+    for output in (converted, frozen):
+        assert condition in output.conditions
+        with pytest.raises((AssertionError, RuntimeError)):
+            load(output.path)(other)
+    assert freezecli.export_onnx(converted.path).output.conditions == []
+
+
+def test_a_converted_file_takes_any_dtype_that_recording_did_not_rely_on():
+    output = run_job("convert", nn.Tanh(), "script", X).output
+
+    assert output.conditions == []
+    assert_close(load(output.path)(X.double()), X.double().tanh())
+
+
+def test_the_conditions_of_a_converted_file_reach_onnx():
+    converted = write("convert", Blocks(), "script", rand(2, 10))
+
+    assert answered(Blocks(), freezecli.export_onnx(converted.path, verify=False).output.path) == {9, 10, 11, 12}
+
+
+def test_a_job_gives_the_same_bytes_whatever_ran_before_it():
+    save(AssignsRows(), "export", (rand(2, 10),), LENGTH)
+    jobs = "".join(f"  - {{source: model.pt2, output: {name}}}\n" for name in ("a.pt2", "b.onnx", "c.onnx", "d.pt2"))
+    Path("freeze.yaml").write_text(f"jobs:\n{jobs}")
+    freezecli.build("freeze.yaml")
+
+    assert Path("a.pt2").read_bytes() == Path("d.pt2").read_bytes()
+    assert Path("b.onnx").read_bytes() == Path("c.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["(n - 7) // 2 % 3 != 0", "2 < n <= 9 or n % 5 == 0", "max(4, n) == min(n, 11)", "math.trunc(n * 0.7) > 3"],
+)
+def test_a_formula_means_what_python_does(text):
+    formula = formulas.parse(text, {"n": "n"}.get)
+    relation = formulas.as_sympy(formula, {"n": sympy.Symbol("n")})
+
+    for n in SIZES:
+        expected = bool(eval(text))
+        assert formulas.holds(formula, {"n": n}) == bool(relation.subs("n", n)) == expected
+
+
+class PaddedEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+
+    def forward(self, x: Tensor, padding: Tensor):
+        return self.encoder(x, src_key_padding_mask=padding).masked_fill(padding[:, :, None], 0.0)
+
+
+@pytest.mark.parametrize("job", ["onnx", "convert"])
+def test_an_encoder_with_a_padding_mask_is_lifted(job):
+    padding = torch.tensor([[False, False, True], [False, False, False]])
+
+    run_job(job, PaddedEncoder().eval(), "script", rand(2, 3, 8), padding, unseen=[(rand(2, 3, 8), padding.flip(1))])
