@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import freezecli
 from freezecli.formats.exported import formulas
-from tests.support import JOBS, X, assert_close, functions_in, input_options, load, rand, run_job, save
+from tests.support import JOBS, X, assert_close, cli, functions_in, input_options, load, rand, run_job, save
 
 LENGTH = {1: "length"}
 SIZES = set(range(1, 21))
@@ -61,6 +61,11 @@ class Halves(nn.Module):
     def forward(self, x):
         early, late = x.chunk(2, 1)
         return late.mean(1) - early.mean(1)
+
+
+class HalvesIfShort(nn.Module):
+    def forward(self, x):
+        return x.chunk(2, 1)[-1].sum(1) if x.size(1) < 15 else x.sum(1)
 
 
 class Quarters(nn.Module):
@@ -196,6 +201,7 @@ MODELS = [
     (PadsToWindows, "script", SIZES),
     (PadsToWindows, "export", {10, 11, 13, 14, 15}),
     (Halves, "script trace", without(1)),
+    (HalvesIfShort, "script", without(1)),
     (Quarters, "script", without(1, 2, 3, 5, 6, 9)),
     (UnevenParts, "script export", {10, 12, 20}),
     (SqueezesAxis, "script export", set(range(4, 21))),
@@ -233,12 +239,18 @@ def test_a_file_is_right_or_fails_at_every_size(job, cls, kind, sizes):
     assert answered(model, output.path) >= sizes, output.conditions
 
 
+class FlipsOddLengths(nn.Module):
+    def forward(self, x):
+        return -x if x.size(1) % 2 else x
+
+
 @pytest.mark.parametrize("opset", [13, 18, 23])
 def test_the_error_of_an_onnx_file_names_the_condition(opset):
-    output = write("onnx", PadsToWindows(), "export", rand(2, 9), opset=opset)
+    output = write("onnx", FlipsOddLengths(), "export", rand(2, 9), opset=opset)
 
-    assert "x_dim1 % 4 != 0" in output.conditions
-    with pytest.raises(Exception, match="requires x_dim1 % 4 != 0"):
+    assert output.conditions == ["x_dim1 % 2 != 0"]
+    assert answered(FlipsOddLengths(), output.path) == set(range(1, 21, 2))
+    with pytest.raises(Exception, match="requires x_dim1 % 2 != 0"):
         load(output.path)(rand(2, 12))
 
 
@@ -376,9 +388,8 @@ def test_the_conditions_of_a_converted_file_reach_onnx():
 
 def test_a_job_gives_the_same_bytes_whatever_ran_before_it():
     save(AssignsRows(), "export", (rand(2, 10),), LENGTH)
-    jobs = "".join(f"  - {{source: model.pt2, output: {name}}}\n" for name in ("a.pt2", "b.onnx", "c.onnx", "d.pt2"))
-    Path("freeze.yaml").write_text(f"jobs:\n{jobs}")
-    freezecli.build("freeze.yaml")
+    Path("freeze.yaml").write_text("model: model.pt2\ntargets: [a.pt2, b.onnx, c.onnx, d.pt2]\n")
+    assert cli("build").exit_code == 0
 
     assert Path("a.pt2").read_bytes() == Path("d.pt2").read_bytes()
     assert Path("b.onnx").read_bytes() == Path("c.onnx").read_bytes()

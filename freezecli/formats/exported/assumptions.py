@@ -61,7 +61,9 @@ def new_counterexamples(formula: Formula, given: Sequence[Formula], variables: V
     allowed = [point for point in points if all(formulas.holds(each, point) for each in given)]
     # The search moves few axes at once, so it may find nothing on an equation between several.
     equations = [formulas.variables(each) for each in given if isinstance(each, Operation) and each.name == "eq"]
-    tied = {label for labels in equations if len(labels) > 1 and not variables.ties().keys() & labels for label in labels}
+    tied = {
+        label for labels in equations if len(labels) > 1 and not variables.ties().keys() & labels for label in labels
+    }
     return points if not allowed and tied.intersection(formulas.variables(formula)) else allowed
 
 

@@ -12,7 +12,7 @@ from freezecli.core.steps import Condition
 from freezecli.formats.exported import _torch, formulas, guard_text
 from freezecli.formats.exported.assumptions import new_counterexamples
 from freezecli.formats.exported.formulas import Formula, Inexpressible, Operation, apply
-from freezecli.formats.exported.graph import all_calls, arguments_of, operator_name, place_of
+from freezecli.formats.exported.graph import all_calls, arguments_of, bodies_of, operator_name, place_of
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.replay import size_test
 from freezecli.formats.exported.variables import Variables
@@ -48,7 +48,9 @@ def on_sizes_of(program: Program, variables: Variables, unread: Callable[[str], 
     return [*ties, *without_implied(stated, variables)]
 
 
-def without_implied(conditions: Iterable[Formula], variables: Variables, given: Iterable[Formula] = ()) -> list[Formula]:
+def without_implied(
+    conditions: Iterable[Formula], variables: Variables, given: Iterable[Formula] = ()
+) -> list[Formula]:
     """Those that reject something new. Equations go first, since they imply the most."""
     known, kept = list(given), list[Formula]()
     operations = [each for each in conditions if isinstance(each, Operation)]
@@ -83,7 +85,6 @@ def _guards(program: Program, variables: Variables, unread: Callable[[str], None
 
 
 def _assertions(module: fx.GraphModule) -> list[fx.Node]:
-    """Those outside branches and loops."""
     nodes = (node for node in module.graph.nodes if node.target in _torch.TESTS)
     return [node for node in nodes if isinstance(node.args[0], fx.Node)]
 
@@ -95,10 +96,23 @@ def _test_of(assertion: fx.Node, variables: Variables) -> Formula | None:
     return value if isinstance(value, bool) else variables.formula(_torch.recorded_expression(value))
 
 
-def asserted(module: fx.GraphModule, variables: Variables) -> list[Formula]:
-    """What the graph's assertions say of the inputs' sizes."""
-    tests = (_test_of(node, variables) for node in _assertions(module))
-    return [test for test in tests if test is not None]
+def asserted(module: fx.GraphModule, variables: Variables, *, is_sure_to_run: bool = True) -> list[Formula]:
+    """What the graph's assertions say of the inputs' sizes.
+
+    Where data decides whether an assertion runs, it counts only if recording made it and relies on it.
+    """
+    nodes = [node for node in _assertions(module) if is_sure_to_run or node.meta.get("custom", {}).get("is_assumed")]
+    found = [test for node in nodes if (test := _test_of(node, variables)) is not None]
+    for kind in (_torch.COND, _torch.WHILE_LOOP):
+        for node in module.graph.find_nodes(op="call_function", target=kind):
+            test = size_test(node, variables)
+            for position, body in enumerate(bodies_of(node)):
+                inner = asserted(body, variables, is_sure_to_run=is_sure_to_run and test is not None)
+                if test is not None:
+                    skipped = test if position else apply("not", test)
+                    inner = [apply("or", skipped, each) for each in inner]
+                found += inner
+    return found
 
 
 def on_data(program: Program, variables: Variables) -> dict[fx.Node, str]:

@@ -5,6 +5,7 @@ at hundreds of sizes.
 """
 
 import ast
+import builtins
 import functools
 import math
 import operator
@@ -34,8 +35,8 @@ CONNECTIVES: dict[str, type[ast.boolop]] = {"and": ast.And, "or": ast.Or}
 NAMES = {syntax: name for name, syntax in {**ARITHMETIC, **COMPARISONS, **CONNECTIVES}.items()}
 OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{"min": min, "max": max, "abs": abs, "round": round, "float": float, "int": int},
-    **{"math.floor": math.floor, "math.ceil": math.ceil, "math.sqrt": math.sqrt, "math.log2": math.log2},
+    **{name: getattr(builtins, name) for name in ("min", "max", "abs", "round", "float", "int")},
+    **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "sqrt", "log2")},
 }
 SYNONYMS = {
     **{"math.trunc": "int", "torch.sym_int": "int", "torch.sym_float": "float", "math.pow": "pow"},

@@ -67,7 +67,7 @@ class Replay:
     def _call(self, node: fx.Node, point: Point, path: tuple[Formula, ...]) -> Outcome:
         try:
             operands = fx.node.map_arg((node.args, node.kwargs), lambda each: self._at(each.meta["val"], point))
-            result = _torch.fake_call(self._mode, node.target, *operands)[0]  # type: ignore[arg-type, misc]
+            result = _torch.fake_call(self._mode, node.target, *operands)[0]  # type: ignore[arg-type]
         except _DependsOnData:
             return AGREES
         except Exception:

@@ -24,7 +24,13 @@ def _cudnn_convolution(batch: Tensor, weight: Tensor, *settings: Any) -> Tensor:
     return torch.conv2d(batch, weight, None, *settings[-4:])
 
 
+def _copy(destination: Tensor, *_: Any, **__: Any) -> Tensor:
+    """torch would look for overlapping memory, and take the sizes to be above 1 from then on."""
+    return destination
+
+
 BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),
     **dict.fromkeys((aten.cudnn_convolution_relu.default, aten.cudnn_convolution_add_relu.default), _cudnn_convolution),
+    aten.copy_.default: _copy,
 }

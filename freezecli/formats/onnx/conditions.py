@@ -1,9 +1,11 @@
 """Gather the conditions of a program and of its translation, and have the ONNX model check them."""
 
+import math
 from collections.abc import Callable
 
 import onnx_ir as ir
 import sympy
+from onnx_ir.passes import common
 
 from freezecli.core.model import FreeAxes
 from freezecli.core.steps import Condition
@@ -26,10 +28,12 @@ class Conditions:
         self._squeezes = guard_squeezes(program.module, self._variables, matters_in_onnx)
         _torch.begin_translation(program.fake_mode)
 
-    def enforce(self, graph: ir.Graph, values: Values) -> list[Condition]:
-        """Add the checks to the translated graph, and list them."""
-        on_inputs = self._check_inputs(graph, values)
-        return list(dict.fromkeys([*on_inputs, *self._check_data(graph, values)]))
+    def enforce(self, model: ir.Model, values: Values) -> list[Condition]:
+        """Add the checks to the translated model, drop the nodes that nothing reads, and list the conditions."""
+        on_data = self._check_data(model.graph, values)
+        # The checks of the inputs must hang on nodes that stay.
+        common.RemoveUnusedNodesPass()(model)
+        return list(dict.fromkeys([*self._check_inputs(model.graph, values), *on_data]))
 
     def turning_points(self) -> list[sympy.Basic]:
         return conditions.turning_points(self._program.module, self._variables)
@@ -50,7 +54,7 @@ class Conditions:
         for node, text in fixed.items():
             value = node.meta["val"]
             if not isinstance(value, str):  # which is no input of the file
-                checks.require(apply("eq", text, value) if value == value else _is_nan(text), text)  # noqa: PLR0124
+                checks.require(_is_nan(text) if math.isnan(value) else apply("eq", text, value), text)
             listed.append(Condition(text))
         for formula in self._on_sizes():
             listed.append(conditions.as_condition(formula, self._variables))

@@ -13,7 +13,6 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 import torch
 
-
 from freezecli.formats.exported.formulas import Formula, Operation
 from freezecli.formats.onnx.copying import constant_node
 from freezecli.formats.onnx.translate import as_onnx_tensor
@@ -53,7 +52,8 @@ class Checks:
         """Let whatever reads these inputs wait for the checks."""
         if self._zero is None:
             return
-        uses = {value: [use for use in value.uses() if use.node not in self._nodes] for value in inputs}
+        own = set(self._nodes)
+        uses = {value: [use for use in value.uses() if use.node not in own] for value in inputs}
         for value in filter(uses.get, inputs):
             checked = self._after_checks(value, f"{value.name}_checked")
             checked.meta.update(value.meta)

@@ -7,7 +7,6 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 import torch
-from onnx_ir.passes import common
 from torch import fx
 
 from freezecli.base.errors import UnsupportedError
@@ -82,8 +81,7 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
         name="main",
     )
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="freezecli")
-    checked = conditions.enforce(graph, values)
-    common.RemoveUnusedNodesPass()(model)
+    checked = conditions.enforce(model, values)
     initial = {name: fetch(program.module, node.target) for name, node in state.items()}
     last = {key: values[node] for key, node in last_nodes(program.module).items() if values.get(node)}
     return Translation(model, initial, last, lowering, checked, conditions.turning_points())

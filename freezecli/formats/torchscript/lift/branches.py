@@ -58,7 +58,9 @@ def branch(builder: Builder, world: values.World, condition: fx.Node, arms: tupl
 
 def assertion(builder: Builder, condition: fx.Node, arms: tuple[Arm, Arm], raising: int, line: str) -> list[Any]:
     """Record a branch with an arm that raises: assert that the other is taken, and run that."""
-    builder.require(numbers.negation(builder, condition) if raising == 0 else condition, f"the check at `{line}` passes")
+    builder.require(
+        numbers.negation(builder, condition) if raising == 0 else condition, f"the check at `{line}` passes"
+    )
     return arms[1 - raising]()
 
 

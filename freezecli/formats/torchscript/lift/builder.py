@@ -142,13 +142,13 @@ class Builder:
                 sides = [places[side] for side in equation.args]
                 sizes = tuple(self.record(aten.sym_size.int, side[:2], {}, side[2]) for side in sides)
                 test = self.record(operator.eq, sizes, {}, sides[0][2] == sides[1][2])
-                self._assert(test, f"the operands of `{name}` have equal sizes")
+                self._assert(test, f"the operands of `{name}` have equal sizes", is_assumed=True)
 
-    def require(self, condition: Any, text: str) -> None:
-        """Record an assertion. Outside branches and loops, what follows may rely on it."""
+    def require(self, condition: Any, text: str, *, is_assumed: bool = False) -> None:
+        """Record an assertion, of the source's or of what we assume. Outside bodies, what follows may rely on it."""
         if isinstance(condition, bool):
             return
-        self._assert(condition, text)
+        self._assert(condition, text, is_assumed=is_assumed)
         if self.region is not self.root:
             return
         if (formula := self.variables.formula_of(fake_of(condition))) is not None:
@@ -159,9 +159,9 @@ class Builder:
             raise AxisFixed("a free axis cannot stay free: this check allows only its example size") from error
         self.check_free_sizes("this check")
 
-    def _assert(self, condition: fx.Node, text: str) -> None:
+    def _assert(self, condition: fx.Node, text: str, *, is_assumed: bool) -> None:
         node = self.record(_torch.ASSERT_SCALAR, (condition, f"the model requires that {text}"), {}, None)
-        node.meta["custom"] = {"condition": text}
+        node.meta["custom"] = {"condition": text, "is_assumed": is_assumed}
 
     def record(self, target: Callable[..., Any], args: Any, kwargs: Any, value: Any) -> fx.Node:
         local: Any = fx.node.map_arg((args, kwargs), self.local)

@@ -80,7 +80,9 @@ def _run(recording: "_Recording", plan: StatePlan) -> Program | None:
 
 
 class _Recording:
-    def __init__(self, source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool, trusts_guards: bool) -> None:
+    def __init__(
+        self, source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool, trusts_guards: bool
+    ) -> None:
         self._source = source
         self._inputs = inputs
         self._fixed = fixed

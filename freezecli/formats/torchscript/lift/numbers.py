@@ -19,8 +19,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "__and__": operator.and_,
     "__or__": operator.or_,
     "__not__": torch.sym_not,
-    "floor": math.floor,
-    "ceil": math.ceil,
     "min": torch.sym_min,
     "max": torch.sym_max,
 }
@@ -62,7 +60,7 @@ def convert(builder: Builder, number: Any, wanted: type) -> Any:
 
 
 def _rounded(builder: Builder, name: str, number: Any) -> Any:
-    """A .pt2 cannot hold `math.floor` or `math.ceil` of every torch release, so both are made from `math.trunc`."""
+    """By floor division: a .pt2 cannot hold `math.floor` or `math.ceil`."""
     if number_type(number) is not float:
         return number
     if isinstance(number, fx.Node) and number.target is operator.truediv:
@@ -72,7 +70,9 @@ def _rounded(builder: Builder, name: str, number: Any) -> Any:
                 return builder.call(operator.floordiv, dividend, divisor)
             if isinstance(divisor, int) and divisor > 0:
                 return builder.call(operator.floordiv, builder.call(operator.add, dividend, divisor - 1), divisor)
-    return builder.call(OPERATORS[name], number)
+    sign = 1 if name == "floor" else -1
+    whole = builder.call(operator.floordiv, builder.call(operator.mul, number, float(sign)), 1.0)
+    return builder.call(operator.mul, convert(builder, whole, int), sign)
 
 
 def _range_length(builder: Builder, start: Any, stop: Any, step: Any) -> Any:

@@ -26,10 +26,11 @@ def _chunk(builder: Builder, name: str, named: dict[str, Any]) -> Any:
     if (example := _torch.hint_of(fake_of(length))) is not None:
         count = math.ceil(example / math.ceil(example / chunks))
     bounds = [0, *(builder.call(operator.mul, step, index) for index in range(1, count)), None]
-    builder.require(builder.call(operator.gt, length, bounds[-2]), f"`{name}` gives {count} pieces")
+    tests = [builder.call(operator.gt, length, bounds[-2])]
     if count < chunks:
-        end = builder.call(operator.mul, step, count)
-        builder.require(builder.call(operator.le, length, end), f"`{name}` gives {count} pieces")
+        tests.append(builder.call(operator.le, length, builder.call(operator.mul, step, count)))
+    for test in tests:
+        builder.require(test, f"`{name}` gives {count} pieces", is_assumed=True)
     return [builder.call(aten.slice.Tensor, tensor, axis, *bounds[index : index + 2]) for index in range(count)]
 
 
@@ -61,9 +62,12 @@ def _per_axis(value: Any, rank: int) -> list[Any]:
 def assign(builder: Builder, destination: fx.Node, source: Any, *rest: Any) -> Any:
     """`x[:, :2] = y`. TorchScript makes a tensor of a number first."""
     if not is_tensor(source):
-        return builder.call(aten.fill_.Scalar, destination, source)
-    if fake_of(source).dim() == 0 and source in builder.known:
-        return builder.call(aten.fill_.Scalar, destination, builder.number_in(source))
+        source = builder.tensor_of(source)
+    wanted, given = (fake_of(builder.latest(each)).shape for each in (destination, source))
+    # ONNX's form of `copy` does not broadcast.
+    is_same = len(given) == len(wanted) and all(map(_torch.is_known, map(operator.eq, given, wanted)))
+    if not is_same and len(given) <= len(wanted):
+        source = builder.call(aten.expand_as.default, source, destination)
     return builder.call(aten.copy_.default, destination, source, *rest)
 
 
