@@ -388,7 +388,7 @@ def test_the_conditions_of_a_converted_file_reach_onnx():
 
 def test_a_job_gives_the_same_bytes_whatever_ran_before_it():
     save(AssignsRows(), "export", (rand(2, 10),), LENGTH)
-    Path("freeze.yaml").write_text("model: model.pt2\ntargets: [a.pt2, b.onnx, c.onnx, d.pt2]\n")
+    Path("freezecli.yaml").write_text("model: model.pt2\ntargets: [a.pt2, b.onnx, c.onnx, d.pt2]\n")
     assert cli("build").exit_code == 0
 
     assert Path("a.pt2").read_bytes() == Path("d.pt2").read_bytes()

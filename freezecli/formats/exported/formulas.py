@@ -39,8 +39,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "sqrt", "log2")},
 }
 SYNONYMS = {
-    **{"math.trunc": "int", "torch.sym_int": "int", "torch.sym_float": "float", "math.pow": "pow"},
-    **{"torch.sym_min": "min", "torch.sym_max": "max", "torch._sym_sqrt": "math.sqrt", "torch.sym_not": "not"},
+    **{"math.trunc": "int", "math.pow": "pow", "sym_sqrt": "math.sqrt"},
+    **{f"sym_{name}": name for name in ("int", "float", "min", "max", "not")},
 }
 ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in (*ARITHMETIC, *COMPARISONS)},
@@ -107,7 +107,8 @@ def parse(text: str, variable: Callable[[str], Formula | None]) -> Formula:
             case ast.IfExp(test, if_true, if_false):
                 return apply("if", read(test), read(if_true), read(if_false))
             case ast.Call(function, arguments):
-                name = SYNONYMS.get(ast.unparse(function), ast.unparse(function))
+                spelling = ast.unparse(function).removeprefix("torch.").lstrip("_")
+                name = SYNONYMS.get(spelling, spelling)
                 if name in ("min", "max"):
                     return chain(name, arguments)
                 if name in ON_NUMBERS and len(arguments) == (2 if name in ARITHMETIC else 1):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import freezecli
-from freezecli import UnsupportedError, VerificationError
+from freezecli import UnsupportedError
 from freezecli.formats.onnx import files, lowering
-from tests.support import IMAGE, KINDS, Net, X, assert_behaves_like, rand, run_job, save, trained
+from tests.support import IMAGE, KINDS, Net, X, assert_behaves_like, load, rand, run_job, save, trained
 
 ALL_KINDS = pytest.mark.parametrize("kind", KINDS)
 
@@ -294,9 +294,12 @@ def test_squeezing_an_axis_that_is_not_one_leaves_it(kind):
     run_job("onnx", Squeezes(1), kind, X, free={0: "batch"})
 
 
-def test_a_file_that_would_be_wrong_at_size_one_is_not_written():
-    with pytest.raises(VerificationError, match=r"a call at batch=1: its shape is \[1, 4\], not \[4\]"):
-        run_job("onnx", Squeezes(0), "script", X, free={0: "batch"})
+def test_a_file_that_would_be_wrong_at_size_one_rejects_it():
+    report = run_job("onnx", Squeezes(0), "script", X, free={0: "batch"})
+
+    assert report.output.conditions == ["batch != 1"]
+    with pytest.raises(Exception, match="requires batch != 1"):
+        load(report.output.path)(X[:1])
 
 
 def test_a_recipe_that_also_preserves_methods_and_numbers_exports_with_a_notice():
