@@ -5,13 +5,18 @@ VENV := .venv$(if $(filter $(DEFAULT_TORCH),$(TORCH)),,-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test properties lint bench clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py build/demo
 
 test: lint
 	$(BIN)/pytest -q -n 2
+
+# The long run of the ONNX property test.
+MODELS ?= 5000
+properties: $(READY)
+	$(BIN)/pytest -q -n 2 tests/formats/onnx/test_random_models.py --models $(MODELS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -14,3 +14,14 @@ torch.set_num_threads(1)
 def own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--models", type=int, default=30, help="how many random models to export to ONNX")
+    parser.addoption("--first-model", type=int, default=0, help="the seed of the first")
+
+
+def pytest_generate_tests(metafunc):
+    if "model_seed" in metafunc.fixturenames:
+        first = metafunc.config.getoption("first_model")
+        metafunc.parametrize("model_seed", range(first, first + metafunc.config.getoption("models")))

@@ -29,8 +29,23 @@ def _copy(destination: Tensor, *_: Any, **__: Any) -> Tensor:
     return destination
 
 
+def _affine_grid(theta: Tensor, size: list[int], _: bool) -> Tensor:
+    return theta.new_empty(theta.shape[0], *size[2:], len(size) - 2)
+
+
+def _linspace(_: float, __: float, steps: int, **placement: Any) -> Tensor:
+    return torch.empty(steps, **placement)
+
+
+def _max_pool1d(x: Tensor, *settings: Any, **named: Any) -> Tensor:
+    return x.new_empty(aten.max_pool1d_with_indices(x, *settings, **named)[0].shape)
+
+
 BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),
     **dict.fromkeys((aten.cudnn_convolution_relu.default, aten.cudnn_convolution_add_relu.default), _cudnn_convolution),
     aten.copy_.default: _copy,
+    aten.max_pool1d.default: _max_pool1d,
+    aten.affine_grid_generator.default: _affine_grid,
+    aten.linspace.default: _linspace,
 }

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,8 @@ from torch.onnx._internal.exporter import _constants, _core, _decomp, _dispatchi
 from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.onnx._internal.fx.passes import type_promotion
 
-from freezecli.formats.onnx.copying import constant_node
+from freezecli.formats.exported._torch import BLANK_RESULTS
+from freezecli.formats.onnx.wide_numbers import with_constants_for, with_wide_numbers_as_inputs
 
 Forms = Mapping[Any, Callable[..., Any]]
 LIBRARY_OPSET: int = _constants.TORCHLIB_OPSET
@@ -82,52 +82,27 @@ class Library:
         """Translate a graph of one call. ONNX wants operands of one type, so torch's implicit casts come first."""
         if any(type_promotion.get_type_promotion_rule(node, self._promotions) for node in module.graph.nodes):
             type_promotion.InsertTypePromotion(module, self._promotions).run()
-        # The library fails on a value where it needs an attribute, which ONNX holds in float32 anyway.
-        with contextlib.suppress(Exception), _wide_numbers_as_values(module.graph) as constants:
-            if constants:
-                return self._translate(module, constants)
-        return self._translate(module, [])
+        graph, numbers = with_wide_numbers_as_inputs(module.graph)
+        if numbers:
+            # This fails where the library needs an attribute, which ONNX holds in float32 anyway.
+            with contextlib.suppress(Exception):
+                return with_constants_for(numbers, self._translate(graph))
+        return self._translate(module.graph)
 
-    def _translate(self, module: fx.GraphModule, constants: list[ir.Node]) -> ir.Model:
-        model = ir.Model(ir.Graph([], [], nodes=constants, name="operator"), ir_version=10)
+    def _translate(self, graph: fx.Graph) -> ir.Model:
+        model = ir.Model(ir.Graph([], [], nodes=[], name="operator"), ir_version=10)
         _core._translate_fx_graph(
-            module.graph, model, graph_like=model.graph, owned_graphs={}, lower="at_conversion", registry=self._registry
+            graph, model, graph_like=model.graph, owned_graphs={}, lower="at_conversion", registry=self._registry
         )
         _ir_passes.add_opset_imports(model)
         return model
-
-
-@contextlib.contextmanager
-def _wide_numbers_as_values(graph: fx.Graph) -> Iterator[list[ir.Node]]:
-    """Put constants in the place of numbers that meet 64-bit tensors. The library would round them to float32."""
-    constants: list[ir.Node] = []
-
-    def as_value(dtype: ir.DataType, argument: Any) -> Any:
-        kinds = (int, float) if dtype is ir.DataType.DOUBLE else (int,)
-        if type(argument) not in kinds or math.isnan(argument) or torch.tensor(float(argument)).item() == argument:
-            return argument
-        constants.append(constant_node(ir.tensor(argument, dtype)))
-        return constants[-1].outputs[0]
-
-    before = {node: (node.args, node.kwargs) for node in graph.nodes if node.op == "call_function"}
-    for node in before:
-        dtypes = {getattr(each.meta.get("val"), "dtype", None) for each in [node, *node.all_input_nodes]}
-        # The numbers of a view are positions.
-        if dtypes & {torch.float64, torch.int64} and not getattr(node.target, "is_view", True):
-            dtype = ir.DataType.DOUBLE if torch.float64 in dtypes else ir.DataType.INT64
-            node.args, node.kwargs = fx.node.map_aggregate(before[node], functools.partial(as_value, dtype))
-    try:
-        yield constants
-    finally:
-        for node, arguments in before.items():
-            node.args, node.kwargs = arguments
 
 
 def as_one_call(operator: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """While a form is traced: record the operator as it is, for the library, though torch would take it apart."""
     tracer = proxy_tensor.get_proxy_mode().tracer
     with proxy_tensor.disable_proxy_modes_tracing(), args[0].fake_mode.shape_env.suppress_guards():
-        result = operator(*args, **kwargs)
+        result = BLANK_RESULTS.get(operator, operator)(*args, **kwargs)
         result = result.new_empty(result.shape)
     proxies = fx.node.map_aggregate((args, kwargs), tracer.unwrap_proxy)
     call = tracer.create_proxy("call_function", operator, *proxies)

@@ -95,8 +95,6 @@ SIZES = {
     "adaptive average": lambda x: F.adaptive_avg_pool2d(x, (2, 3)),
     "roll": lambda x: x.roll((x.size(2) // 2, -9), (2, 3)),
     "meshgrid": lambda x: torch.meshgrid(x[0, 0, 0], x[0, 0, :, 0], indexing="xy"),
-    "linspace": lambda x: x + torch.linspace(-1, 1, x.size(3)),
-    "affine grid": lambda x: F.affine_grid(x[:, 0, :2, :3], x.size(), align_corners=False),
     "logcumsumexp": lambda x: (x * 50).logcumsumexp(2),
 }
 
@@ -106,6 +104,16 @@ def test_sizes_that_the_job_never_saw(name):
     unseen = [(rand(1, 2, *size),) for size in [(14, 26), (90, 12), (5, 7), (20, 30)]]
 
     run_job("onnx", Function(SIZES[name]), "export", rand(1, 2, 8, 9), free={2: "height", 3: "width"}, unseen=unseen)
+
+
+class Grids(nn.Module):
+    def forward(self, x: torch.Tensor):
+        grid = F.affine_grid(x[:, 0, :2, :3], x.size(), align_corners=False)
+        return grid, x + torch.linspace(-1, 1, x.size(3))
+
+
+def test_grids_as_large_as_a_free_image():
+    run_job("onnx", Grids(), "script", rand(1, 2, 8, 9), free={2: "height", 3: "width"}, unseen=[(rand(1, 2, 5, 14),)])
 
 
 def attention(x, mask):

@@ -140,6 +140,8 @@ def _accepted(
     with contextlib.suppress(ArithmeticError, TypeError):  # a number that is undefined at these sizes
         for operands in filler.attempts(probe, assignment):
             result = in_torch(call, operands)
+            if operator_name(call).endswith("_aa") and result is not None and result.shape[-1] == 1:
+                return None  # torch's antialiasing repeats the first row of a result that is one column wide
             if result is not None and sizes.has_recorded_shape(result, call.meta["val"], assignment):
                 return operands, as_tensors(call, result)
     return None

@@ -1,5 +1,6 @@
 """Operators that pick, place or rearrange elements."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,11 +57,16 @@ def _meshgrid(vectors: Sequence[Tensor], *, indexing: str = "ij") -> list[Tensor
     places = list(range(len(vectors)))
     if indexing == "xy" and len(vectors) > 1:
         places[:2] = 1, 0
-    lengths = [vectors[place].numel() for place in places]
+    lengths = [math.prod(vectors[place].shape) for place in places]
     return [
         vector.reshape([-1 if axis == place else 1 for axis in range(len(places))]).expand(lengths)
         for vector, place in zip(vectors, places, strict=True)
     ]
+
+
+def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """The library does not broadcast."""
+    return source.to(x.dtype).expand(x.shape)
 
 
 def _scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Any:
@@ -79,6 +85,7 @@ FORMS = {
     **dict.fromkeys(("squeeze.dim", "squeeze.dims", "squeeze_copy.dim", "squeeze_copy.dims"), _squeeze),
     **dict.fromkeys(("diagonal.default", "diagonal_copy.default"), _diagonal),
     **dict.fromkeys(("chunk", "unsafe_chunk"), _chunk),
+    "copy.default": _copy,
     "roll": _roll,
     "meshgrid": _meshgrid,
     "scatter_reduce": _scatter_reduce,

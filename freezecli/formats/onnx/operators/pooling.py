@@ -28,7 +28,8 @@ def _adaptive_maximum(x: Tensor, sizes: list[int]) -> Any:
 
 def _adaptive_average(x: Tensor, sizes: list[int]) -> Any:
     """Along each axis, a product with the matrix that says which window each position lies in."""
-    if is_fixed(*sizes) and (is_fixed(*x.shape[-len(sizes) :]) or set(sizes) == {1}):
+    has_fixed_windows = is_fixed(*x.shape[-len(sizes) :]) and x.dtype is not torch.float64  # no kernel for that
+    if is_fixed(*sizes) and (has_fixed_windows or set(sizes) == {1}):
         return NotImplemented
     for axis, size in enumerate(sizes, start=x.dim() - len(sizes)):
         length = x.shape[axis]

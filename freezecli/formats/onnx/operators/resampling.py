@@ -11,6 +11,8 @@ from torch import Tensor
 from freezecli.formats.exported import _torch
 from freezecli.formats.onnx.operators.tools import is_fixed, number
 
+SMALL_IMAGE = 128  # height plus width
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -37,11 +39,17 @@ class Axis:
         dtype = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float32
         if align_corners:
             return number(self.before - 1, dtype, x) / number(self.after - 1, dtype, x).clamp(min=1)
-        ratio = number(self.before, dtype, x) / number(self.after, dtype, x)
         if self.factor:
-            # torch copies an axis that keeps its size, whatever the factor.
-            return torch.where(ratio == 1, ratio, number(1 / self.factor, dtype, x))
-        return ratio
+            return number(1 / self.factor, dtype, x)
+        return self.ratio(x, dtype)
+
+    def ratio(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return number(self.before, dtype, x) / number(self.after, dtype, x)
+
+    def step_unless_kept(self, x: Tensor, *, align_corners: bool) -> Tensor:
+        """Some of torch's kernels copy an axis that keeps its size, whatever the factor."""
+        step = self.step(x, align_corners=align_corners)
+        return step.where(self.ratio(x, step.dtype) != 1, 1)
 
     def positions(self, like: Tensor) -> Tensor:
         return torch.arange(self.after, device=like.device).to(like.dtype)
@@ -69,6 +77,11 @@ def _nearest(offset: float) -> Callable[..., Any]:
             return NotImplemented
         for axis in axes:
             step = axis.step(x).float()
+            if len(axes) == 2 and axis.factor and not offset:
+                # torch's kernel for small images ignores the factor of an axis that keeps or doubles its size.
+                ratio = axis.ratio(x, step.dtype)
+                is_small = number(axes[0].after + axes[1].after, torch.int64, x) <= SMALL_IMAGE
+                step = torch.where(is_small & ((ratio == 1) | (ratio == 0.5)), ratio, step)
             sources = ((axis.positions(step) + offset) * step).floor().long()
             x = x.index_select(axis.index, sources.minimum(number(axis.before - 1, torch.int64, x)))
         return x
@@ -96,7 +109,7 @@ def _interpolated(weight: Callable[[Tensor], Tensor], reach: int) -> Callable[..
         if all(axis.has_plain_factor for axis in axes) or not x.is_floating_point():
             return NotImplemented
         for axis in axes:
-            step = axis.step(x, align_corners=align_corners)
+            step = (axis.step_unless_kept if reach == 1 else axis.step)(x, align_corners=align_corners)
             centres = axis.positions(step) * step if align_corners else (axis.positions(step) + 0.5) * step - 0.5
             last, along = number(axis.before - 1, torch.int64, x), [-1] + [1] * (x.dim() - 1 - axis.index)
             terms = []
@@ -116,7 +129,7 @@ def _antialiased(weight: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
         if (all(axis.has_plain_factor for axis in axes) and not align_corners) or not x.is_floating_point():
             return NotImplemented
         for axis in axes:
-            step = axis.step(x, align_corners=align_corners)
+            step = axis.step_unless_kept(x, align_corners=align_corners)
             old = torch.arange(axis.before, device=x.device).to(step.dtype)[:, None] + 0.5
             weights = weight((old - (axis.positions(step) + 0.5) * step).abs() / step.clamp(min=1))
             totals = weights.sum(0)
