@@ -22,6 +22,8 @@ class Results:
     values: dict[str, Any]
     # The lists, dictionaries and Nones around them, with `...` for each value. None for a flat format.
     structure: Any = None
+    # The values that depend on a random generator other than torch's.
+    random: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, returned: Any) -> "Results":

@@ -17,7 +17,7 @@ from freezecli.jobs.tuning.search import tune
 from freezecli.jobs.verification import ROUNDING_CAN_REACH, is_needed_to_verify, verify_output
 from freezecli.recipe.pass_table import PRECISION_PASS, TUNING_PASSES
 from freezecli.report.data import FileRecord, Report
-from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, with_fewer_free_axes
+from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, why_no_inputs, with_fewer_free_axes
 from freezecli.verify.inputs.samples import Trial
 
 Progress = Callable[[str], None]
@@ -77,8 +77,7 @@ def _find_inputs(job: Job) -> Inputs | None:
     trial = Trial.of(job.source, job.methods, may_skip_running=not (job.recipe.verify or job.tunes))
     inputs = resolve_inputs(job.source, job.recipe, trial)
     if inputs is None and is_required:
-        message = f"{job.source.path} records no inputs that it accepts, and none could be guessed"
-        raise UsageError(message, flags_to_add(arguments))
+        raise UsageError(f"cannot run {job.source.path}: {why_no_inputs(job.source, trial)}", flags_to_add(arguments))
     return inputs
 
 

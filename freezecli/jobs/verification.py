@@ -17,9 +17,10 @@ from freezecli.report.data import Blame, OutputRecord, Report
 from freezecli.verify.blame import find_blame
 from freezecli.verify.calling import repeatable
 from freezecli.verify.compare import Tolerance
-from freezecli.verify.inputs.resolve import flags_to_add
+from freezecli.verify.inputs.resolve import flags_to_add, why_no_inputs
 from freezecli.verify.inputs.samples import Trial
-from freezecli.verify.plan import Plan, plan_calls
+from freezecli.verify.plan import Call, plan_calls
+from freezecli.verify.probes.explore import Scope
 from freezecli.verify.verifier import Verifier
 
 # As a multiple of what the tolerance allows.
@@ -27,11 +28,12 @@ ROUNDING_CAN_REACH = 10
 
 
 def verifier_for(job: Job, inputs: Inputs, written: Written) -> Verifier:
-    plan = plan_calls(inputs, Trial.of(job.source, job.methods), written.editable)
-    job.reclaim_memory()
-    verifier = Verifier(job.source.reference, plan, (job.source.format, job.output_format))
-    job.reclaim_memory()
-    return verifier
+    signatures = {method: job.source.signature(method) or [] for method in job.methods}
+    plan = plan_calls(inputs, signatures, written.editable)
+    conditions = [each.sizes for each in written.conditions if each.sizes is not None]
+    scope = Scope(conditions, written.turning_points)
+    formats = (job.source.format, job.output_format)
+    return Verifier(job.source.reference, plan, formats, scope, reclaim_memory=job.reclaim_memory)
 
 
 def tolerance_for(job: Job) -> Tolerance:
@@ -55,21 +57,22 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
         return
     if context.inputs is None:
         written.open()
-        report.verification.reason = f"there are no inputs. {flags_to_add(job.source.signature(job.methods[0]) or [])}"
+        reason = why_no_inputs(job.source, Trial.of(job.source, job.methods))
+        report.verification.reason = f"{reason}. {flags_to_add(job.source.signature(job.methods[0]) or [])}"
         return
     verifier, tolerance, steps = verifier_for(job, context.inputs, written), tolerance_for(job), job.steps()
     replay = dataclasses.replace(context, report=Report("replay"))
-    evidence = verifier.check(written.open(), tolerance)
+    evidence = verifier.check(written.open, tolerance)
     if evidence.passed and in_torch and _may_hide_overflow(job):
-        strictly_half = verifier.check(in_torch.runner(), tolerance)
+        strictly_half = verifier.check(in_torch.runner, tolerance)
         if not strictly_half.passed:
             evidence = strictly_half
     without_cast = []
     if evidence.passed and tolerance.is_widened:
         # A tolerance that allows for half precision would also let a faulty pass through.
-        steps, tolerance = _without_cast(steps), dataclasses.replace(tolerance, precision=None)
+        steps, tolerance = _without_cast(steps), tolerance.without_cast()
         job.reclaim_memory()
-        uncast = verifier.check(run_steps(steps, replay)[-1].runner(), tolerance)
+        uncast = verifier.check(run_steps(steps, replay)[-1].runner, tolerance)
         without_cast = uncast.outputs
         if not uncast.passed:
             evidence = uncast
@@ -77,14 +80,14 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
     verification.operators = report.verification.operators
     report.verification = verification
     verification.outputs_without_cast = without_cast
-    for warning in [*evidence.warnings, *verifier.limits()]:
+    for warning in [*evidence.warnings, *verifier.limits(evidence)]:
         report.warn(warning)
     if evidence.failed_call and verification.worst:
         job.reclaim_memory()
         verification.blame = find_blame(steps, replay, verifier, evidence.failed_call, tolerance)
         raise _failure(verification.worst, verification.blame, job.dtype)
     if in_torch and in_torch.has_branches():
-        _record_branches(in_torch, verifier.plan, report)
+        _record_branches(in_torch, evidence.answered, report)
 
 
 def _without_cast(steps: Sequence[Step]) -> list[Step]:
@@ -93,9 +96,9 @@ def _without_cast(steps: Sequence[Step]) -> list[Step]:
     return [step for step in steps[: last + 1] if step.name != PRECISION_PASS]
 
 
-def _record_branches(draft: Draft, plan: Plan, report: Report) -> None:
+def _record_branches(draft: Draft, calls: Sequence[Call], report: Report) -> None:
     with repeatable(0):
-        arms = draft.observe([(call.method, call.sample) for call in plan.calls], outputs=False).arms
+        arms = draft.observe([(call.method, call.sample) for call in calls], outputs=False).arms
     report.verification.reached_branches = [arm for arm, reached in arms.items() if reached]
     report.verification.unreached_branches = missed = [arm for arm, reached in arms.items() if not reached]
     if missed:

@@ -109,6 +109,16 @@ class OperatorCheck:
 
 
 @dataclass
+class RefereeRecord:
+    """An output that missed the default tolerance, and passed against the source in float64. Its worst element."""
+
+    name: str
+    call: str
+    file_error: float  # the distance from float64
+    source_error: float  # that of the source in its own dtype
+
+
+@dataclass
 class Verification:
     status: Literal["passed", "failed", "skipped"] = "skipped"
     reason: str | None = None
@@ -126,6 +136,11 @@ class Verification:
     # With --dtype: the result of all other passes, held to the usual tolerance.
     outputs_without_cast: list[OutputRecord] = field(default_factory=list)
     operators: OperatorCheck | None = None
+    probes: dict[str, int] = field(default_factory=dict)  # how many of each kind were compared
+    ambiguous_probes: list[str] = field(default_factory=list)  # no evidence either way
+    unprobed: list[str] = field(default_factory=list)  # what would have taken too long or too much memory
+    referee: list[RefereeRecord] = field(default_factory=list)
+    random_outputs: list[str] = field(default_factory=list)  # not compared by value, in at least one call
 
     @property
     def worst(self) -> OutputRecord | None:

@@ -49,6 +49,7 @@ def _job(report: Report, heading: str) -> str:
         blocks.append(f"**Error:** {plain(report.error.message)}. {plain(report.error.hint)}")
     blocks.append(f"**{verdict}:** {plain(phrases.figures(report.verification))}")
     blocks.append("\n".join(f"- {plain(note)}" for note in phrases.notes(report.verification, report.warnings)))
+    blocks.append(table(["condition on the inputs"], [(text,) for text in phrases.conditions(report)]))
     blocks.append(table(["", "before", "after"], [*phrases.totals(report), *phrases.changed_operators(report)]))
     functions = [(each.name, each.domain, each.calls, each.variant_reason or "") for each in report.functions]
     blocks.append(table(["function", "domain", "calls", "why a variant"], functions))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
-from freezecli.base.names import counted
+from freezecli.base.names import counted, listing
 from freezecli.report.data import AttributeRecord, Candidate, Fate, OutputRecord, Report, Verification
 
 FATES: tuple[Fate, ...] = ("preserved", "kept", "folded", "removed")
@@ -71,12 +71,29 @@ def evidence(verification: Verification) -> Iterator[str]:
         return
     tolerance = ", ".join(f"{name} {value:g}" for name, value in verification.tolerance.items())
     precision = f", computing in {verification.dtype}" if verification.dtype else ""
-    yield f"{counted(verification.calls, 'call')} at {tolerance}{precision}"
+    yield counted(verification.calls, "call") + (f" at {tolerance}" if tolerance else "") + precision
     if uncast := max(verification.outputs_without_cast, key=lambda output: output.severity, default=None):
         yield f"without the cast: {_error_of(uncast)}"
     yield f"inputs {verification.inputs_from}: {' '.join(verification.inputs) or 'none'}"
     if verification.second_sizes:
         yield "second size: " + ", ".join(f"{axis}={size}" for axis, size in verification.second_sizes.items())
+    if verification.probes:
+        kinds = ", ".join(f"{kind} {count}" for kind, count in verification.probes.items())
+        ambiguous = len(verification.ambiguous_probes)
+        yield f"probes: {kinds}" + (f"; {ambiguous} more on which the source is ambiguous" if ambiguous else "")
+    if verification.unprobed:
+        yield f"not probed: {listing(verification.unprobed, 2)}"
+    if closest := max(verification.referee, key=lambda record: record.file_error, default=None):
+        errors = f"the file is {closest.file_error:.1e} from it, the source itself {closest.source_error:.1e}"
+        yield f"rounding judged by the source in float64: {errors}, in '{closest.name}'"
+    if check := verification.operators:
+        unchecked = f"; not checked: {listing(check.unchecked, 3)}" if check.unchecked else ""
+        yield f"{counted(check.calls, 'operator call')} checked alone, in {counted(check.runs, 'run')}{unchecked}"
+
+
+def conditions(report: Report) -> list[str]:
+    """What the written file asks of its inputs, beyond its signature."""
+    return report.output.conditions if report.output else []
 
 
 def notes(verification: Verification, warnings: list[str]) -> list[str]:

@@ -13,6 +13,7 @@ from freezecli.report.data import Report
 MOST_OPERATORS = 5
 MOST_REASONS = 2
 MOST_FUNCTIONS = 5
+MOST_CONDITIONS = 3
 VERDICT_STYLES = {"passed": "bold green", "failed": "bold red", "skipped": "bold yellow"}
 
 
@@ -98,6 +99,7 @@ def _section_lines(report: Report) -> Iterator[tuple[str, str, list[str]]]:
     if report.tuning:
         timings = [f"{' + '.join(each.passes)}: {phrases.timing(each)}" for each in report.tuning.candidates]
         yield "tuning", "bold", [f"on {report.tuning.device}", *timings]
+    yield "conditions", "bold", _cut(phrases.conditions(report), MOST_CONDITIONS)
     for warning in report.warnings:
         yield "warning", "yellow", [warning]
     status = phrases.shown_status(report.verification)

@@ -20,7 +20,7 @@ def find_blame(
     for step in steps:
         before = _observe(draft, failed) if draft else Observation()
         draft = step.run(draft or context.source, context)
-        if verifier.check(draft.runner(), tolerance).passed:
+        if verifier.check(draft.runner, tolerance, up_to=failed).passed:
             continue
         pairs = list(_module_outputs(before, _observe(draft, failed)))
         overflowing = [path for path, old, new in pairs if _overflows(old, new)]

@@ -1,15 +1,17 @@
 """Make planned calls on a model, repeatably."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from freezecli.base._torch import Interceptor, unoptimized
 from freezecli.core.model import Runner
 from freezecli.core.results import Results
 from freezecli.passes.memory import storage_key
-from freezecli.verify.plan import Call
+from freezecli.verify.plan import Call, Kind
 
 # Large enough to show at any sensible tolerance, small enough to keep a deep network in its working range.
 EDIT_FACTOR = 1.03125
@@ -21,13 +23,15 @@ class Answer:
     drew_random_numbers: bool
 
 
-def make_calls(runner: Runner, calls: Sequence[Call], seed: int = 0) -> Iterator[Answer]:
-    for index, call in enumerate(calls):
-        with repeatable(seed + index):
-            _edit(runner, call.edits)
-            before = _generator_state()
-            answer = Answer(runner.call(call.method, call.sample), not _generator_state().equal(before))
-        yield answer
+def make_call(runner: Runner, call: Call, mode: Interceptor | None = None) -> Answer:
+    """Each call has a seed of its own, so that leaving one out does not change what the others draw."""
+    is_as_users_run_it = call.kind is Kind.GIVEN and mode is None
+    with repeatable(zlib.crc32(call.label.encode())), contextlib.nullcontext() if is_as_users_run_it else unoptimized():
+        _edit(runner, call.edits)
+        before = _generator_state()
+        with mode or contextlib.nullcontext():
+            results = runner.call(call.method, call.sample)
+        return Answer(results, bool(results.random) or not _generator_state().equal(before))
 
 
 @contextlib.contextmanager

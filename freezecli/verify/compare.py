@@ -30,7 +30,19 @@ class Tolerance:
 
     @property
     def is_widened(self) -> bool:
-        return self.precision in TOLERANCES_FOR_DTYPE and None in (self.rtol, self.atol)
+        """Whether it is meant for layers in half precision, be it by default or by the user's figures."""
+        return self.precision in TOLERANCES_FOR_DTYPE
+
+    @property
+    def is_default(self) -> bool:
+        return self.rtol is None and self.atol is None
+
+    def without_cast(self) -> "Tolerance":
+        """For the same job in the source's precision. Figures meant for half precision may only tighten it."""
+        rtol, atol = (
+            each if each is not None and each < DEFAULT_TOLERANCE else None for each in (self.rtol, self.atol)
+        )
+        return Tolerance(rtol, atol)
 
     def for_dtype(self, dtype: torch.dtype) -> tuple[float, float]:
         default = max(
@@ -39,8 +51,9 @@ class Tolerance:
         return default if self.rtol is None else self.rtol, default if self.atol is None else self.atol
 
 
-def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: str) -> OutputRecord:
-    expected, actual = _as_tensor(expected, like=actual), _as_tensor(actual, like=expected)
+def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: str, floor: float = 0.0) -> OutputRecord:
+    """The worst element. The output's typical magnitude is taken to be at least `floor`."""
+    expected, actual = as_tensor(expected, like=actual), as_tensor(actual, like=expected)
     rtol, atol = tolerance.for_dtype(getattr(expected, "dtype", torch.float32))
     record = OutputRecord(name, 0.0, 0.0, rtol, atol, call, mismatch_in_kind(expected, actual))
     if record.mismatch or not isinstance(expected, Tensor) or not expected.numel():
@@ -49,14 +62,14 @@ def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: s
         if differing := int((expected != actual).sum()):
             record.mismatch = f"{differing} of {expected.numel()} {dtype_name(expected.dtype)} values differ"
         return record
-    expected, actual = _real(expected), _real(actual)
+    expected, actual = as_real(expected), as_real(actual)
     record.mismatch = _mismatch_in_special_values(expected, actual)
     finite = expected.isfinite()
     if record.mismatch or not finite.any():
         return record
     expected, actual = expected[finite], actual[finite]
     errors = (actual - expected).abs()
-    allowed = atol * typical_magnitude(expected) + rtol * expected.abs()
+    allowed = atol * max(typical_magnitude(expected), floor) + rtol * expected.abs()
     worst = (errors / allowed).nan_to_num(0.0).argmax()
     record.error, record.allowed = float(errors[worst]), float(allowed[worst])
     return record
@@ -87,7 +100,7 @@ def _mismatch_in_special_values(expected: Tensor, actual: Tensor) -> str | None:
     return None
 
 
-def _as_tensor(value: Any, like: Any) -> Any:
+def as_tensor(value: Any, like: Any) -> Any:
     """A Python number as a tensor: ONNX returns numbers that way."""
     if isinstance(value, Tensor):
         return value.to_dense()
@@ -97,6 +110,28 @@ def _as_tensor(value: Any, like: Any) -> Any:
     return torch.tensor(value) if isinstance(value, int) else value
 
 
-def _real(tensor: Tensor) -> Tensor:
+def as_real(tensor: Tensor) -> Tensor:
     tensor = tensor.dequantize() if tensor.is_quantized else tensor
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double().flatten()
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether a result is of a type that rounds."""
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def magnitude_of(value: Any) -> float:
+    """The typical magnitude of a result's finite elements, or 0 if it has none that round."""
+    value = as_tensor(value, like=None)
+    if not is_inexact(value):
+        return 0.0
+    elements = as_real(value)
+    return typical_magnitude(elements[elements.isfinite()])
+
+
+def is_vacuous(value: Any) -> bool:
+    """Whether a result is empty or all NaN, which a wrong file would match as well as a right one."""
+    value = as_tensor(value, like=None)
+    if is_inexact(value):
+        return bool(value.isnan().all())
+    return isinstance(value, Tensor) and not value.numel()

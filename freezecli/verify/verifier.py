@@ -1,6 +1,7 @@
 """The one verifier: two runners and a plan in, evidence out. Jobs, `diff`, tuning and blame all call it."""
 
-import re
+import collections
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,156 +11,269 @@ from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.base.file_formats import Format
 from freezecli.base.names import listing
 from freezecli.core.model import Runner
-from freezecli.core.results import Results, without_fields
+from freezecli.core.results import Results
 from freezecli.report.data import OutputRecord, Verification
-from freezecli.verify.calling import make_calls
-from freezecli.verify.compare import Tolerance, compare, mismatch_in_kind
+from freezecli.verify.calling import make_call
+from freezecli.verify.compare import Tolerance, compare, is_vacuous, mismatch_in_kind
+from freezecli.verify.evidence import Evidence, Floors, fault, mismatch_in_form, with_nans_of
 from freezecli.verify.inputs.samples import describe
-from freezecli.verify.plan import Call, Plan
+from freezecli.verify.plan import Call, Kind, Plan
+from freezecli.verify.probes.explore import Scope, explore
+from freezecli.verify.recording import Recorder, Recording, find_random_results, record_again
+from freezecli.verify.referee import Dispute, Referee
 
-OTHER_SEEDS = (1000, 2000)
+# Half precision overflows and underflows on these by design.
+BEYOND_HALF_PRECISION = (Kind.SMALL, Kind.LARGE)
 
 
 @dataclass
-class Evidence:
-    """How a candidate answered, up to the first call that it failed."""
+class _Reply:
+    """What a candidate did with one call, before the referee has been asked."""
 
-    worst_by_output: dict[str, OutputRecord] = field(default_factory=dict)
-    failed_call: Call | None = None
-    first_results: Results | None = None
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def passed(self) -> bool:
-        return self.failed_call is None
-
-    @property
-    def outputs(self) -> list[OutputRecord]:
-        return list(self.worst_by_output.values())
-
-    def add(self, record: OutputRecord, call: Call) -> None:
-        known = self.worst_by_output.get(record.name)
-        if known is None or record.severity > known.severity:
-            self.worst_by_output[record.name] = record
-        if record.severity > 1:
-            self.failed_call = call
+    call: Call
+    rejection: str | None = None
+    records: list[OutputRecord] = field(default_factory=list)
+    disputes: list[Dispute] = field(default_factory=list)
+    substantial: set[str] = field(default_factory=set)
 
 
 class Verifier:
-    """Makes the plan's calls on the reference once, and then holds any number of candidates to its answers.
+    """Makes the plan's calls and the probes on the reference once, and holds any number of candidates to its answers.
 
-    The reference is dropped before a candidate is loaded, so that a large model is in memory once at a time.
-    `formats` are the reference's and the candidates'. Without `same_form`, other names or containers only warn.
+    The reference and a candidate are never loaded together, so that a large model is in memory once at a time.
+    `formats` are the reference's and the candidates'. Without a `scope` there are no probes. Without `same_form`,
+    other names or containers only warn.
     """
 
     def __init__(
-        self, load_reference: Callable[[], Runner], plan: Plan, formats: Sequence[Format], *, same_form: bool = True
+        self,
+        load_reference: Callable[[], Runner],
+        plan: Plan,
+        formats: Sequence[Format],
+        scope: Scope | None = None,
+        *,
+        same_form: bool = True,
+        reclaim_memory: Callable[[], None] = lambda: None,
     ) -> None:
         self.plan = plan
+        self._load_reference = load_reference
+        self._reclaim_memory = reclaim_memory
         self._same_form = same_form
-        self._changes_format = len(set(formats)) > 1
-        # Outputs that depend on the seed, where the two cannot share one. Only shapes and dtypes are compared.
-        self.random_outputs: set[str] = set()
-        try:
-            answers = list(make_calls(load_reference(), plan.calls))
-            self.expected = [answer.results for answer in answers]
-            self.is_random = any(answer.drew_random_numbers for answer in answers)
-            if self.is_random and Format.ONNX in formats:
-                for seed in OTHER_SEEDS:
-                    self.random_outputs.update(self._changed_by(seed, load_reference()))
-        except Exception as error:
-            hint = "The model must accept its inputs several times in a row. Check them, or use --no-verify."
-            raise UsageError(f"the source fails during the calls that verify it: {cause_of(error)}", hint) from error
+        self._formats = formats
+        with _blaming_the_source():
+            self._recording = self._completed(self._record(scope))
+        self._floors = Floors(self._recording)
+        self._referee = Referee(self._reference, self._recording)
 
-    def check(self, candidate: Runner, tolerance: Tolerance) -> Evidence:
-        evidence = Evidence()
-        answers = make_calls(candidate, self.plan.calls)
-        for call, expected in zip(self.plan.calls, self.expected, strict=True):
-            try:
-                actual = next(answers).results
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                if call.may_be_refused:
-                    evidence.warnings.append(
-                        f"the file rejects {call.label}, which the source accepts: {cause_of(error)}"
-                    )
-                else:
-                    evidence.add(_fault(call.method, f"it raises: {cause_of(error)}", call, tolerance), call)
-                break
-            evidence.first_results = evidence.first_results or actual
-            self._judge(call, expected, actual, tolerance, evidence)
-            if not evidence.passed:
-                break
-        return evidence
+    @property
+    def first_results(self) -> Results:
+        return self._recording.answers[self.plan.calls[0]].results
+
+    def check(self, load: Callable[[], Runner], tolerance: Tolerance, up_to: Call | None = None) -> Evidence:
+        """Hold a candidate to the reference's answers, or only to one call's and to those that lead to its state."""
+        calls = self._recording.leading_to(up_to) if up_to else list(self._recording.answers)
+        if tolerance.is_widened:
+            calls = [call for call in calls if call.kind not in BEYOND_HALF_PRECISION]
+        recording, referee = self._recording, self._referee
+        rejected: list[_Reply] = []
+        ambiguous: list[Call] = []
+        while True:
+            if recording.has_state and calls != list(recording.answers)[: len(calls)]:
+                # A call that is no evidence must not shape the state that later calls see, on either side.
+                with _blaming_the_source():
+                    recording = self._completed(record_again(self._reference, calls, recording.budget))
+                referee = Referee(self._reference, recording)
+                calls = list(recording.answers)
+            evidence = Evidence(ambiguous=ambiguous)
+            self._reclaim_memory()
+            replies = list(self._replies(load(), calls, recording, tolerance, evidence))
+            set_aside = self._settle(replies, referee, tolerance, evidence, rejected, recording.has_state)
+            referee.rest()
+            if set_aside is None or set_aside is calls[-1]:
+                evidence.warnings += _rejections(rejected)
+                return evidence
+            calls = [call for call in calls if call is not set_aside]
 
     def conclude(self, evidence: Evidence, dtype: str | None) -> Verification:
         """The evidence as the report has it."""
         plan = self.plan
+        kinds = collections.Counter(str(call.kind) for call in evidence.answered if not call.must_be_answered)
         verification = Verification(
             inputs_from=plan.inputs.origin,
             inputs=describe(plan.inputs.samples[0], plan.inputs.free_axes),
             second_sizes=plan.second_sizes,
-            calls=len(plan.calls),
+            calls=len(evidence.answered) + (not evidence.passed),
             outputs=evidence.outputs,
             unreached_methods=plan.unreached_methods,
             dtype=dtype,
+            probes=dict(kinds),
+            ambiguous_probes=[call.label for call in evidence.ambiguous],
+            unprobed=plan.unprobed,
+            referee=list(evidence.refereed.values()),
+            random_outputs=sorted(evidence.random),
         )
-        if worst := verification.worst:
+        worst = verification.worst
+        if worst and (evidence.substantial or not evidence.passed):
             verification.status = "passed" if evidence.passed else "failed"
             verification.tolerance = {"rtol": worst.rtol, "atol": worst.atol}
+        elif evidence.random:
+            verification.reason = "the model is random by design"
+        elif worst:
+            verification.reason = "every output is empty or NaN on all the inputs that were tried. Give real inputs."
         else:
-            verification.reason = "the model is random by design" if self.is_random else "the model returns nothing"
+            verification.reason = "the model returns nothing"
         return verification
 
-    def limits(self) -> Iterator[str]:
+    def limits(self, evidence: Evidence) -> Iterator[str]:
         """Warnings of what the calls cannot show."""
         if axes := self.plan.rigid_axes:
             yield f"compared at one size only of {listing(axes)}: no other that was tried is accepted"
         if methods := self.plan.unreached_methods:
             yield f"not verified, for want of inputs: {listing(methods)}"
-        if self.random_outputs:
-            yield f"random by design, so only shape and dtype were compared: {listing(sorted(self.random_outputs))}"
-        elif self.is_random:
+        if evidence.random:
+            yield f"random by design, so only shape and dtype were compared: {listing(sorted(evidence.random))}"
+        elif self._recording.is_random and Format.ONNX not in self._formats:
             yield "the model is random by design; both files were run with the same seeds"
+        vacuous = sorted(evidence.worst_by_output.keys() - evidence.substantial - evidence.random)
+        if vacuous and evidence.substantial and evidence.passed:
+            yield f"empty or NaN in every call, and so not verified: {listing(vacuous)}"
 
-    def _changed_by(self, seed: int, reference: Runner) -> Iterator[str]:
-        for first, second in zip(self.expected, make_calls(reference, self.plan.calls, seed), strict=True):
-            for name, value in first.values.items():
-                if compare(name, value, second.results.values.get(name), Tolerance(0, 0), "").severity:
-                    yield name
+    def _reference(self) -> Runner:
+        self._reclaim_memory()
+        return self._load_reference()
 
-    def _judge(self, call: Call, expected: Results, actual: Results, tolerance: Tolerance, evidence: Evidence) -> None:
-        if mismatch := self._mismatch_in_form(expected, actual):
+    def _record(self, scope: Scope | None) -> Recording:
+        recorder = Recorder(self._reference())
+        for call in self.plan.calls:
+            recorder.make(call)
+        if scope is None or not self.plan.calls:
+            return Recording(recorder.answers, has_state=True)
+        explore(self.plan, scope, recorder)
+        recording = Recording(recorder.answers, recorder.budget)
+        if not recorder.shows_state():
+            return recording
+        del recorder
+        return record_again(self._reference, list(recording.answers), recording.budget)
+
+    def _completed(self, recording: Recording) -> Recording:
+        """Two torch files draw the same numbers from one seed, but onnxruntime has its own generator."""
+        if recording.is_random and Format.ONNX in self._formats:
+            find_random_results(self._reference(), recording)
+        return recording
+
+    def _replies(
+        self, candidate: Runner, calls: list[Call], recording: Recording, tolerance: Tolerance, evidence: Evidence
+    ) -> Iterator[_Reply]:
+        for call in calls:
+            reply = _Reply(call)
+            try:
+                actual = make_call(candidate, call).results
+            except Exception as error:
+                if is_out_of_memory(error) and call.must_be_answered:
+                    raise
+                reply.rejection = cause_of(error)
+            else:
+                evidence.first_results = evidence.first_results or actual
+                self._judge(reply, recording, actual, tolerance, evidence)
+            yield reply
+            is_beyond_appeal = not call.is_made_up and any(each.record.mismatch for each in reply.disputes)
+            if is_beyond_appeal or (reply.rejection and (call.must_be_answered or recording.has_state)):
+                return
+
+    def _judge(
+        self, reply: _Reply, recording: Recording, actual: Results, tolerance: Tolerance, evidence: Evidence
+    ) -> None:
+        call, expected = reply.call, recording.answers[reply.call].results
+        if mismatch := mismatch_in_form(expected, actual, changes_format=len(set(self._formats)) > 1):
             if self._same_form or len(actual.values) != len(expected.values):
-                evidence.add(_fault(call.method, mismatch, call, tolerance), call)
+                reply.records.append(fault(call.method, mismatch, call, tolerance))
                 return
             if call is self.plan.calls[0]:
                 evidence.warnings.append(f"the results differ in form: {mismatch}")
+        random = recording.random.get(call, frozenset())
         # Results pair by name, or else by position.
         names = expected.values if expected.values.keys() == actual.values.keys() else actual.values
         for (name, wanted), own_name in zip(expected.values.items(), names, strict=True):
             found = actual.values[own_name]
             label = name if call.method == "forward" else f"{call.method}: {name}"
-            if name not in self.random_outputs:
-                evidence.add(compare(label, wanted, found, tolerance, call.label), call)
-            elif isinstance(wanted, torch.Tensor) and (mismatch := mismatch_in_kind(wanted, found)):
-                evidence.add(_fault(label, mismatch, call, tolerance), call)
+            if random is None or name in random:
+                evidence.random.add(label)
+                if random and isinstance(wanted, torch.Tensor) and (mismatch := mismatch_in_kind(wanted, found)):
+                    reply.records.append(fault(label, mismatch, call, tolerance))
+                continue
+            found = with_nans_of(wanted, found) if call.is_made_up else found
+            floor = self._floors.of(call, name, wanted)
+            record = compare(label, wanted, found, tolerance, call.label, floor)
+            if record.severity > 1:
+                reply.disputes.append(Dispute(call, name, wanted, found, record, floor))
+            else:
+                reply.records.append(record)
+            if not is_vacuous(wanted):
+                reply.substantial.add(label)
 
-    def _mismatch_in_form(self, expected: Results, actual: Results) -> str | None:
-        if len(actual.values) != len(expected.values):
-            return f"it has {len(actual.values)} results, not {len(expected.values)}"
-        if None not in (expected.structure, actual.structure) and actual.structure != expected.structure:
-            # `convert` returns plain tuples for named ones, so that its file loads without the author's class.
-            if self._changes_format and actual.structure == without_fields(expected.structure):
-                return None
-            return f"it returns {actual.structure}, not {expected.structure}".replace("Ellipsis", "...")
-        for wanted, found in zip(expected.values, actual.values, strict=True):
-            # In ONNX a result gets a suffix if an input or a weight has its name.
-            if not re.fullmatch(re.escape(wanted.rstrip("_")) + r"(_*|_\d+)", found):
-                return f"it has a result named '{found}' in the place of '{wanted}'"
+    def _settle(
+        self,
+        replies: list[_Reply],
+        referee: Referee,
+        tolerance: Tolerance,
+        evidence: Evidence,
+        rejected: list[_Reply],
+        has_state: bool,
+    ) -> Call | None:
+        """Turn replies into evidence. For a model with state, stops at a call that is none, and returns it."""
+        for reply in replies:
+            call = reply.call
+            if reply.rejection and call.must_be_answered:
+                evidence.add(fault(call.method, f"it raises: {reply.rejection}", call, tolerance), call)
+            elif reply.rejection:
+                rejected.append(reply)
+            elif not _weigh(reply, referee, tolerance, evidence):
+                evidence.ambiguous.append(call)
+            elif evidence.passed:
+                evidence.answered.append(call)
+                continue
+            if not evidence.passed:
+                break
+            if has_state:
+                return call
         return None
 
 
-def _fault(name: str, mismatch: str, call: Call, tolerance: Tolerance) -> OutputRecord:
-    return OutputRecord(name, 0.0, 0.0, *tolerance.for_dtype(torch.float32), call.label, mismatch)
+def _weigh(reply: _Reply, referee: Referee, tolerance: Tolerance, evidence: Evidence) -> bool:
+    """Add a reply to the evidence. False if the source is ambiguous on its call, so that it is none."""
+    records, refereed, is_ambiguous = list(reply.records), [], False
+    for dispute in reply.disputes:
+        can_be_rounding = tolerance.is_default and not dispute.record.mismatch
+        if can_be_rounding and (ruling := referee.as_rounding(dispute)):
+            records.append(ruling[0])
+            refereed.append(ruling[1])
+        elif reply.call.is_made_up and referee.is_in_doubt(dispute, tolerance):
+            is_ambiguous = True
+        else:
+            records.append(dispute.record)
+    if is_ambiguous and all(record.severity <= 1 for record in records):
+        return False
+    for record in records:
+        evidence.add(record, reply.call)
+    for each in refereed:
+        evidence.refereed.setdefault(each.name, each)
+    evidence.substantial |= reply.substantial
+    return True
+
+
+def _rejections(rejected: list[_Reply]) -> list[str]:
+    unannounced = [reply for reply in rejected if not reply.call.breaks_condition]
+    if not unannounced:
+        return []
+    first, more = unannounced[0], len(unannounced) - 1
+    others = f" (and {more} more)" if more else ""
+    return [f"the file rejects {first.call.label}{others}, which the source accepts: {first.rejection}"]
+
+
+@contextlib.contextmanager
+def _blaming_the_source() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        hint = "The model must accept its inputs several times in a row. Check them, or use --no-verify."
+        raise UsageError(f"the source fails during the calls that verify it: {cause_of(error)}", hint) from error

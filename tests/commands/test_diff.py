@@ -119,7 +119,7 @@ class Counting(nn.Module):
 def test_state_counts():
     saved(Counting(1), "a.pt2", [X])
 
-    assert diff(saved(Counting(1), "b.onnx", [X]), "a.pt2", code=0)["outputs"]["calls"] == 3
+    assert diff(saved(Counting(1), "b.onnx", [X]), "a.pt2", code=0)["outputs"]["calls"] >= 3
     [output] = diff("a.pt2", saved(Counting(2), "c.pt2", [X]), code=1)["outputs"]["outputs"]
     assert output["call"] == "call 2 on input 1"
 

@@ -26,7 +26,7 @@ GUESSES = {
         lambda: nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2 * 11 * 11, 2)),
         ["input:input_dim0=2,1,13,13:float32"],
     ),
-    "any picture": (lambda: nn.Conv2d(3, 2, 3), ["input:input_dim0=2,3,input_dim2=32,input_dim3=32:float32"]),
+    "any picture": (lambda: nn.Conv2d(3, 2, 3), ["input:input_dim0=2,3,input_dim2=224,input_dim3=224:float32"]),
     "sequence": (
         lambda: nn.Sequential(nn.TransformerEncoderLayer(6, 2, 8)),
         ["input:input_dim0=2,input_dim1=8,6:float32"],

@@ -35,7 +35,7 @@ class Returning:
 
 def passes(expected, actual, formats=(Format.TORCHSCRIPT, Format.TORCHSCRIPT)):
     plan = Plan(Inputs([{}], {}, "given"), [Call("forward", {}, "a call")])
-    return Verifier(lambda: Returning(expected), plan, formats).check(Returning(actual), Tolerance()).passed
+    return Verifier(lambda: Returning(expected), plan, formats).check(lambda: Returning(actual), Tolerance()).passed
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ from freezecli.commands.diff.data import Difference
 from freezecli.core.model import Argument, Inputs, Results, Sample, Source
 from freezecli.recipe.schema import Recipe
 from freezecli.verify.compare import Tolerance
-from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs
+from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, why_no_inputs
 from freezecli.verify.inputs.samples import Trial, belongs_to, describe
 from freezecli.verify.plan import plan_calls
+from freezecli.verify.probes.explore import Scope
 from freezecli.verify.verifier import Verifier
 
 # The formats that say most about their inputs come first.
@@ -29,16 +30,18 @@ def compare_outputs(a: Source, b: Source, recipe: Recipe, difference: Difference
         return
     inputs = _inputs_for_both(a, b, recipe)
     if inputs is None:
-        outcome.reason = f"there are no inputs. {flags_to_add(a.signature('forward') or [])}"
+        outcome.reason = f"{why_no_inputs(a, Trial.of(a, ['forward']))}. {flags_to_add(a.signature('forward') or [])}"
         return
-    plan = plan_calls(inputs, Trial(_Paired([a, b]), {"forward": []}), ())
-    verifier = Verifier(lambda: _Paired([a], is_reference=True), plan, (a.format, b.format), same_form=False)
+    plan = plan_calls(inputs, {"forward": []}, ())
+    scope = Scope(accepts_size=Trial(_Paired(b), {"forward": []}).accepts)
+    verifier = Verifier(lambda: _Paired(a, is_reference=True), plan, (a.format, b.format), scope, same_form=False)
+    del scope  # it holds a load of `b`
     precision = getattr(torch, recipe.dtype) if recipe.dtype else None
-    evidence = verifier.check(_Paired([b]), Tolerance(recipe.rtol, recipe.atol, precision))
-    sides[0].results = describe(verifier.expected[0].values, {})
+    evidence = verifier.check(lambda: _Paired(b), Tolerance(recipe.rtol, recipe.atol, precision))
+    sides[0].results = describe(verifier.first_results.values, {})
     sides[1].results = describe(evidence.first_results.values if evidence.first_results else {}, {})
     difference.outputs = verifier.conclude(evidence, recipe.dtype)
-    difference.warnings += [*evidence.warnings, *verifier.limits()]
+    difference.warnings += [*evidence.warnings, *verifier.limits(evidence)]
 
 
 def _inputs_for_both(a: Source, b: Source, recipe: Recipe) -> Inputs | None:
@@ -51,7 +54,7 @@ def _inputs_for_both(a: Source, b: Source, recipe: Recipe) -> Inputs | None:
         except UsageError as error:
             errors.append(error)
             continue
-        if inputs and all(map(Trial(_Paired([other]), {"forward": []}).accepts, inputs.samples)):
+        if inputs and all(map(Trial(_Paired(other), {"forward": []}).accepts, inputs.samples)):
             return inputs
         if inputs and source is a:
             found.append(inputs)
@@ -61,16 +64,14 @@ def _inputs_for_both(a: Source, b: Source, recipe: Recipe) -> Inputs | None:
 
 
 class _Paired:
-    """Runs files on samples that may have the other file's names. All must accept, and the last answers."""
+    """Runs a file on samples that may have the other file's names."""
 
-    def __init__(self, sources: Sequence[Source], *, is_reference: bool = False) -> None:
-        self._runners = [source.reference() if is_reference else source.runner() for source in sources]
-        self._signatures = [source.signature("forward") or [] for source in sources]
+    def __init__(self, source: Source, *, is_reference: bool = False) -> None:
+        self._runner = source.reference() if is_reference else source.runner()
+        self._arguments = source.signature("forward") or []
 
     def call(self, method: str, sample: Sample) -> Results:
-        for runner, arguments in zip(self._runners, self._signatures, strict=True):
-            results = runner.call(method, _renamed(sample, arguments))
-        return results
+        return self._runner.call(method, _renamed(sample, self._arguments))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return {}

@@ -19,11 +19,13 @@ from freezecli.formats.exported.graph import ModuleCall
 from freezecli.formats.onnx.files import OnnxRunner, read_state, summarize
 from freezecli.formats.onnx.loading import as_torch, load_model
 from freezecli.formats.onnx.model import IR_VERSION, LARGEST_LITERAL
+from freezecli.formats.onnx.randomness import RandomRunner, random_outputs
 from freezecli.report.data import Summary
 from freezecli.verify.inputs.samples import axis_symbol
 
 # Sizes to try for the free axes of an input: the first, then the others.
 EXAMPLE_SIZES = ((2, 8), (2, 32), (1, 224), (1, 16000), (1, 1))
+IMAGE_SIZES = (2, 224)
 Scope = tuple[ModuleCall, ...]
 
 
@@ -55,11 +57,15 @@ class OnnxSource:
         for value in self._inputs:
             name, shape = str(value.name), _shape(value) or ()
             free_axes[name] = {axis: size for axis, size in enumerate(shape) if not isinstance(size, int)}
-            candidates[name] = [(_example_shape(shape, *sizes), _dtype(value)) for sizes in EXAMPLE_SIZES]
+            is_image = len(shape) == 4 and isinstance(shape[1], int)
+            examples = (IMAGE_SIZES, *EXAMPLE_SIZES) if is_image else EXAMPLE_SIZES
+            candidates[name] = [(_example_shape(shape, *sizes), _dtype(value)) for sizes in examples]
         return Hints(free_axes=free_axes, candidates=candidates)
 
     def runner(self) -> Runner:
-        return OnnxRunner(self.path, self.device)
+        runner = OnnxRunner(self.path, self.device)
+        random = random_outputs(self.model)
+        return RandomRunner(runner, random) if random else runner
 
     reference = runner
 

@@ -16,10 +16,11 @@ Candidate = tuple[Shape, torch.dtype]
 BATCH, LENGTH = 2, 8
 LAYERS_CONSULTED = 3
 # A convolution takes any size, but a linear layer after it takes one: try the customary sizes, then all small ones.
-IMAGE_SIDES = tuple(dict.fromkeys((32, 224, 28, 64, 96, 112, 128, 227, 256, 299, 384, 512, *range(2, 65))))
+# Large images come first: in a small one the last maps shrink to one pixel, where pooling does nothing.
+IMAGE_SIDES = tuple(dict.fromkeys((224, 256, 227, 299, 384, 512, 128, 112, 96, 64, 32, 28, *range(2, 65))))
 SIGNAL_LENGTHS = tuple(dict.fromkeys((32, 512, 1024, 16000, 100, 128, 256, *range(2, 65))))
 VOLUME_SIDES = (16, 32, 64, *range(2, 16))
-ANY_SHAPES = ((BATCH, LENGTH), (BATCH, LENGTH, 16), (BATCH, 3, 32, 32), (LENGTH,))
+ANY_SHAPES = ((BATCH, LENGTH), (BATCH, LENGTH, 16), (BATCH, 3, 224, 224), (BATCH, 3, 32, 32), (LENGTH,))
 RECURRENT = {"aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"}
 WEIGHT_PREPARATION = {"prim::unchecked_cast", "prim::ListConstruct", "aten::t", "aten::to", "aten::_weight_norm"}
 SEQUENCE_LAYERS = RECURRENT | {"aten::scaled_dot_product_attention", "aten::_native_multi_head_attention"}
@@ -93,7 +94,7 @@ def _shapes_for(node: Node, weight: torch.Tensor, is_sequence_model: bool) -> li
         sides = IMAGE_SIDES if weight.dim() == 4 else VOLUME_SIDES
         return [(BATCH, channels, *[side] * (weight.dim() - 2)) for side in sides]
     if kind in ("aten::batch_norm", "aten::instance_norm", "aten::group_norm", "aten::prelu"):
-        return [(BATCH, weight.shape[0], *[32] * spatial) for spatial in range(4)]
+        return [(BATCH, weight.shape[0], *sides) for sides in ((), (32,), (224, 224), (32, 32), (32, 32, 32))]
     features = weight.shape[0] if kind in ("aten::matmul", "aten::mm") else weight.shape[-1]
     flat, sequence = (BATCH, features), (BATCH, LENGTH, features)
     likeliest: list[Shape] = [sequence, flat] if is_sequence_model else [flat, sequence]

@@ -100,7 +100,7 @@ class _Search:
 
     def _verified_call(self, written: Written) -> Callable[[], Any]:
         self.best.reclaim_memory()
-        evidence = self._verifier.check(written.open(), tolerance_for(self.best))
+        evidence = self._verifier.check(written.open, tolerance_for(self.best))
         if not evidence.passed:
             worst = max(evidence.outputs, key=lambda record: record.severity)
             raise _Rejected(f"does not verify: {worst.mismatch or f'{worst.severity:.1f} times the tolerance'}")

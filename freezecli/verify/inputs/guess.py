@@ -20,8 +20,14 @@ def complete(given: Sample, hints: Hints, trial: Trial) -> Sample | None:
     for choice in itertools.islice(_combinations([hints.candidates[name] for name in names]), MOST_TRIES):
         sample = given | {name: generate(name, *candidate) for name, candidate in zip(names, choice, strict=True)}
         if trial.accepts(sample):
-            return trial.with_varied_integers(sample, names)
+            return trial.with_fitting_values(sample, names)
     return None
+
+
+def likeliest(hints: Hints) -> Sample:
+    """The first sample that `complete` tries."""
+    missing = {name: options[0] for name, options in hints.candidates.items() if name not in hints.sample}
+    return hints.sample | {name: generate(name, *candidate) for name, candidate in missing.items()}
 
 
 def _combinations(options: Sequence[Sequence[Candidate]]) -> Iterator[tuple[Candidate, ...]]:

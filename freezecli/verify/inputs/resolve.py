@@ -19,10 +19,7 @@ Spec = TensorSpec | ScalarSpec
 
 def resolve_inputs(source: Source, recipe: Recipe, trial: Trial) -> Inputs | None:
     """Inputs that the source is known to accept, or None if there are none to be had."""
-    # Without a forward, the method that needs most is the one that the inputs are for.
-    entry = "forward"
-    if entry not in trial.signatures:
-        entry = max(trial.signatures, key=lambda method: len(trial.signatures[method]))
+    entry = _entry(trial)
     hints = source.hints(entry)
     if recipe.inputs or recipe.input_files:
         return _from_user(recipe, hints, trial, entry)
@@ -35,6 +32,28 @@ def resolve_inputs(source: Source, recipe: Recipe, trial: Trial) -> Inputs | Non
     if hints.free_axes is not None:
         return Inputs([sample], hints.free_axes, origin)
     return Inputs([sample], guess.probe_free_axes(sample, trial), origin, axes_are_guessed=True)
+
+
+def why_no_inputs(source: Source, trial: Trial) -> str:
+    """Why `resolve_inputs` found none, with the source's own error if it has one."""
+    entry = _entry(trial)
+    hints = source.hints(entry)
+    sample = guess.likeliest(hints)
+    objection = None if missing_arguments(trial.signatures[entry], sample) else trial.objection(sample)
+    if objection is None:
+        return "there are no inputs"
+    inputs = " ".join(describe(sample, {}))
+    if hints.guessed:
+        return f"there are no inputs: the source fails on every guess, and on {inputs or 'none'} with: {objection}"
+    origin = "inputs of the shapes that it records" if hints.candidates else "the inputs that it records"
+    return f"the source fails on {origin} ({inputs}): {objection}"
+
+
+def _entry(trial: Trial) -> str:
+    """Without a forward, the method that needs most is the one that the inputs are for."""
+    if "forward" in trial.signatures:
+        return "forward"
+    return max(trial.signatures, key=lambda method: len(trial.signatures[method]))
 
 
 def with_fewer_free_axes(inputs: Inputs) -> Iterator[Inputs]:
@@ -72,7 +91,7 @@ def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs
         given.check_against_file(sample, arguments)
         sample = _accepted(sample, hints, trial, entry)
         generated = [name for name, (_, is_made_up) in from_specs.items() if is_made_up and name not in from_file]
-        samples.append(trial.with_varied_integers(sample, generated))
+        samples.append(trial.with_fitting_values(sample, generated))
     free_axes = _free_axes(specs, samples, hints)
     for sample in samples:
         given.check_named_sizes(sample, free_axes)

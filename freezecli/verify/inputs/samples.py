@@ -10,8 +10,11 @@ import sympy
 import torch
 
 from freezecli.base import limits
+from freezecli.base._torch import unoptimized
 from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.core.model import Argument, FreeAxes, Runner, Sample, Source
+from freezecli.verify.inputs.values import drawn_like, in_order_of, mask_levels, stretched
+from freezecli.verify.watching.uses import Use, observe_uses
 
 # Integer inputs are often indices into a table of unknown size: the widest range that the model accepts is used.
 INTEGER_RANGES = (100, 10, 2)
@@ -33,7 +36,7 @@ def generate(name: str, shape: Sequence[int], dtype: torch.dtype, integer_range:
     """Seeded values. Without a range, integers are all 1, which is a valid index, length and mask."""
     check_size(name, shape, dtype)
     generator = generator_for(name)
-    if dtype is torch.bool or "mask" in name.lower():
+    if dtype is torch.bool:
         return _mask(name, shape, dtype)
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape, generator=generator, dtype=dtype)
@@ -52,14 +55,18 @@ def _mask(name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def resized(name: str, tensor: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
-    """The tensor cut short or extended with slices of itself, so that its values stay valid."""
-    for axis, size in sizes.items():
-        old = tensor.shape[axis]
-        if not old:
-            return generate(name, [sizes.get(index, each) for index, each in enumerate(tensor.shape)], tensor.dtype)
-        extra = torch.randint(old, (max(size - old, 0),), generator=generator_for(name))
-        tensor = tensor.index_select(axis, torch.cat([torch.arange(min(size, old)), extra]).to(tensor.device))
-    return tensor
+    """The tensor cut short, or extended with new values like its own: copied rows would tie with their originals."""
+    shape = [sizes.get(axis, size) for axis, size in enumerate(tensor.shape)]
+    if shape == list(tensor.shape):
+        return tensor
+    if not tensor.numel():
+        return generate(name, shape, tensor.dtype)
+    if mask_levels(tensor):
+        return stretched(tensor, shape)
+    shared = tuple(slice(min(old, new)) for old, new in zip(tensor.shape, shape, strict=True))
+    result = drawn_like(tensor, shape, generator_for(f"{name}{shape}"))
+    result[shared] = tensor[shared]
+    return in_order_of(tensor, result)
 
 
 def axis_symbol(name: str, axis: int) -> sympy.Symbol:
@@ -82,9 +89,12 @@ def symbol_sizes(sample: Sample, free_axes: FreeAxes) -> dict[sympy.Symbol, int]
 
 
 def at_sizes(sample: Sample, free_axes: FreeAxes, sizes: Mapping[sympy.Symbol, int]) -> Sample:
+    numbers = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+
     def moved(name: str, value: Any) -> Any:
-        wanted = {axis: expression.subs(sizes) for axis, expression in free_axes.get(name, {}).items()}
-        return resized(name, value, {axis: int(size) for axis, size in wanted.items() if size.is_Integer})
+        wanted = {axis: expression.xreplace(numbers) for axis, expression in free_axes.get(name, {}).items()}
+        known = {axis: max(int(size), 0) for axis, size in wanted.items() if size.is_Integer}
+        return resized(name, value, known) if known else value
 
     return {name: moved(name, value) for name, value in sample.items()}
 
@@ -130,7 +140,8 @@ class Trial:
         for method, arguments in self.signatures.items():
             if not missing_arguments(arguments, sample):
                 try:
-                    self.runner.call(method, sample)
+                    with unoptimized():
+                        self.runner.call(method, sample)
                 except Exception as error:
                     if is_out_of_memory(error):
                         raise
@@ -140,12 +151,31 @@ class Trial:
     def accepts(self, sample: Sample) -> bool:
         return self.objection(sample) is None
 
-    def with_varied_integers(self, sample: Sample, generated: Sequence[str]) -> Sample:
-        """Replace the ones in generated integer inputs by as wide a range of values as the model accepts."""
+    def with_fitting_values(self, sample: Sample, generated: Sequence[str]) -> Sample:
+        """Give generated inputs zeros and ones if the model uses them as masks, and else integers of a wide range."""
+        masks = self._masks(sample, generated)
         for name in generated:
-            varied = (sample | {name: values} for values in _integer_variations(name, sample[name]))
-            sample = next(filter(self.accepts, varied), sample)
+            if name in masks:
+                variations = iter([_mask(name, sample[name].shape, sample[name].dtype)])
+            else:
+                variations = _integer_variations(name, sample[name])
+            sample = next(filter(self.accepts, (sample | {name: values} for values in variations)), sample)
         return sample
+
+    def _masks(self, sample: Sample, generated: Sequence[str]) -> list[str]:
+        """A mask hides parts of something else, so a model's only input is none."""
+        methods = [method for method, own in self.signatures.items() if own and not missing_arguments(own, sample)]
+        if len(sample) < 2 or not generated or not methods:
+            return []
+        uses = observe_uses(self.runner, methods[0], sample).by_input
+        return [name for name in generated if _is_used_as_mask(sample[name], uses.get(name, set()))]
+
+
+def _is_used_as_mask(value: torch.Tensor, uses: set[Use]) -> bool:
+    if value.is_floating_point():
+        # Any tensor may be a factor or a term, so those uses prove nothing about noise.
+        return Use.SELECTS in uses and Use.DATA not in uses
+    return bool(uses & {Use.SELECTS, Use.SCALES}) and not uses & {Use.INDEXES, Use.DATA}
 
 
 def _integer_variations(name: str, tensor: Any) -> Iterator[torch.Tensor]:

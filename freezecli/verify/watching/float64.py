@@ -1,0 +1,64 @@
+"""Run the source in float64, whatever dtypes its weights and its calls have.
+
+Operands are widened call by call, so that there is never a float64 copy of all the weights.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.base._torch import Interceptor, Operator, pytree
+from freezecli.verify.watching.operands import by_name, is_seeded, is_view, name_of, tensors_in, written_names
+
+WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+# These only pick elements, often a few from a large table.
+LOOKUPS = frozenset({"embedding", "index", "index_select", "gather"})
+
+
+class Float64(Interceptor):
+    def __init__(self) -> None:
+        super().__init__()
+        # Stays false for onnxruntime, whose operators are not torch's.
+        self.has_computed = False
+
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = name_of(operator)
+        if name == "_assert_tensor_metadata":
+            return None
+        if operator is torch.ops.aten.view.dtype and args[0].is_floating_point():
+            raise TypeError("a model that reads the bits of its numbers has no float64 form")
+        if is_view(operator):
+            return operator(*args, **kwargs)  # a copy would lose later writes
+        self.has_computed |= name != "_to_copy"
+        if name in LOOKUPS:
+            return _widened(operator(*args, **kwargs))
+        # The same seed gives other numbers in another dtype. Quantized kernels have float32 forms only.
+        keeps_float32 = is_seeded(operator) or operator.namespace != "aten" or "quantize" in name
+        convert = _narrowed if keeps_float32 else _widened
+        new_args, new_kwargs = pytree.tree_map(convert, (args, kwargs))
+        result = operator(*new_args, **new_kwargs)
+        if not written_names(operator):
+            return pytree.tree_map(_widened, result)
+        old, new = by_name(operator, args, kwargs), by_name(operator, new_args, new_kwargs)
+        originals = {}
+        for key in written_names(operator):
+            for original, copy in zip(tensors_in(old.get(key)), tensors_in(new.get(key)), strict=True):
+                if copy is not original:
+                    originals[id(copy)] = original.copy_(copy)
+        return pytree.tree_map(lambda each: originals.get(id(each), each), result)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype in WIDER:
+        return value.to(WIDER[value.dtype])
+    return WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+def _narrowed(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype is torch.float64 else value

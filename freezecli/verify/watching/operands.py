@@ -1,0 +1,54 @@
+"""What the watchers ask about an operator call."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.base._torch import Operator, schema_of
+
+
+@functools.cache
+def name_of(operator: Operator) -> str:
+    """`add` for `aten.add.Tensor` and for `aten.add_.Tensor`."""
+    return str(operator.overloadpacket.__name__).removesuffix("_")
+
+
+@functools.cache
+def _schema_arguments(operator: Operator) -> list[tuple[str, bool]]:
+    schema: Any = schema_of(operator)
+    return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in schema.arguments]
+
+
+def by_name(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were passed, in the order of the schema."""
+    return {name: value for (name, _), value in zip(_schema_arguments(operator), args, strict=False)} | kwargs
+
+
+@functools.cache
+def written_names(operator: Operator) -> list[str]:
+    return [name for name, is_written in _schema_arguments(operator) if is_written]
+
+
+def is_view(operator: Operator) -> bool:
+    return operator.is_view or torch.Tag.inplace_view in operator.tags or name_of(operator) == "_unsafe_view"
+
+
+def is_seeded(operator: Operator) -> bool:
+    """Attention and recurrent kernels have the tag for the sake of a dropout that is off in eval mode."""
+    name = name_of(operator)
+    return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name and "rnn" not in name
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from tensors_in(part)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
