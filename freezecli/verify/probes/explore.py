@@ -81,6 +81,7 @@ class _Explorer:
             return
         for kind, label, sample in variations.other_magnitudes(self._sample, self._masks):
             self._vary(kind, label, sample)
+        self._vary(Kind.LARGE, "large integers", variations.large_integers(self._sample, self._masks, self._uses))
 
     def _find_livelier_sample(self) -> None:
         """If outputs are empty or NaN on all the given inputs, the probes start from inputs on which fewer are."""

@@ -16,6 +16,7 @@ from freezecli.verify.watching.uses import Use, Uses
 Masks: TypeAlias = Mapping[str, tuple[float, float]]
 # The first large factor saturates sigmoids and overflows exponentials; the second leaves every usual range.
 FACTORS = ((Kind.SMALL, 1e-6), (Kind.LARGE, 1e2), (Kind.LARGE, 1e4))
+INTEGER_FACTOR = 2**24 + 43
 RANGES = ((0, 1), (1, 10), (-1, 0), (-10, 10), (0, 1000), (-1000, 0))
 MOST_VARIED_ALONE = 3
 
@@ -86,6 +87,14 @@ def other_magnitudes(sample: Sample, masks: Masks) -> Iterator[tuple[Kind, str, 
     yield Kind.ZEROS, "zeros", sample | {name: torch.zeros_like(sample[name]) for name in zeroed}
     for kind, factor in FACTORS:
         yield kind, f"values times {factor:g}", sample | {name: sample[name] * factor for name in floats}
+
+
+def large_integers(sample: Sample, masks: Masks, uses: Uses) -> Sample:
+    """Counts and times beyond what float32 can hold. Indices keep their values, since they have a range."""
+    wide = [name for name, value in sample.items() if _is_numbers(value) and value.dtype is torch.int64]
+    free = [name for name in wide if name not in masks and Use.INDEXES not in uses.by_input.get(name, ())]
+    small = [name for name in free if int(sample[name].abs().max()) < INTEGER_FACTOR]
+    return sample | {name: sample[name] * INTEGER_FACTOR for name in small if uses.is_known}
 
 
 def livelier(sample: Sample, masks: Masks) -> Iterator[tuple[str, Sample]]:

@@ -109,7 +109,7 @@ class _Watcher(Interceptor):
         name = name_of(operator)
         if name in ("_local_scalar_dense", "equal", "allclose") and isinstance(result, bool):
             self.uses.reads_truths = True
-        elif name in ("_local_scalar_dense", "repeat_interleave"):
+        elif name in ("_local_scalar_dense", "repeat_interleave", "bincount"):
             self.uses.reads_numbers = True
         origins = [self._follow(operator, key, each, arguments) for key, each in derived]
         merged = _Origin(

@@ -1,0 +1,86 @@
+"""Rounding is not a fault, and a fault is not rounding."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import freezecli
+from freezecli import VerificationError
+from freezecli.report import files
+from freezecli.report.data import OperatorCheck
+from tests.support import KINDS, X, cli, input_options, load, rand, run_job, save
+
+SIGNAL = rand(16, 256) + 100
+
+
+class Variance(nn.Module):
+    """A difference of two large numbers, with a dtype in its calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(16))
+
+    def forward(self, x):
+        x = x.to(torch.float32)
+        return ((x * x).mean(1) - x.mean(1) ** 2) * self.gain
+
+
+def export(kind, **options):
+    given = {} if kind == "export" else input_options(Variance(), [(SIGNAL,)])
+    return freezecli.export_onnx(save(Variance(), kind, [SIGNAL]), **given, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_as_close_to_float64_as_its_source_passes(kind):
+    report = export(kind, report=["report.md"])
+
+    [ruling] = report.verification.referee
+    assert report.verification.status == "passed" and ruling.source_error > 1e-4
+    assert "source in float64" in Path("report.md").read_text()
+    torch.testing.assert_close(load("model.onnx")(SIGNAL)[0], SIGNAL.var(1, correction=0), rtol=0, atol=1e-2)
+
+
+def one_percent_more(module):
+    next(module.parameters()).data.mul_(1.01)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_weight_changed_by_one_percent_still_fails(kind):
+    with pytest.raises(VerificationError, match="call 1 on input 1"):
+        export(kind, passes=[f"{__name__}:one_percent_more"])
+
+
+def test_a_tolerance_that_the_user_gave_is_final():
+    with pytest.raises(VerificationError, match="call 1 on input 1"):
+        export("export", atol=1e-4)
+
+
+@pytest.mark.parametrize("tolerance", [{"atol": 0.5}, {"atol": 0.5, "rtol": 0.5}])
+def test_a_tolerance_for_half_precision_does_not_loosen_the_uncast_job(tolerance):
+    path = save(nn.Linear(4, 4), "export", [X])
+
+    with pytest.raises(VerificationError, match="one_percent_more"):
+        freezecli.freeze(path, dtype="float16", passes=[f"{__name__}:one_percent_more"], **tolerance)
+
+
+class Distances(nn.Module):
+    def forward(self, x):
+        squares = (x * x).sum(1)
+        return squares[:, None] + squares - 2 * x @ x.t()
+
+
+def test_an_output_that_is_all_zero_at_one_size():
+    run_job("onnx", Distances(), "export", rand(3, 50), free={0: "batch"})
+
+
+def test_the_views_show_conditions_probes_and_the_operator_check():
+    report = freezecli.freeze(save(nn.Linear(4, 2), "trace", [X]))
+    report.output.conditions = ["batch is even"]
+    report.verification.operators = OperatorCheck(2, 30)
+
+    text = files.markdown(report)
+
+    assert "batch is even" in text and "2 operator calls checked alone, in 30 runs" in text
+    assert "probes: sizes" in cli("freeze", "model.pt").stdout
