@@ -9,7 +9,17 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["Interceptor", "Operator", "Schema", "TreeSpec", "has_kernel", "pytree", "schema_of", "unoptimized"]
+__all__ = [
+    "Interceptor",
+    "Operator",
+    "Schema",
+    "TreeSpec",
+    "has_kernel",
+    "pytree",
+    "schema_of",
+    "undecomposed",
+    "unoptimized",
+]
 
 Operator: TypeAlias = torch._ops.OpOverload
 Schema: TypeAlias = Any
@@ -39,6 +49,13 @@ def unoptimized() -> Iterator[None]:
         yield
     finally:
         torch._C._set_graph_executor_optimize(before)
+
+
+@contextlib.contextmanager
+def undecomposed() -> Iterator[None]:
+    """Let an `Interceptor` see operators such as `conv1d` whole, before they check their operands and call others."""
+    with torch._C._AutoDispatchBelowAutograd():
+        yield
 
 
 class Interceptor(TorchDispatchMode):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freezecli.base._torch import undecomposed
 from freezecli.core.model import Results, Runner, Sample
 from freezecli.report.data import OutputRecord, RefereeRecord
 from freezecli.verify.calling import make_call
@@ -148,7 +149,8 @@ class Referee:
         with contextlib.nullcontext() if budget is None else Guard(GUARD_SLACK * budget):
             if not variant.ulps:
                 widening = Float64()
-                results = make_call(runner, call, widening).results
+                with undecomposed():
+                    results = make_call(runner, call, widening).results
                 return results if widening.has_computed else None
             shaking = Shaking(variant.ulps, variant.precision)
             nudged = dataclasses.replace(call, sample=_nudged_sample(call, shaking))

@@ -42,6 +42,31 @@ def test_a_file_as_close_to_float64_as_its_source_passes(kind):
     torch.testing.assert_close(load("model.onnx")(SIGNAL)[0], SIGNAL.var(1, correction=0), rtol=0, atol=1e-2)
 
 
+class Layers(nn.Module):
+    """Layers that check their operands' dtypes, or that may draw numbers, and state, before the variance."""
+
+    def __init__(self):
+        super().__init__()
+        self.front = nn.Sequential(
+            nn.Conv1d(16, 16, 1), nn.BatchNorm1d(16), nn.PReLU(), nn.Dropout(), nn.LayerNorm(256)
+        )
+        self.recurrent = nn.LSTM(256, 256)
+        self.register_buffer("total", torch.zeros(256))
+
+    def forward(self, x):
+        self.total.add_(x[0] / 1000)
+        x = self.recurrent(self.front(x[None] - 100))[0][0] + self.total + x
+        return (x * x).mean(1) - x.mean(1) ** 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_stock_layers_and_state_run_in_float64(kind):
+    model = Layers().eval()
+    given = {} if kind == "export" else input_options(model, [(SIGNAL,)])
+
+    assert freezecli.export_onnx(save(model, kind, [SIGNAL]), **given).verification.referee
+
+
 def one_percent_more(module):
     next(module.parameters()).data.mul_(1.01)
 

@@ -139,14 +139,18 @@ class _Explorer:
             self._resize(Kind.SIZES, dict.fromkeys(group, 1))
 
     def _far(self, near: Sizes) -> Sizes | None:
-        """Probe well above and below the example. Returns the last large sizes that the source accepted."""
-        found = None
+        """Probe well above and below the example. Returns the accepted sizes at which the masks are longest."""
+        found: list[Sizes] = []
         for group in [list(near), *self._groups(list(near))] if near else ():
             options = [{symbol: far(self._sizes[symbol], near[symbol]) for symbol in group} for far in FAR_SIZES]
-            found = self._first_accepted(options) or found
+            found += filter(None, [self._first_accepted(options)])
         if self._work <= CHEAP_WORK:
             self._resize(Kind.SIZES, {symbol: max(2, self._sizes[symbol] // 2 - 1) for symbol in near})
-        return found
+        return max(found, key=self._mask_length, default=None)
+
+    def _mask_length(self, changes: Sizes) -> int:
+        sample = self._at(changes) if self._masks else {}
+        return sum(sample[name].shape[-1] for name in self._masks)
 
     def _first_accepted(self, options: Iterable[Sizes]) -> Sizes | None:
         for changes in options:

@@ -22,6 +22,8 @@ LOOKUPS = frozenset({"embedding", "index", "index_select", "gather"})
 
 
 class Float64(Interceptor):
+    """To be entered within `undecomposed`."""
+
     def __init__(self) -> None:
         super().__init__()
         # Stays false for onnxruntime, whose operators are not torch's.
@@ -34,10 +36,18 @@ class Float64(Interceptor):
         if operator is torch.ops.aten.view.dtype and args[0].is_floating_point():
             raise TypeError("a model that reads the bits of its numbers has no float64 form")
         if is_view(operator):
-            return operator(*args, **kwargs)  # a copy would lose later writes
+            # A copy would lose later writes. `to` counts as a view, and its dtype is widened all the same.
+            args, kwargs = pytree.tree_map_only(torch.dtype, _widened, (args, kwargs))
+            return operator(*args, **kwargs)
         self.has_computed |= name != "_to_copy"
         if name in LOOKUPS:
             return _widened(operator(*args, **kwargs))
+        if is_seeded(operator) and not written_names(operator):
+            # Dropout and recurrent layers only may draw numbers. Their parts tell.
+            wide_args, wide_kwargs = pytree.tree_map(_widened, (args, kwargs))
+            with self:
+                if (result := operator.decompose(*wide_args, **wide_kwargs)) is not NotImplemented:
+                    return result
         # The same seed gives other numbers in another dtype. Quantized kernels have float32 forms only.
         keeps_float32 = is_seeded(operator) or operator.namespace != "aten" or "quantize" in name
         convert = _narrowed if keeps_float32 else _widened
