@@ -87,7 +87,8 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
         verification.blame = find_blame(steps, replay, verifier, evidence.failed_call, tolerance)
         raise _failure(verification.worst, verification.blame, job.dtype)
     if in_torch and in_torch.has_branches():
-        _record_branches(in_torch, evidence.answered, report)
+        # A probe is no substitute for a real input that takes an arm.
+        _record_branches(in_torch, [call for call in evidence.answered if call.must_be_answered], report)
 
 
 def _without_cast(steps: Sequence[Step]) -> list[Step]:

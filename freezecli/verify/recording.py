@@ -9,23 +9,26 @@ import torch
 from torch import Tensor
 
 from freezecli.base._torch import Interceptor
+from freezecli.base.limits import MIB
 from freezecli.core.model import Results, Runner
 from freezecli.verify.calling import Answer, make_call, repeatable
 from freezecli.verify.compare import Tolerance, compare
 from freezecli.verify.plan import Call
 from freezecli.verify.watching.chance import Chance
-from freezecli.verify.watching.guard import Guard
+from freezecli.verify.watching.guard import Budget, Guard
 from freezecli.verify.watching.uses import Uses, observe_uses
 
 # A probe may make this many times the operator calls of the given input, plus the spare ones.
 MORE_CALLS, SPARE_CALLS = 20, 5000
+# Likewise for the size of its largest tensor.
+LARGER, SPARE_BYTES = 4, 32 * MIB
 
 
 @dataclass
 class Recording:
     answers: dict[Call, Answer]
-    # The operator calls after which a call is stopped, if the model needs a guard.
-    budget: int | None = None
+    # Where a probe is stopped, if the model needs a guard.
+    budget: Budget | None = None
     # Whether a call's results depend on the calls before it.
     has_state: bool = False
     # For each call, the results that chance decides. None if it decides even their shapes.
@@ -47,7 +50,7 @@ class Recorder:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self.answers: dict[Call, Answer] = {}
-        self.budget: int | None = None
+        self.budget: Budget | None = None
 
     def make(self, call: Call, mode: Interceptor | None = None) -> None:
         self.answers[call] = make_call(self._runner, call, mode)
@@ -68,7 +71,7 @@ class Recorder:
         with repeatable(0):
             uses = observe_uses(self._runner, call.method, call.sample)
         if uses.reads_truths or uses.reads_numbers or torch.cuda.is_initialized():
-            self.budget = MORE_CALLS * uses.operator_calls + SPARE_CALLS
+            self.budget = Budget(MORE_CALLS * uses.operator_calls + SPARE_CALLS, LARGER * uses.largest + SPARE_BYTES)
         return uses
 
     def shows_state(self) -> bool:
@@ -90,7 +93,7 @@ class Recorder:
         return not _are_alike(self.answers[given[-1]].results, again.results)
 
 
-def record_again(load: Callable[[], Runner], calls: Sequence[Call], budget: int | None) -> Recording:
+def record_again(load: Callable[[], Runner], calls: Sequence[Call], budget: Budget | None) -> Recording:
     """Record a model with state on new loads, until no call that it rejects comes before the others."""
     while True:
         recorder = Recorder(load())

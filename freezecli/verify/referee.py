@@ -26,7 +26,7 @@ ABOUT_AS_CLOSE = 4
 WITHIN_DOUBT = 8
 # In units of the tolerance. An error beyond this is a jump or another computation, unless most elements have it.
 ROUNDING_AT_MOST = 100
-# The guard also counts the operator calls that widen and disturb the model's own.
+# The guard also sees the operator calls and tensors that widen and disturb the model's own.
 GUARD_SLACK = 30
 INPUT_NUDGES = (1.0, -1.0)
 SHAKES = (2.0, -2.0, 8.0, -8.0)
@@ -146,7 +146,7 @@ class Referee:
     def _call(self, runner: Runner, call: Call, variant: _Variant) -> Results | None:
         # A loop that ends on a small difference may never end once its rounding is disturbed.
         budget = self._recording.budget
-        with contextlib.nullcontext() if budget is None else Guard(GUARD_SLACK * budget):
+        with contextlib.nullcontext() if budget is None else Guard(budget.times(GUARD_SLACK)):
             if not variant.ulps:
                 widening = Float64()
                 with undecomposed():

@@ -181,7 +181,14 @@ class DoublesANumber(nn.Module):
         return x * size
 
 
-@pytest.mark.parametrize("model", [Doubles, DoublesANumber])
+class DoublesInLength(nn.Module):
+    def forward(self, x: Tensor):
+        while bool(x.abs().sum() < 50):
+            x = torch.cat([x, x])
+        return x
+
+
+@pytest.mark.parametrize("model", [Doubles, DoublesANumber, DoublesInLength])
 def test_a_loop_that_zeros_would_never_end(model):
     assert "zeros" not in run_job("freeze", model(), "script", X).verification.probes
 
