@@ -28,7 +28,7 @@ from freezecli.formats.onnx.sizes import localize_sizes
 from freezecli.formats.torchscript.freeze.selection import select
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.job import Job
-from freezecli.jobs.programs import READ_PROGRAM, freezing, lifting
+from freezecli.jobs.programs import freezing, lifting, reading
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Blame
@@ -42,7 +42,7 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
         raise UsageError("ONNX files cannot be verified in bfloat16: onnxruntime lacks the kernels", "Use float16.")
     if not OLDEST_OPSET <= recipe.opset <= (newest := onnx.defs.onnx_opset_version()):
         raise UsageError(f"opset {recipe.opset} is not supported", f"Choose one from {OLDEST_OPSET} to {newest}.")
-    first, lost = READ_PROGRAM, []
+    first, lost = reading(for_onnx=True), []
     if isinstance(source, ScriptSource):
         _refuse_interfaces(source, recipe)
         first, lost = lifting(for_onnx=True), _patterns_without_tensors(source, recipe)

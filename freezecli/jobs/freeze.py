@@ -10,7 +10,7 @@ from freezecli.formats.torchscript.freeze.draft import ScriptDraft
 from freezecli.formats.torchscript.freeze.selection import select
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.job import Job
-from freezecli.jobs.programs import READ_PROGRAM, freezing
+from freezecli.jobs.programs import freezing, reading
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
 
@@ -26,7 +26,7 @@ def freeze_script(source: ScriptSource, recipe: Recipe) -> Job:
 
 def freeze_exported(source: ExportedSource, recipe: Recipe) -> Job:
     outline: list[Step | Level] = [
-        READ_PROGRAM,
+        reading(for_onnx=False),
         freezing(recipe),
         Level.PROGRAM,
         Step("protect_constants", "copying the constants that are returned", _protect_constants),

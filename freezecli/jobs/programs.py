@@ -9,6 +9,7 @@ from freezecli.core.steps import Context, Step
 from freezecli.formats.exported._torch import has_free_sizes, take_guards
 from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.freeze import freeze_weights
+from freezecli.formats.exported.gradients import KEEPS_GRADIENTS
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.weights import weights_of
 from freezecli.formats.torchscript.lift.lifter import lift
@@ -35,6 +36,7 @@ def lifting(*, for_onnx: bool) -> Step:
         assert context.inputs is not None
         own = source.for_passes(context.recipe.has_custom_passes)
         program = lift(own, context.inputs, context.report.warn, for_onnx=for_onnx)
+        program.module.meta[KEEPS_GRADIENTS] = not for_onnx
         for name, node in zip(program.input_names, program.placeholders, strict=True):
             if not for_onnx and isinstance(node.meta["val"], bool | int | float | str):
                 context.report.warn(f"input '{name}' is fixed to {node.meta['val']}; the file rejects any other value")
@@ -43,11 +45,15 @@ def lifting(*, for_onnx: bool) -> Step:
     return Step("lift", "lifting the TorchScript code", run)
 
 
-def _read_program(source: ExportedSource, context: Context) -> ProgramDraft:
-    program = _unused(source).program(for_custom_passes=context.recipe.has_custom_passes)
-    take_guards(program.fake_mode)  # those of loading, which assume nothing
-    free_axes = context.inputs.free_axes if context.inputs else source.hints("forward").free_axes
-    return ProgramDraft(program, source.device, source.extra_files(), free_axes=free_axes or {})
+def reading(*, for_onnx: bool) -> Step:
+    def run(source: ExportedSource, context: Context) -> ProgramDraft:
+        may_write = context.recipe.has_custom_passes
+        program = _unused(source).program(for_custom_passes=may_write, keeps_gradients=not for_onnx)
+        take_guards(program.fake_mode)  # those of loading, which assume nothing
+        free_axes = context.inputs.free_axes if context.inputs else source.hints("forward").free_axes
+        return ProgramDraft(program, source.device, source.extra_files(), free_axes=free_axes or {})
+
+    return Step("read_program", "reading the program", run)
 
 
 def _unused(source: ExportedSource) -> ExportedSource:
@@ -72,6 +78,3 @@ def freezing(recipe: Recipe) -> Step:
         return dataclasses.replace(draft, editable=editable)
 
     return Step("freeze_weights", "freezing the weights", run)
-
-
-READ_PROGRAM = Step("read_program", "reading the program", _read_program)

@@ -135,6 +135,7 @@ class Verification:
     dtype: str | None = None  # the --dtype that the default tolerance follows
     # With --dtype: the result of all other passes, held to the usual tolerance.
     outputs_without_cast: list[OutputRecord] = field(default_factory=list)
+    gradients: list[OutputRecord] = field(default_factory=list)  # for each input, if the model shapes its gradient
     operators: OperatorCheck | None = None
     probes: dict[str, int] = field(default_factory=dict)  # how many of each kind were compared
     ambiguous_probes: list[str] = field(default_factory=list)  # no evidence either way

@@ -15,6 +15,8 @@ from freezecli.verify.recording import Recording
 
 # The part of an output's usual magnitude to which the tolerance is tied where the output is zero, or nearly so.
 FLOOR = 0.1
+# Large inputs make tiny results too: most of a softmax, for one.
+OUT_OF_SCALE = (Kind.ZEROS, Kind.SMALL, Kind.LARGE)
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Floors:
         expected = as_tensor(expected, like=None)
         if not is_inexact(expected):
             return 0.0
-        if call.kind not in (Kind.ZEROS, Kind.SMALL) and expected.nan_to_num(0, 0, 0).any():
+        if call.kind not in OUT_OF_SCALE and expected.nan_to_num(0, 0, 0).any():
             return 0.0
         if (call.method, name) not in self._usual:
             self._usual[call.method, name] = next(filter(None, self._magnitudes(call.method, name)), 1.0)
@@ -70,7 +72,7 @@ class Floors:
         """The output's on the given inputs or on ordinary probes. For one that is always zero, the inputs'."""
         answers = self._recording.answers
         for call, answer in answers.items():
-            if call.method == method and call.kind not in (Kind.ZEROS, Kind.SMALL, Kind.LARGE):
+            if call.method == method and call.kind not in OUT_OF_SCALE:
                 yield magnitude_of(answer.results.values.get(name))
         yield min(1.0, max(map(magnitude_of, next(iter(answers)).sample.values()), default=0.0))
 

@@ -26,14 +26,17 @@ class ExportedRunner:
         self._input_names = input_names
         self._device = device
 
+    def bind(self, method: str, arguments: Sample) -> Callable[[], Any]:
+        """The call gives its results flat."""
+        args, kwargs = pytree.tree_unflatten(map(arguments.get, self._input_names), self._call_spec.in_spec)
+        return lambda: pytree.tree_leaves(self._module(*args, **kwargs))
+
     def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
-        values = fresh_copy(sample, self._device)
-        args, kwargs = pytree.tree_unflatten([values.get(name) for name in self._input_names], self._call_spec.in_spec)
-        return lambda: self._module(*args, **kwargs)
+        return self.bind(method, fresh_copy(sample, self._device))
 
     def call(self, method: str, sample: Sample) -> Results:
         with torch.no_grad():
-            leaves = pytree.tree_leaves(self.prepare(method, sample)())
+            leaves = self.prepare(method, sample)()
         return Results.of(in_containers(self._call_spec.out_spec, iter(leaves)))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
@@ -84,9 +87,17 @@ class LiftedRunner:
             if each.kind is not spec.InputKind.USER_INPUT:
                 weight_for(each)  # refuses script objects and effect tokens
 
+    def bind(self, method: str, arguments: Sample) -> Callable[[], Any]:
+        return lambda: self._run(arguments)
+
     def call(self, method: str, sample: Sample) -> Results:
         self._checker.call(method, sample)
-        given = map(fresh_copy(sample, self._device).get, self._input_names)
+        with torch.no_grad():
+            results = self._run(fresh_copy(sample, self._device))
+        return Results.of(in_containers(self._exported.call_spec.out_spec, iter(results)))
+
+    def _run(self, values: Sample) -> list[Any]:
+        given = map(values.get, self._input_names)
         arguments: list[Any] = [
             next(given) if each.kind is spec.InputKind.USER_INPUT else self._weights[str(each.target)]
             for each in self._input_specs
@@ -95,14 +106,13 @@ class LiftedRunner:
             each.target or each.arg.name: value for each, value in zip(self._input_specs, arguments, strict=True)
         }
         results = []
-        with torch.no_grad():
-            outputs = self._exported.graph_module(*arguments)
-            for value, output in zip(outputs, self._exported.graph_signature.output_specs, strict=True):
-                if output.kind.name.endswith("_MUTATION"):
-                    written[str(output.target)].copy_(value)
-                else:
-                    results.append(value)
-        return Results.of(in_containers(self._exported.call_spec.out_spec, iter(results)))
+        outputs = self._exported.graph_module(*arguments)
+        for value, output in zip(outputs, self._exported.graph_signature.output_specs, strict=True):
+            if output.kind.name.endswith("_MUTATION"):
+                written[str(output.target)].copy_(value)
+            else:
+                results.append(value)
+        return results
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return self._weights

@@ -19,6 +19,7 @@ from freezecli.formats.exported import _torch
 from freezecli.formats.exported.archive import Archive
 from freezecli.formats.exported.calling import ExportedRunner, LiftedRunner, input_checker
 from freezecli.formats.exported.freeze import refuse_training_mode
+from freezecli.formats.exported.gradients import KEEPS_GRADIENTS
 from freezecli.formats.exported.graph import all_calls, graph_modules, is_getitem, operator_name, scope_of
 from freezecli.formats.exported.program import Program, unlift
 from freezecli.formats.exported.structure import leaf_names
@@ -110,9 +111,10 @@ class ExportedSource:
         if self.archive.has_unread_examples:
             warn("the file's example inputs were not read: they are more than tensors, and need --trust")
 
-    def program(self, *, for_custom_passes: bool = False) -> Program:
+    def program(self, *, for_custom_passes: bool = False, keeps_gradients: bool = False) -> Program:
         """A copy to work on. Built-in passes replace weights; only a custom one may write to them."""
         module = unlift(self._separate_load(stays_unchanged=not for_custom_passes))
+        module.meta[KEEPS_GRADIENTS] = keeps_gradients
         inline_wrappers(module)
         signature = self.exported.module_call_graph[0].signature
         assert signature is not None

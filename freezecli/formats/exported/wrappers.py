@@ -1,14 +1,23 @@
-"""Dissolve the regions that `no_grad` and a switched-off `autocast` leave in a graph. Inference needs neither."""
+"""Dissolve the regions that `no_grad` and a switched-off `autocast` leave in a graph, so that passes see inside.
+
+    with no_grad(): y = f(x)    ->    y = f(detach(x))
+
+The `detach` is there only if `x` carries a gradient that is to be kept.
+"""
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from freezecli.base.names import unused
-from freezecli.formats.exported.graph import bodies_of, fetch, graph_modules, operator_name, replace
+from freezecli.formats.exported.aliasing import written_by
+from freezecli.formats.exported.gradients import carrying_gradients
+from freezecli.formats.exported.graph import bodies_of, fetch, graph_modules, insert_call, operator_name, replace
 
+NO_GRAD = "wrap_with_set_grad_enabled"
 # How many arguments each takes before its body's operands.
-SETTINGS = {"wrap_with_set_grad_enabled": 2, "wrap_with_autocast": 5}
+SETTINGS = {NO_GRAD: 2, "wrap_with_autocast": 5}
 
 
 def uses_autocast(module: fx.GraphModule) -> bool:
@@ -18,14 +27,28 @@ def uses_autocast(module: fx.GraphModule) -> bool:
 
 def inline_wrappers(module: fx.GraphModule) -> None:
     # Inside an active autocast region, one that switches it off matters.
-    idle = {"wrap_with_set_grad_enabled"} if uses_autocast(module) else set(SETTINGS)
+    idle = {NO_GRAD} if uses_autocast(module) else set(SETTINGS)
+    carrying = carrying_gradients(module)
     for owner in reversed(graph_modules(module)):
         for node in list(owner.graph.nodes):
-            if node.op == "call_function" and operator_name(node) in idle:
-                _inline(owner, node)
+            if node.op != "call_function" or operator_name(node) not in idle:
+                continue
+            operands = [each for each in node.all_input_nodes if each in carrying]
+            if operator_name(node) == NO_GRAD and not node.args[0] and operands:
+                if carrying.intersection(written_by(node)):
+                    continue  # the tensor changes but keeps its gradient, which only the region itself can say
+                _detach(node, operands)
+            _inline(owner, node, carrying)
 
 
-def _inline(owner: fx.GraphModule, node: fx.Node) -> None:
+def _detach(node: fx.Node, operands: list[fx.Node]) -> None:
+    with node.graph.inserting_before(node):
+        for operand in operands:
+            detached = insert_call(node, torch.ops.aten.detach.default, (operand,), operand.meta["val"])
+            node.replace_input_with(operand, detached)
+
+
+def _inline(owner: fx.GraphModule, node: fx.Node, carrying: set[fx.Node]) -> None:
     [body] = bodies_of(node)
     settings = SETTINGS[operator_name(node)]
     reference: Any = node.args[settings - 1]
@@ -38,7 +61,10 @@ def _inline(owner: fx.GraphModule, node: fx.Node) -> None:
         results: Any = owner.graph.graph_copy(body.graph, copies)
     for user in list(node.users):
         position: Any = user.args[-1]
-        replace(user, results[position] if isinstance(results, list | tuple) else results)
+        result = results[position] if isinstance(results, list | tuple) else results
+        if user in carrying:
+            carrying.add(result)
+        replace(user, result)
     owner.graph.erase_node(node)
     owner.graph.erase_node(reference)
     delattr(owner, reference.target)

@@ -1,7 +1,7 @@
 """Load a TorchScript file for inference on one device, and call it."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,18 +99,34 @@ def nested(name: str, script_type: Type, sample: Sample) -> Any:
     return [nested(f"{name}.{index}", parts[0], sample) for index in range(len(keys))]
 
 
+def computes_gradients(graphs: Iterable[_torch.Graph]) -> bool:
+    return any(graph.findAllNodes(kind) for graph in graphs for kind in ("aten::grad", "aten::backward"))
+
+
 class ScriptRunner:
-    def __init__(self, module: Module, device: torch.device) -> None:
+    """`functions` are all those of the module's file."""
+
+    def __init__(self, module: Module, functions: Mapping[str, Function], device: torch.device) -> None:
         self._module = module
         self._python_module = _torch.as_python_module(module)
         self._device = device
+        self._computes_gradients = computes_gradients(function.graph for function in functions.values())
+
+    def bind(self, method: str, arguments: Sample) -> Callable[[], Any]:
+        function = find_method(self._module, method)
+        # Calling the module itself runs its hooks too.
+        target = self._python_module if method == "forward" or function is None else function
+        return functools.partial(target, *call_arguments(function, arguments))
 
     def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
-        function = find_method(self._module, method)
-        arguments = call_arguments(function, fresh_copy(sample, self._device))
-        return functools.partial(
-            self._python_module if method == "forward" or function is None else function, *arguments
-        )
+        arguments = fresh_copy(sample, self._device)
+        if not self._computes_gradients:
+            return self.bind(method, arguments)
+        # Such a model, a force field for one, needs grad mode, and may count on its caller to mark the inputs.
+        for value in arguments.values():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                value.requires_grad_()
+        return torch.enable_grad()(self.bind(method, arguments))
 
     def call(self, method: str, sample: Sample) -> Results:
         with torch.no_grad():

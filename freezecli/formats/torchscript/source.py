@@ -69,7 +69,8 @@ class ScriptSource:
         return Hints(candidates=suggest_shapes(graph, owner, tensors), guessed=True)
 
     def runner(self) -> Runner:
-        return ScriptRunner(load(self.path, self.device).module, self.device)
+        loaded = load(self.path, self.device)
+        return ScriptRunner(loaded.module, loaded.functions, self.device)
 
     reference = runner
 

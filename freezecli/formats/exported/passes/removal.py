@@ -9,10 +9,11 @@ from torch import fx
 from freezecli.base._torch import schema_of
 from freezecli.formats.exported import _torch, graph
 from freezecli.formats.exported.aliasing import written_by
+from freezecli.formats.exported.gradients import DETACHES, carrying_gradients
 from freezecli.formats.exported.weights import remove_weight, weight_of
 from freezecli.passes.effects import is_idle_dropout
 
-IDENTITIES = {"aten::alias", "aten::detach", "aten::detach_"}
+IDENTITIES = DETACHES | {"aten::alias"}
 CASTS = {"aten::to", "aten::type_as"}
 
 
@@ -28,13 +29,20 @@ def remove_dropout(module: fx.GraphModule) -> int:
 
 
 def remove_no_ops(module: fx.GraphModule) -> int:
-    """Remove operators that return their argument itself, and checks of what the graph's metadata already shows."""
+    """Remove operators that return their argument itself, and checks of what the graph's metadata already shows.
+
+    A `detach` stays if a gradient from an input would pass without it.
+    """
     checks = [
         node for node in graph.all_calls(module) if node.target is _torch.ASSERT_METADATA and _is_idle_check(node)
     ]
     for node in checks:
         node.graph.erase_node(node)
-    return len(checks) + _bypass([node for node in graph.all_calls(module) if _returns_its_argument(node)])
+    carrying = carrying_gradients(module)
+    detaches = (node for node in graph.all_calls(module) if graph.operator_name(node) in DETACHES)
+    needed = {node for node in detaches if node.args[0] in carrying}
+    idle = [node for node in graph.all_calls(module) if _returns_its_argument(node) and node not in needed]
+    return len(checks) + _bypass(idle)
 
 
 def _is_idle_check(node: fx.Node) -> bool:

@@ -119,5 +119,5 @@ MASKED = Probe(
 NOT_FINITE = (
     Probe("NaN", lambda draw, shape: draw.sprinkled(shape, [math.nan])),
     Probe("infinity", lambda draw, shape: draw.sprinkled(shape, [math.inf, -math.inf])),
-    Probe("infinity", lambda draw, shape: draw.normal(shape).masked_fill(draw.hidden(shape), -math.inf)),
+    Probe("infinity", lambda draw, shape: draw.normal(shape, 200).masked_fill(draw.hidden(shape), -math.inf)),
 )

@@ -71,7 +71,7 @@ def _average(axes: int) -> Callable[..., Any]:
         pool = getattr(functional, f"avg_pool{axes}d")
         counts = pool(x, kernel, stride, padding, ceil_mode).shape[-axes:]
         kernel, stride, padding = (list(each) * (axes // len(each)) for each in (kernel, stride or kernel, padding))
-        amounts = []
+        amounts: list[int] = []
         for length, count, size, step, before in zip(x.shape[-axes:], counts, kernel, stride, padding, strict=True):
             amounts[:0] = [before, (count - 1) * step + size - length - before]
         return pool(functional.pad(x, amounts), kernel, stride) * (math.prod(kernel) / divisor_override)

@@ -132,6 +132,17 @@ def _vector_norm(
     return aten.linalg_vector_norm(x, ord, axes, keepdim, dtype=dtype) if keepdim and not dim else NotImplemented
 
 
+def _log_sum(x: Tensor, dim: Axes, keepdim: bool = False) -> Any:
+    """onnxruntime's kernel underflows where hidden positions stand beside very negative ones."""
+    axes = axes_of(x, dim)
+    if not (x.is_floating_point() and axes) or may_be_empty(x, axes):
+        return NotImplemented
+    largest = _torch.as_one_call(aten.amax.default, x, axes, True)
+    shift = largest.where(largest.abs() < math.inf, 0)
+    result = (x - shift).exp().sum(axes, True).log() + shift
+    return result if keepdim else result.squeeze(axes)
+
+
 def scanned(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Each element combined with all before it, in steps that double in reach."""
     length = x.shape[axis]
@@ -184,6 +195,7 @@ FORMS = {
     "max.dim": _with_position(torch.amax, torch.argmax),
     "min.dim": _with_position(torch.amin, torch.argmin),
     "linalg_vector_norm": _vector_norm,
+    "logsumexp.default": _log_sum,
     "logcumsumexp.default": _log_cumulative_sum,
     "einsum": _einsum,
     "addbmm": _added_products,

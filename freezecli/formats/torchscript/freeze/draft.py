@@ -59,13 +59,13 @@ class ScriptDraft:
         return problems
 
     def runner(self) -> Runner:
-        return ScriptRunner(self._reloaded(self._methods), self._source.device)
+        return self._reloaded(self._methods)
 
     def has_branches(self) -> bool:
         return any(watching.is_models_branch(method, node) for method in self._methods for node in walk(method.graph))
 
     def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation:
-        return watching.observe(self._methods, self._reloaded, calls, self._source.device, outputs=outputs)
+        return watching.observe(self._methods, self._reloaded, calls, outputs=outputs)
 
     def write(self, path: Path, warn: Callable[[str], None]) -> Written:
         with self._assembled(self._methods) as module:
@@ -74,7 +74,7 @@ class ScriptDraft:
         summary, device = summarize([method.graph for method in self._methods], parameters), self._source.device
         preserved = [slot for slot in self._selection.slots if isinstance(slot.value, torch.Tensor)]
         editable = [slot.path for slot in preserved if slot.kind != "attribute"]
-        return Written(summary, lambda: ScriptRunner(_torch.load(path, device)[0], device), editable)
+        return Written(summary, lambda: ScriptRunner(*_torch.load(path, device), device), editable)
 
     def _kinds(self) -> dict[Slot, str]:
         """An attribute that stays only because it shares memory is left out of the state dict."""
@@ -84,9 +84,9 @@ class ScriptDraft:
     def _assembled(self, methods: Sequence[Method]) -> AbstractContextManager[Module]:
         return assembled(self._source, methods, self._kinds(), self._selection.whole_modules)
 
-    def _reloaded(self, methods: Sequence[Method]) -> Module:
+    def _reloaded(self, methods: Sequence[Method]) -> ScriptRunner:
         with self._assembled(methods) as module:
-            return _torch.load(_torch.to_bytes(module), self._source.device)[0]
+            return ScriptRunner(*_torch.load(_torch.to_bytes(module), self._source.device), self._source.device)
 
 
 def _apply_custom(loaded: LoadedPass, graph: _torch.Graph) -> int:

@@ -12,6 +12,7 @@ from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Node, Value
 from freezecli.formats.torchscript.freeze.effects import Effects
 from freezecli.formats.torchscript.freeze.evaluation import remove_dead_nodes
+from freezecli.formats.torchscript.freeze.grad_mode import GradMode
 from freezecli.formats.torchscript.freeze.literals import insert_literal
 from freezecli.formats.torchscript.freeze.methods import Method
 from freezecli.formats.torchscript.freeze.passes.ranks import infer_ranks
@@ -98,7 +99,7 @@ class MethodEditor(Editor):
         return value.unique() in self.written
 
     def region(self, call: Node) -> Hashable:
-        return call.owningBlock()
+        return call.owningBlock(), self._grad_mode.stretch_of(call)
 
     def module_of(self, call: Node) -> str:
         return self.method.module_of(call, self._paths)
@@ -150,6 +151,10 @@ class MethodEditor(Editor):
 
     def finish(self) -> None:
         remove_dead_nodes(self.method)
+
+    @functools.cached_property
+    def _grad_mode(self) -> GradMode:
+        return GradMode(self._graph)
 
     @functools.cached_property
     def _ranks(self) -> dict[int, int]:

@@ -3,19 +3,17 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 
 from freezecli.core.model import Sample
-from freezecli.core.results import fresh_copy
 from freezecli.core.steps import Observation
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript import graph as graphs
-from freezecli.formats.torchscript._torch import Graph, Module, Node
+from freezecli.formats.torchscript._torch import Graph, Node
 from freezecli.formats.torchscript.freeze.methods import Method
 from freezecli.formats.torchscript.graph import outputs_of, walk
-from freezecli.formats.torchscript.loading import call_arguments, find_method
+from freezecli.formats.torchscript.loading import ScriptRunner
 
 
 def is_models_branch(method: Method, node: Node) -> bool:
@@ -29,15 +27,14 @@ def is_models_branch(method: Method, node: Node) -> bool:
 
 def observe(
     methods: Sequence[Method],
-    load: Callable[[Sequence[Method]], Module],
+    load: Callable[[Sequence[Method]], ScriptRunner],
     calls: Sequence[tuple[str, Sample]],
-    device: torch.device,
     *,
     outputs: bool,
 ) -> Observation:
-    """Run the calls on probed copies of the methods. `load` makes a module with those and with state of its own."""
+    """Run the calls on probed copies of the methods. `load` runs a module with those and with state of its own."""
     probes = {method.path: _Probe(method, outputs=outputs) for method in methods}
-    module = load([probe.method for probe in probes.values()])
+    runner = load([probe.method for probe in probes.values()])
     observation = Observation(arms={label: False for probe in probes.values() for label in probe.arms})
     tolerated: list[type[Exception]] = []
     if outputs:
@@ -46,11 +43,10 @@ def observe(
         tolerated = [RuntimeError]
     with contextlib.suppress(*tolerated), _torch.unoptimized():
         for path, sample in calls:
-            function: Any = find_method(module, path)
-            result = function(*call_arguments(function, fresh_copy(sample, device)))
+            result = runner.prepare(path, sample)()
             if probe := probes.get(path):
                 observation.arms.update({probe.arms[index]: True for index in result[0]})
-                observation.module_outputs.update(zip(probe.modules, result[1], strict=True))
+                observation.module_outputs.update(zip(probe.modules, map(torch.detach, result[1]), strict=True))
     return observation
 
 

@@ -5,7 +5,7 @@
 
 Beyond the conditions in `passes.affine`:
 1. the layer's weight and bias are constants that nothing writes and no other operator reads;
-2. nothing but the folded operator reads the layer's values, and both lie in one block;
+2. nothing but the folded operator reads the layer's values, and both lie in one block and one grad mode;
 3. for batch norm: it is in eval mode, its statistics are constants, and the layer's channels are on axis 1.
 
 Scripted code often leaves the last point open, since it depends on the input's rank. Then the fold is made with a
@@ -23,6 +23,7 @@ from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Node, Value
 from freezecli.formats.torchscript.freeze.effects import Effects
 from freezecli.formats.torchscript.freeze.evaluation import remove_dead_nodes
+from freezecli.formats.torchscript.freeze.grad_mode import GradMode
 from freezecli.formats.torchscript.freeze.literals import insert_literal
 from freezecli.formats.torchscript.freeze.methods import Method
 from freezecli.formats.torchscript.freeze.passes.ranks import infer_ranks
@@ -74,6 +75,7 @@ class _Folder:
         self._method = method
         self._effects = effects
         self._shared = shared
+        self._grad_mode = GradMode(method.graph)
 
     @functools.cached_property
     def _ranks(self) -> dict[int, int]:
@@ -88,6 +90,8 @@ class _Folder:
         for node in [node for node in walk(self._method.graph) if node.kind() in affine.LAYERS]:
             layer = self._own_layer(node)
             while layer and (follower := _only_reader(node)) and follower.kind() in kinds:
+                if self._grad_mode.stretch_of(node) != self._grad_mode.stretch_of(follower):
+                    break
                 layer = self._absorb(node, follower, layer)
                 if layer:
                     folded += 1
