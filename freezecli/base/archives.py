@@ -26,7 +26,8 @@ class Records:
         self.path = path
         entries = checked_entries(path)
         self.full_names = [entry.filename for entry in entries]
-        self.entries = {entry.filename.partition("/")[2]: entry for entry in entries if not entry.is_dir()}
+        files = [entry for entry in entries if not entry.filename.endswith("/")]
+        self.entries = {entry.filename.partition("/")[2]: entry for entry in files}
 
     def read(self, name: str) -> bytes:
         return self.read_all([name])[name]

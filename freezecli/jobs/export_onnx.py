@@ -53,7 +53,7 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
         Step("mark_functions", "marking the borders of functions", partial(_mark_functions, selection)),
         Level.PROGRAM,
         Step("translate", "translation to ONNX", partial(_translate, selection)),
-        Step("check_operators", "checking each operator", _check_operators),
+        Step("check_operators", "verifying each operator", _check_operators),
         Level.ONNX,  # before functions: a border would hide a pattern
         _extracting(selection),
     ]

@@ -55,12 +55,12 @@ def test_a_target_that_cannot_work_is_commented_out_with_its_reason():
     assert len(init_and_build("--force", "--input", "audio:n=3", "--input", "rate=2").targets) == 2
 
 
-class Ramp(nn.Module):
+class Columns(nn.Module):
     def forward(self, x: Tensor):
-        return x + torch.linspace(0, 1, x.size(1))
+        return torch.stack(x.unbind(1))
 
 
 def test_an_axis_that_onnx_cannot_keep_free_is_not_promised():
-    save(Ramp().eval(), "script", [])
+    save(Columns().eval(), "script", [])
 
     assert init_and_build().inputs == ["x:batch=2,8:float32"]

@@ -44,9 +44,11 @@ class _Registry(_registration.ONNXRegistry):
 
     def get_decomps(self, target: Any) -> Any:
         if forms := self.unread.pop(target, None):
-            for function in [*forms.overloads, *forms.complex]:
-                meta = _registration.OnnxDecompMeta(function, target, None, is_complex=function in forms.complex)
-                self._register(target, meta)
+            # A complex tensor is held with one more axis at its end, which leaves the other sizes where they are.
+            for_complex = forms.overloads if target is torch.ops.aten.sym_size.int else forms.complex
+            for is_complex, functions in ((False, forms.overloads), (True, for_complex)):
+                for function in functions:
+                    self._register(target, _registration.OnnxDecompMeta(function, target, None, is_complex=is_complex))
             self._cleanup_registry_based_on_opset_version()
         return super().get_decomps(target)
 

@@ -132,15 +132,20 @@ def test_free_axes_have_the_users_names(kind):
     assert shapes == [["batch", 3, "height", 6], ["batch", 5]]
 
 
-def test_an_operator_whose_translation_fixes_a_free_axis_is_named():
-    model = nn.Sequential(nn.Tanh(), nn.AdaptiveAvgPool2d(3)).eval()
+class Rows(nn.Module):
+    def forward(self, x: Tensor):
+        return torch.stack(x.unbind(2))
 
-    with pytest.raises(UnsupportedError, match=r"`aten::adaptive_avg_pool2d` in module '1' .*cannot stay free"):
+
+def test_an_operator_that_fixes_a_free_axis_is_named():
+    model = nn.Sequential(nn.Tanh(), Rows()).eval()
+
+    with pytest.raises(UnsupportedError, match=r"cannot stay free: `unbind` fixes it to 6, in module '1'"):
         run_job("onnx", model, "script", IMAGE, free={2: "height"})
 
 
 def test_guessed_axes_are_given_up_rather_than_the_export():
-    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.AdaptiveAvgPool2d(3)).eval()
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), Rows()).eval()
 
     report = freezecli.export_onnx(save(model, "trace", [IMAGE]))
 

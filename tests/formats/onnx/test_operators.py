@@ -66,6 +66,16 @@ VALUES = {
         [FLOATS],
         [-POSITIVE],
     ),
+    "scatter from more than it places": (
+        lambda x, at: (x.scatter(0, at, x * 2), x.scatter_add(0, at, x), x.scatter_reduce(0, at, x, "sum")),
+        [FLOATS, T([0, 2])],
+        [POSITIVE, T([3, 1])],
+    ),
+    "smoothed labels": (
+        lambda x, labels: F.cross_entropy(x.view(2, 2), labels, label_smoothing=0.2),
+        [FLOATS, T([0, 1])],
+        [POSITIVE, T([1, -100])],
+    ),
     "divisor": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, divisor_override=2), [rand(1, 2, 6, 5)]),
 }
 
@@ -77,6 +87,23 @@ def test_values_that_the_job_never_saw(name):
     report = run_job("onnx", Function(function), "export", *inputs, unseen=unseen)
 
     assert not report.verification.operators.unchecked
+
+
+COMPLEX = {
+    "magnitude": torch.abs,
+    "angle": torch.angle,
+    "quotients": lambda z: torch.view_as_real(z / z.flip(0) + z / 3 + z / z.real + z / 2j + z.reciprocal()),
+    "sums with reals": lambda z: torch.view_as_real((z - z.real) * (z.imag + z) * (2 - z)),
+    "there and back": lambda z: torch.fft.irfft(z),
+}
+
+
+@pytest.mark.parametrize("name", COMPLEX)
+def test_complex_numbers_inside_a_model(name):
+    model = Function(lambda x: COMPLEX[name](torch.view_as_complex(x)))
+    on_the_axes = T([[-1.5, 0], [-2, -0.0], [3, 0], [1e-3, 1]]).expand(5, 4, 2).contiguous()
+
+    run_job("onnx", model, "export", rand(3, 4, 2), free={0: "batch"}, unseen=[(on_the_axes,)])
 
 
 def resized(mode, **options):
@@ -143,7 +170,7 @@ def test_masked_attention_can_still_be_fused():
 def test_ordinary_layers_keep_their_plain_forms():
     model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Upsample(scale_factor=2)).eval()
 
-    report = run_job("onnx", model, "export", rand(2, 3, 8, 8), free={2: "height", 3: "width"})
+    report = run_job("onnx", model, "trace", rand(2, 3, 8, 8), free={2: "height", 3: "width"})
 
     assert report.after.operators == {"Conv": 1, "Relu": 1, "MaxPool": 1, "Resize": 1}
 

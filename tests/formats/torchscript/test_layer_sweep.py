@@ -177,7 +177,5 @@ def test_sequence_layers_keep_a_free_length(name, kind):
 @pytest.mark.parametrize("name", ["conv2d", "padding", "interpolate2d"])
 def test_image_layers_keep_free_sides(name):
     model = trained(LAYERS[name][1]())
-    if name == "interpolate2d":
-        del model.layers[-1]  # area resampling has no ONNX form for free sizes
 
     run_job("onnx", model, "script", rand(*IMAGE), free={2: "height", 3: "width"}, unseen=[(rand(2, 4, 13, 10),)])

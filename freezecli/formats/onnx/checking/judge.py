@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from freezecli.formats.exported.graph import operator_name
-from freezecli.formats.onnx.checking.operands import Operands, is_elementwise
+from freezecli.formats.onnx.checking.operands import Operands, is_elementwise, is_float
 from freezecli.verify.compare import Tolerance, typical_magnitude
 
 # How many times further from the exact result than torch a form may be.
@@ -34,7 +34,7 @@ class Run:
 
     @property
     def floats(self) -> list[Tensor]:
-        return [each for each in self.operands.values() if isinstance(each, Tensor) and each.is_floating_point()]
+        return [each for each in self.operands.values() if is_float(each)]
 
 
 def difference(run: Run, expected: Sequence[Tensor], actual: Sequence[Tensor]) -> str | None:
@@ -71,14 +71,15 @@ def _beyond_rounding(run: Run, index: int, expected: Tensor, actual: Tensor) -> 
     epsilon = max(torch.finfo(each.dtype).eps for each in [expected, *run.floats])
     size = wanted.abs().nan_to_num(0, 0, 0)
     allowed = rtol * size + _approximation(run, epsilon) + torch.finfo(expected.dtype).tiny
-    if operator_name(run.node) in EXACT_WHEN_WHOLE:
+    is_exact_when_whole = operator_name(run.node) in EXACT_WHEN_WHOLE and not any(map(torch.is_complex, run.floats))
+    if is_exact_when_whole:
         allowed = allowed.where((wanted != wanted.round()) | (size > 1 / epsilon) | (size == 0), 0)
     wrong = ~_is_within(found, wanted, allowed)
     if not wrong.any():
         return wrong
-    if operator_name(run.node) not in EXACT_WHEN_WHOLE:
+    if not is_exact_when_whole:
         allowed = allowed + atol * typical_magnitude(size.flatten())
-    widened = {node: _as_float(value, Tensor.double) for node, value in run.operands.items()}
+    widened = {node: _as_float(value, _widened) for node, value in run.operands.items()}
     if exact := _result(run.rerun(widened, True), index, like=wanted):
         rounding = (wanted - exact[0]).abs().nan_to_num(0, 0, 0)
         allowed = allowed + ROUNDING * (rounding if is_elementwise(run.node) else rounding.max())
@@ -114,7 +115,11 @@ def _is_within(found: Tensor, wanted: Tensor, allowed: Tensor) -> Tensor:
 
 
 def _as_float(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    return change(value) if isinstance(value, Tensor) and value.is_floating_point() else value
+    return change(value) if is_float(value) else value
+
+
+def _widened(value: Tensor) -> Tensor:
+    return value.to(torch.promote_types(value.dtype, torch.float64))
 
 
 def _result(results: Sequence[Tensor] | None, index: int, like: Tensor) -> tuple[Tensor] | None:
@@ -136,6 +141,8 @@ def _place(run: Run, wrong: Tensor) -> str:
     """The operands' values at the first wrong element, if the operator works element by element."""
     if not is_elementwise(run.node):
         return ""
+    if is_float(result := run.node.meta["val"]) and result.is_complex():
+        wrong = wrong.any(-1)  # of its two parts
     tensors = [each for each in run.operands.values() if isinstance(each, Tensor)]
     return f", for {' and '.join(_first(each.expand(wrong.shape), wrong) for each in tensors)}"
 

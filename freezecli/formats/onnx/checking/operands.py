@@ -57,7 +57,7 @@ WITHIN_EVERY_INTEGER = Probe("values up to 100", lambda draw, shape: draw.unifor
 
 
 def takes_any_float(node: fx.Node) -> bool:
-    has_floats = any(_is_float(each.meta["val"]) for each in node.all_input_nodes)
+    has_floats = any(is_float(each.meta["val"]) for each in node.all_input_nodes)
     return has_floats and not _only_moves_values(node) and not _casts_floats_to_integers(node)
 
 
@@ -71,13 +71,13 @@ def _only_moves_values(node: fx.Node) -> bool:
 
 def _casts_floats_to_integers(node: fx.Node) -> bool:
     result = node.meta["val"]
-    if not isinstance(result, Tensor) or _is_float(result) or result.dtype is torch.bool:
+    if not isinstance(result, Tensor) or is_float(result) or result.dtype is torch.bool:
         return False
     is_cast = operator_name(node) in CASTS or arguments_of(node).get("dtype") is not None
-    return is_cast and any(_is_float(each.meta["val"]) for each in node.all_input_nodes)
+    return is_cast and any(is_float(each.meta["val"]) for each in node.all_input_nodes)
 
 
-def _is_float(value: Any) -> bool:
+def is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
@@ -108,7 +108,7 @@ class Filler:
 
     def _holds_indices(self, operand: fx.Node) -> bool:
         dtype = operand.meta["val"].dtype
-        if dtype is torch.bool or _is_float(operand.meta["val"]):
+        if dtype is torch.bool or is_float(operand.meta["val"]):
             return False
         # Large integers would make a huge result of `bincount` or `one_hot`.
         sets_the_size = torch.Tag.dynamic_output_shape in getattr(self._node.target, "tags", ())

@@ -122,7 +122,7 @@ def has_recorded_shape(result: Any, fake: Any, assignment: Assignment) -> bool:
     if isinstance(fake, list | tuple):
         pairs = zip(result, fake, strict=False)
         return len(result) == len(fake) and all(has_recorded_shape(*pair, assignment) for pair in pairs)
-    if not isinstance(fake, torch.Tensor):
+    if not isinstance(fake, torch.Tensor) or result is None:
         return True
     known = [pair for pair in zip(result.shape, fake.shape, strict=False) if _symbols(pair[1]) <= assignment.keys()]
     return result.dim() == fake.dim() and all(size == evaluated(recorded, assignment) for size, recorded in known)

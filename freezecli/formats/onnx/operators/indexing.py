@@ -1,7 +1,8 @@
 """Operators that pick, place or rearrange elements."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -69,10 +70,24 @@ def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(x.dtype).expand(x.shape)
 
 
+def _covered(src: Tensor, index: Tensor) -> Tensor:
+    """torch reads only the corner of `src` that `index` covers, where ONNX wants one shape for both."""
+    for axis, (length, covered) in enumerate(zip(src.shape, index.shape, strict=False)):
+        if not _torch.is_known(length == covered):
+            src = src.narrow(axis, 0, covered)
+    return src
+
+
+def _scatter(operator: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
+    covered = _covered(src, index)
+    return NotImplemented if covered is src else operator(x, dim, index, covered)
+
+
 def _scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Any:
     """The library takes the last member of each group for its mean."""
+    whole, src = src, _covered(src, index)
     if reduce != "mean":
-        return NotImplemented
+        return NotImplemented if src is whole else x.scatter_reduce(dim, index, src, reduce, include_self=include_self)
     counts = torch.zeros_like(x).scatter_add(dim, index, torch.ones_like(src))
     if include_self:
         totals, counts = x.scatter_add(dim, index, src), counts + 1
@@ -88,5 +103,7 @@ FORMS = {
     "copy.default": _copy,
     "roll": _roll,
     "meshgrid": _meshgrid,
+    "scatter.src": functools.partial(_scatter, torch.scatter),
+    "scatter_add": functools.partial(_scatter, torch.scatter_add),
     "scatter_reduce": _scatter_reduce,
 }

@@ -68,7 +68,22 @@ def _rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool
     return torch.where(x >= 0, x, x * slope)
 
 
+def _cross_entropy(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    """The library ignores label smoothing, and takes only classes for a target. torch takes the call apart."""
+    if not label_smoothing and not target.is_floating_point():
+        return NotImplemented
+    return torch.ops.aten.cross_entropy_loss(x, target, weight, reduction, ignore_index, label_smoothing)
+
+
 FORMS = {
+    "cross_entropy_loss": _cross_entropy,
     "scaled_dot_product_attention": _scaled_attention,
     "rrelu": _rrelu,
     "_native_multi_head_attention": _fused_attention,

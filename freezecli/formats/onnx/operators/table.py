@@ -9,6 +9,7 @@ import torch
 from freezecli.base._torch import schema_of
 from freezecli.formats.onnx.operators import (
     arithmetic,
+    complex_numbers,
     elementary,
     indexing,
     layers,
@@ -20,7 +21,17 @@ from freezecli.formats.onnx.operators import (
 from freezecli.formats.onnx.operators.tools import being_traced
 
 # By the name of an operator of `aten`, for all its overloads, or by its name and one overload.
-FAMILIES: list[Any] = [arithmetic, elementary, indexing, layers, making, pooling, reductions, resampling]
+FAMILIES: list[Any] = [
+    arithmetic,
+    complex_numbers,
+    elementary,
+    indexing,
+    layers,
+    making,
+    pooling,
+    reductions,
+    resampling,
+]
 FORMS: dict[str, Callable[..., Any]] = {name: form for family in FAMILIES for name, form in family.FORMS.items()}
 
 
