@@ -67,10 +67,10 @@ class Recorder:
         del self.answers[call]
 
     def uses(self, call: Call) -> Uses:
-        """Watch a call, and from then on guard the probes if values steer the model or it runs on a GPU."""
+        """Watch a call, and from then on guard the probes if values steer the model or a kernel trusts them."""
         with repeatable(0):
             uses = observe_uses(self._runner, call.method, call.sample)
-        if uses.reads_truths or uses.reads_numbers or torch.cuda.is_initialized():
+        if uses.reads_truths or uses.reads_numbers or uses.trusts_bounds or torch.cuda.is_initialized():
             self.budget = Budget(MORE_CALLS * uses.operator_calls + SPARE_CALLS, LARGER * uses.largest + SPARE_BYTES)
         return uses
 

@@ -193,6 +193,17 @@ def test_a_loop_that_zeros_would_never_end(model):
     assert "zeros" not in run_job("freeze", model(), "script", X).verification.probes
 
 
+class SegmentSums(nn.Module):
+    def forward(self, x: Tensor, lengths: Tensor):
+        return torch.segment_reduce(x, "sum", lengths=lengths, unsafe=True)
+
+
+def test_no_probe_sends_a_kernel_beyond_its_tensor():
+    report = run_job("freeze", SegmentSums(), "trace", rand(6, 2), torch.tensor([1, 2, 3]))
+
+    assert report.verification.probes["large"] == 2  # the two factors for floats, and no large integers
+
+
 def test_better_inputs_are_found_for_outputs_that_are_empty_or_nan():
     negative = -X.abs()
 

@@ -1,4 +1,4 @@
-"""Stop the source on a made-up input where it would run for ever, fill the memory, or leave the GPU unusable."""
+"""Stop the source on a made-up input where it would run for ever, fill the memory, or read beyond a tensor."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,8 +30,11 @@ class Guard(Interceptor):
         self._calls_left -= 1
         if self._calls_left < 0:
             raise TimeoutError("the model takes many more steps than on the given inputs")
-        if args and isinstance(args[0], Tensor) and args[0].is_cuda:
-            _check_indices(name_of(operator), by_name(operator, args, kwargs))
+        name = name_of(operator)
+        if name == "segment_reduce":
+            _check_segments(by_name(operator, args, kwargs))
+        elif args and isinstance(args[0], Tensor) and args[0].is_cuda:
+            _check_indices(name, by_name(operator, args, kwargs))
         result = operator(*args, **kwargs)
         for tensor in filter(is_plain, tensors_in(result)):
             if tensor.numel() * tensor.element_size() > self._tensor_bytes and not is_view(operator):
@@ -51,6 +54,16 @@ def _check_indices(name: str, arguments: dict[str, Any]) -> None:
                 break
             if index is not None:
                 _check_range(index, -size, size)
+
+
+def _check_segments(arguments: dict[str, Any]) -> None:
+    """The kernel trusts its offsets, and its lengths if it is told to."""
+    data, axis = arguments["data"], arguments.get("axis", 0)
+    offsets = arguments.get("offsets")
+    bounds = arguments["lengths"].cumsum(-1) if offsets is None else offsets
+    _check_range(bounds, 0, data.size(axis) + 1)
+    if bounds.shape[:-1] != data.shape[:axis] or bool((bounds.diff() < 0).any()):
+        raise IndexError("the segments do not fit the data")
 
 
 def _check_range(index: Tensor, start: int, stop: int) -> None:

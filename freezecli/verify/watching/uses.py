@@ -64,6 +64,8 @@ class Uses:
     reads_numbers: bool = False
     # A truth value does, and so may end a loop.
     reads_truths: bool = False
+    # A kernel reads as far as its operands say, without checking them.
+    trusts_bounds: bool = False
     # False for onnxruntime, whose operators cannot be watched.
     is_known: bool = False
 
@@ -122,6 +124,7 @@ class _Watcher(Interceptor):
 
     def _count(self, operator: Operator, results: list[Tensor]) -> None:
         self.uses.operator_calls += 1
+        self.uses.trusts_bounds |= name_of(operator) == "segment_reduce"
         if is_view(operator):
             return
         self.uses.is_known |= name_of(operator) not in ("_to_copy", "lift_fresh")

@@ -76,6 +76,11 @@ VALUES = {
         [FLOATS, T([0, 1])],
         [POSITIVE, T([1, -100])],
     ),
+    "far beyond the border": (
+        lambda x, grid: F.grid_sample(x, grid, padding_mode="border", align_corners=False),
+        [rand(1, 2, 5, 20), rand(1, 3, 4, 2)],
+        [rand(1, 2, 5, 20), rand(1, 3, 4, 2) * 1e7],
+    ),
     "divisor": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, divisor_override=2), [rand(1, 2, 6, 5)]),
 }
 

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from freezecli.formats.exported import _torch
+from freezecli.formats.onnx._torch import as_one_call
 from freezecli.formats.onnx.operators.tools import is_fixed, number
 
 SMALL_IMAGE = 128  # height plus width
+# As `grid_sampler` numbers its modes.
+BILINEAR, REPEAT_BORDER = 0, 1
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,14 @@ def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Any
     return grid
 
 
+def _grid_sample(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Any:
+    """onnxruntime weighs the border wrongly for positions that are millions of pixels beyond it."""
+    if (interpolation, padding) != (BILINEAR, REPEAT_BORDER):
+        return NotImplemented
+    sampler = torch.ops.aten.grid_sampler.default
+    return as_one_call(sampler, x, grid.clamp(-1, 1), interpolation, padding, align_corners)
+
+
 FORMS = {
     **{f"upsample_nearest{axes}d": _nearest(0.0) for axes in (1, 2, 3)},
     **{f"_upsample_nearest_exact{axes}d": _nearest(0.5) for axes in (1, 2, 3)},
@@ -163,5 +174,6 @@ FORMS = {
     "upsample_bicubic2d": _interpolated(_cubic(-0.75), 2),
     "_upsample_bilinear2d_aa": _antialiased(_triangle),
     "_upsample_bicubic2d_aa": _antialiased(_cubic(-0.5)),
+    **dict.fromkeys(("grid_sampler", "grid_sampler_2d"), _grid_sample),
     "affine_grid_generator": _affine_grid,
 }
