@@ -72,9 +72,9 @@ def export(folder: Path, device: str) -> Iterator[Row]:
     times = {32: seconds(model, *LAYER)}
     torch, flat = torch_seconds(model, 1), seconds(model)
     yield Row(
-        "Llama, 32 layers, --functions", f"{times[32]:.1f} s; torch {torch:.1f} s", torch / times[32], "x", least=6
+        "Llama, 32 layers, --functions", f"{times[32]:.1f} s; torch {torch:.1f} s", torch / times[32], "x", least=8
     )
-    yield Row("Llama, 32 layers, flat", f"{flat:.1f} s; torch {torch:.1f} s", torch / flat, "x", least=6)
+    yield Row("Llama, 32 layers, flat", f"{flat:.1f} s; torch {torch:.1f} s", torch / flat, "x", least=8)
     model = model_file(folder, "unrepeated", ".pt2")
     own, torch = seconds(model, "--no-verify"), torch_seconds(model, 3)
     yield Row("no repeats, --no-verify", f"{own:.1f} s; torch {torch:.1f} s", torch / own, "x", least=1)
