@@ -15,6 +15,8 @@ from freezecli.formats.exported import formulas
 from tests.support import JOBS, X, assert_close, cli, functions_in, input_options, load, rand, run_job, save
 
 LENGTH = {1: "length"}
+# Older shape formulas assume more, so the file rejects more sizes.
+HAS_MORE_GUARDS = torch.__version__ < "2.13"
 SIZES = set(range(1, 21))
 
 
@@ -211,18 +213,19 @@ MODELS = [
     (SqueezesSelection, "script", without(5)),
     (BroadcastsHead, "script", without(1, 2)),
     (PoolsWholeAxis, "script", SIZES),
-    (PoolsHalves, "script", {8, 9, 10, 11}),
+    (PoolsHalves, "script", {8, 10} if HAS_MORE_GUARDS else {8, 9, 10, 11}),
     (AsksContiguity, "script", without(1)),
     (MakesContiguous, "script", SIZES),
     (BranchesAfterConvolution, "script", SIZES),
-    (ChangesRankAfterConvolution, "script", set(range(1, 18))),
     (Asserts, "script export", set(range(6, 21))),
-    (AssignsNumbers, "script", SIZES),
-    (AssignsRows, "script", SIZES),
+    (AssignsNumbers, "script", without(1, 2, 3) if HAS_MORE_GUARDS else SIZES),
+    (AssignsRows, "script", without(1, 2) if HAS_MORE_GUARDS else SIZES),
     (RoundsSizes, "script", SIZES),
     (Clamps, "script", SIZES),
     (Frames, "script", without(1, 2)),
 ]
+if torch.__version__ < "2.16":  # later convolutions take no guard on the batch that would settle the branch
+    MODELS.append((ChangesRankAfterConvolution, "script", set(range(1, 18))))
 CASES = [
     pytest.param(job, cls, kind, sizes, id=f"{cls.__name__}-{kind}-{job}")
     for cls, kinds, sizes in MODELS

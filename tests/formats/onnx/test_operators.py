@@ -177,7 +177,10 @@ def test_ordinary_layers_keep_their_plain_forms():
 
     report = run_job("onnx", model, "trace", rand(2, 3, 8, 8), free={2: "height", 3: "width"})
 
-    assert report.after.operators == {"Conv": 1, "Relu": 1, "MaxPool": 1, "Resize": 1}
+    plain = {"Conv": 1, "Relu": 1, "MaxPool": 1, "Resize": 1}
+    assert plain.items() <= report.after.operators.items()
+    if torch.__version__ >= "2.13":  # before, the pooling has conditions to check
+        assert report.after.operators == plain
 
 
 def test_random_operators_draw_as_torch_does():

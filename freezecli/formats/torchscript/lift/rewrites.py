@@ -63,11 +63,6 @@ def assign(builder: Builder, destination: fx.Node, source: Any, *rest: Any) -> A
     """`x[:, :2] = y`. TorchScript makes a tensor of a number first."""
     if not is_tensor(source):
         source = builder.tensor_of(source)
-    wanted, given = (fake_of(builder.latest(each)).shape for each in (destination, source))
-    # ONNX's form of `copy` does not broadcast.
-    is_same = len(given) == len(wanted) and all(map(_torch.is_known, map(operator.eq, given, wanted)))
-    if not is_same and len(given) <= len(wanted):
-        source = builder.call(aten.expand_as.default, source, destination)
     return builder.call(aten.copy_.default, destination, source, *rest)
 
 
