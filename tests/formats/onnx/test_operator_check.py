@@ -11,7 +11,7 @@ import freezecli
 from freezecli import VerificationError
 from freezecli.formats.onnx.operators import table
 from tests.formats.onnx.test_operators import FLOATS, INTEGERS, POSITIVE, attention
-from tests.support import Function, X, rand, run_job, save
+from tests.support import Function, X, rand, run_job, save, trained
 
 CAUSAL = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
 # The form to take away, so that the library's is used, and a model in which its fault cannot show.
@@ -68,6 +68,16 @@ def test_repeated_and_large_calls_are_checked_once_and_small():
     record = run_job("onnx", model, "export", rand(1, 2048)).verification.operators
 
     assert (record.calls, record.unchecked) == (1, [])
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_overflow_of_float16_on_made_up_operands_fails_no_right_file(is_cast):
+    model, x = trained(nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(7), nn.GELU(), nn.LayerNorm(32))), rand(2, 7, 16)
+    path = save(model, "export", [x]) if is_cast else save(model.half(), "export", [x.half()])
+
+    report = freezecli.export_onnx(path, dtype="float16" if is_cast else None)
+
+    assert report.verification.status == "passed"
 
 
 def test_the_check_changes_nothing_in_the_file():

@@ -34,6 +34,7 @@ VALUES = {
     "logcumsumexp": (lambda x: x.logcumsumexp(0), [FLOATS], [T([-200.0, -150, 1, 2])]),
     "atan2": (torch.atan2, [FLOATS, POSITIVE], [T([0.0, 0, -0.0, INF]), T([-1.0, 0, -1, -INF])]),
     "hypot": (torch.hypot, [FLOATS, POSITIVE], [T([3e30, 0, 1e30, 5e30]), T([4e30, 0, 0, 5e30])]),
+    "signbit": (torch.signbit, [FLOATS], [T([0.0, -0.0, -INF, 1e-40])]),
     "erfc": (torch.erfc, [FLOATS], [T([5.0, 5.1, 5.2, 5.3])]),
     "log_ndtr": (torch.special.log_ndtr, [FLOATS], [T([-50.0, -20, -8, 9])]),
     "float remainder": (lambda x: x % (2 * math.pi), [FLOATS], [T([1e6, 3e7, 100000.5, -7e6])]),

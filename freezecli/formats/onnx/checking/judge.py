@@ -77,6 +77,10 @@ def _beyond_rounding(run: Run, index: int, expected: Tensor, actual: Tensor) -> 
     wrong = ~_is_within(found, wanted, allowed)
     if not wrong.any():
         return wrong
+    if all(each.isfinite().all() for each in run.floats):
+        # At the end of the range, rounding decides between the largest number and infinity.
+        edge = torch.finfo(expected.dtype).max * (1 - rtol)
+        wrong &= found.clamp(-edge, edge) != wanted.clamp(-edge, edge)
     if not is_exact_when_whole:
         allowed = allowed + atol * typical_magnitude(size.flatten())
     widened = {node: _as_float(value, _widened) for node, value in run.operands.items()}

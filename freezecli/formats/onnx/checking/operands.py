@@ -139,8 +139,15 @@ class Filler:
             probe.floats(self._draw, shape) if dtype.is_floating_point else probe.integers(self._draw, shape, dtype)
         )
         if dtype.is_floating_point and probe not in values.NOT_FINITE:
-            filled = filled.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+            filled = self._within_range(filled, torch.finfo(dtype).max, probe)
         return filled.to(dtype).sort().values if role in SORTED else filled.to(dtype)
+
+    def _within_range(self, filled: Tensor, largest: float, probe: Probe) -> Tensor:
+        """Leave room for sums of products, which in float16 would overflow or not by the order of their terms."""
+        if is_elementwise(self._node) or probe is values.MASKED or not filled.numel():
+            return filled.clamp(-largest, largest)
+        excess = filled.abs().max() / (largest**0.5 / 4)
+        return filled / excess if excess > 1 else filled
 
     def _offsets(self, shape: list[int], shapes: dict[fx.Node, list[int]]) -> Tensor:
         """Where each bag of an `embedding_bag` starts. torch does not check that they are in order."""

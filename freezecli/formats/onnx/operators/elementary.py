@@ -17,11 +17,14 @@ ERFCX_COEFFICIENTS = (
 
 
 def _of_floats(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    """Give the function its operands as floats of one dtype."""
+    """Give the function its operands as floats of one dtype. Like torch, compute halves in float32."""
 
     def form(*operands: Any) -> Any:
         tensors = promoted(*operands, to_float=True)
-        return NotImplemented if tensors[0].is_complex() else function(*tensors)
+        dtype = tensors[0].dtype
+        if dtype.is_complex:
+            return NotImplemented
+        return function(*(each.to(torch.promote_types(dtype, torch.float32)) for each in tensors)).to(dtype)
 
     return form
 
@@ -123,4 +126,5 @@ FORMS = {
     "special_erfcx": _of_floats(_erfcx),
     "special_log_ndtr": _of_floats(_log_ndtr),
     "logit": _logit,
+    "signbit": lambda x: has_sign_bit(x) if x.is_floating_point() else NotImplemented,
 }
