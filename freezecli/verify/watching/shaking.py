@@ -18,8 +18,8 @@ SUMS = ("mm", "mv", "dot", "conv", "linear", "sum", "mean", "var", "std", "norm"
 MORE_SUMS = ("upsample_b", "grid_sampler", "dist", "fft", "linalg", "log_softmax", "transformer", "trace")
 # onnxruntime approximates these to within a few epsilons, however small the result is.
 APPROXIMATED = frozenset({"sigmoid", "tanh", "elu", "celu", "softplus", "erf", "erfc", "sin", "cos", "hardsigmoid"})
-# These are their argument times such a function.
-GATED = frozenset({"gelu", "silu", "mish", "hardswish"})
+# These are their argument, or half of it, times such a function.
+GATED = frozenset({"gelu", "silu", "mish", "hardswish", "glu"})
 # Among equal values, these may return any index.
 UNORDERED = frozenset({"sort", "topk", "kthvalue", "mode", "median", "nanmedian"})
 # Whole numbers outside this range are counts, masks and the values that hide a score, which no runtime rounds.
@@ -47,7 +47,7 @@ class Shaking(Interceptor):
         name = name_of(operator)
         if name in UNORDERED and self._ulps > 0 and "out" not in kwargs:
             return _from_the_other_end(operator, args, kwargs)
-        before = args[0].abs() if name in GATED else None
+        before = _gated(name, by_name(operator, args, kwargs)).abs() if name in GATED else None
         result = operator(*args, **kwargs)
         for tensor in filter(_can_move, tensors_in(result)):
             if name in APPROXIMATED:
@@ -71,6 +71,11 @@ class Shaking(Interceptor):
 
     def _signs(self, tensor: Tensor) -> Tensor:
         return (torch.randint(2, tensor.shape, generator=self._generator, dtype=torch.int8) * 2 - 1).to(tensor)
+
+
+def _gated(name: str, arguments: dict[str, Any]) -> Tensor:
+    operand: Tensor = arguments["self"]
+    return operand.chunk(2, arguments.get("dim", -1))[0] if name == "glu" else operand
 
 
 def _can_move(tensor: Tensor) -> bool:

@@ -147,10 +147,10 @@ def test_an_operator_that_fixes_a_free_axis_is_named():
 def test_guessed_axes_are_given_up_rather_than_the_export():
     model = nn.Sequential(nn.Conv2d(3, 3, 1), Rows()).eval()
 
-    report = freezecli.export_onnx(save(model, "trace", [IMAGE]))
+    report = freezecli.export_onnx(save(model, "script", []))
 
     assert "some axes that seemed free were fixed" in report.warnings[0]
-    assert_behaves_like(model, "model.onnx", [(rand(5, 3, 6, 6),)])
+    assert_behaves_like(model, "model.onnx", [(rand(5, 3, 224, 224),)])
 
 
 class Selecting(nn.Module):
