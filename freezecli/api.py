@@ -17,6 +17,8 @@ PathLike = str | os.PathLike[str]
 class Options(TypedDict, total=False):
     """The keys of a recipe, which these override."""
 
+    method: str
+    imports: Sequence[str]
     inputs: Sequence[str]
     input_files: Sequence[PathLike]
     preserve: Sequence[str]

@@ -17,6 +17,7 @@ __all__ = [
     "has_kernel",
     "pytree",
     "schema_of",
+    "scoped_library",
     "undecomposed",
     "unoptimized",
 ]
@@ -28,6 +29,11 @@ TreeSpec: TypeAlias = pytree.TreeSpec
 
 def schema_of(target: object) -> Schema | None:
     return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def scoped_library(namespace: str) -> contextlib.AbstractContextManager[torch.library.Library]:
+    """What is defined in it is gone on leaving."""
+    return torch.library._scoped_library(namespace, "FRAGMENT")
 
 
 @functools.cache

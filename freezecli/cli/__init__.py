@@ -11,13 +11,14 @@ from freezecli.cli.editors import completion, schema
 from freezecli.cli.init import init
 from freezecli.cli.inspect import inspect
 from freezecli.cli.jobs import convert, export_onnx, freeze
+from freezecli.cli.operators import operators
 from freezecli.cli.passes import passes
 from freezecli.cli.supervisor import supervised
 from freezecli.cli.terminal import debug_option
 
 
 @click.group(
-    commands=[freeze, export_onnx, convert, build, init, inspect, diff, passes, schema, completion],
+    commands=[freeze, export_onnx, convert, build, init, inspect, diff, passes, operators, schema, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="freezecli")

@@ -9,7 +9,18 @@ from typing import Any
 import click
 
 from freezecli.base.errors import UsageError
-from freezecli.cli.options import DEVICE, FILE, INPUTS, REPORT, TOLERANCES, TRUST, dtype_option, given, with_options
+from freezecli.cli.options import (
+    DEVICE,
+    FILE,
+    IMPORT,
+    INPUTS,
+    REPORT,
+    TOLERANCES,
+    TRUST,
+    dtype_option,
+    given,
+    with_options,
+)
 from freezecli.cli.terminal import debug_option, running
 
 
@@ -20,7 +31,7 @@ from freezecli.cli.terminal import debug_option, running
 @click.option("--verify/--no-verify", default=True, help="Run both files, or compare their structure only.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
 @with_options(*INPUTS, *TOLERANCES, dtype_option("Use the default tolerances for this precision."))
-@with_options(DEVICE, REPORT, TRUST, debug_option)
+@with_options(DEVICE, REPORT, TRUST, IMPORT, debug_option)
 def diff(
     a: Path, b: Path, recipe: Path | None, as_json: bool, report: tuple[Path, ...], debug: bool, **options: Any
 ) -> None:

@@ -1,5 +1,6 @@
 """The `inspect` command."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import click
 
 from freezecli.base.file_formats import Format, detect_format
 from freezecli.base.names import printable
-from freezecli.cli.options import FILE, TRUST, given
+from freezecli.cli.options import FILE, IMPORT, TRUST, given
 from freezecli.cli.terminal import debug_option, running
 from freezecli.jobs.runs import Run
 
@@ -19,6 +20,7 @@ from freezecli.jobs.runs import Run
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
 @click.option("--recipe", type=FILE, help="Take the model from this recipe.")
 @TRUST
+@IMPORT
 @debug_option
 def inspect(
     model: Path | None,
@@ -27,6 +29,7 @@ def inspect(
     as_json: bool,
     recipe: Path | None,
     trust: bool,
+    imports: tuple[str, ...],
     debug: bool,
 ) -> None:
     """Show a model's modules, classes, inputs and attributes.
@@ -41,18 +44,18 @@ def inspect(
 
     if functions and not code:
         raise click.UsageError("--functions goes with --code.")
-    with running(debug) as progress, (run := Run(progress)).guarded():
-        settings = gather_settings(recipe, {"functions": functions} | given({"model": model, "trust": trust}))
+    with running(debug) as progress, (run := Run(progress)).guarded(), contextlib.ExitStack() as stack:
+        flags = given({"model": model, "trust": trust, "imports": imports})
+        settings = gather_settings(recipe, {"functions": functions} | flags)
         path = find_model(settings)
         source_format = detect_format(path)
         run.enter(f"loading {path}")
         if source_format is Format.EXPORTED and not code:
             facts = exported_facts(path)
         else:
-            from freezecli.commands.inspect.loaded import gather_facts
-            from freezecli.jobs.choose import device_named, load_source
+            from freezecli.commands.inspect.loaded import gather_facts, opened
 
-            source = load_source(path, source_format, device_named("cpu"), trust=settings.trust)
+            source = stack.enter_context(opened(path, source_format, settings))
             facts = gather_facts(source)
         data = facts.as_dict()
         if code:

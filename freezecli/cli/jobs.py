@@ -14,7 +14,7 @@ COMMON: list[Decorator] = [
     click.option("-o", "--output", type=FILE, help="Where to write. By default, beside the model."),
     click.option("--recipe", type=FILE, help="YAML settings, which flags override. [default: freezecli.yaml]"),
     with_options(*shared.INPUTS, shared.DEVICE, shared.VERIFY, *shared.TOLERANCES),
-    with_options(shared.REPORT, shared.TRUST, debug_option),
+    with_options(shared.REPORT, shared.TRUST, shared.IMPORT, debug_option),
 ]
 PRECISION: list[Decorator] = [
     dtype_option("Compute convolutions and matrix products in this precision. Inputs and outputs keep their dtypes."),
@@ -27,6 +27,7 @@ PRECISION: list[Decorator] = [
     ),
 ]
 TUNE: Decorator = click.option("--tune", is_flag=True, help="Time candidate rewrites; keep those that win and verify.")
+METHOD: Decorator = click.option("--method", metavar="NAME", help="The TorchScript method to write. [default: forward]")
 PRESERVING: list[Decorator] = [
     click.option(
         "--preserve",
@@ -69,7 +70,7 @@ def freeze(**options: Any) -> None:
 
 
 @click.command("export-onnx")
-@job_options(*ONNX, *PRESERVING, *PRECISION)
+@job_options(METHOD, *ONNX, *PRESERVING, *PRECISION)
 def export_onnx(**options: Any) -> None:
     """Export to ONNX, with chosen modules as functions.
 
@@ -79,7 +80,7 @@ def export_onnx(**options: Any) -> None:
 
 
 @click.command()
-@job_options()
+@job_options(METHOD)
 def convert(**options: Any) -> None:
     """Convert TorchScript to a torch.export file.
 

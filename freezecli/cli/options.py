@@ -70,6 +70,13 @@ REPORT: Decorator = click.option(
 TRUST: Decorator = click.option(
     "--trust", is_flag=True, help="Allow a .pt2 that loads only by unpickling objects or evaluating text."
 )
+IMPORT: Decorator = click.option(
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="MODULE",
+    help="A module, .py file or shared library that registers the model's operators.",
+)
 
 
 def dtype_option(help_text: str) -> Decorator:

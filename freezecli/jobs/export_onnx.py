@@ -17,6 +17,7 @@ from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.functional import make_functional
 from freezecli.formats.exported.graph import all_calls, graph_modules, scope_of
 from freezecli.formats.exported.source import ExportedSource
+from freezecli.formats.exported.wrappers import marked_classes
 from freezecli.formats.onnx import flat
 from freezecli.formats.onnx.checking.check import Checker, WrongForm
 from freezecli.formats.onnx.draft import OnnxDraft
@@ -30,14 +31,17 @@ from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.job import Job
 from freezecli.jobs.programs import freezing, lifting, reading
 from freezecli.recipe.pass_table import Level
-from freezecli.recipe.schema import Recipe
+from freezecli.recipe.schema import FunctionRule, Recipe
 from freezecli.report.data import Blame
 
 OLDEST_OPSET = 13
 
 
 def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
-    selection = Selection(recipe.functions, source.module_classes(), source.path)
+    rules = recipe.functions
+    if isinstance(source, ExportedSource) and "functions" not in recipe.model_fields_set:
+        rules = [FunctionRule(module=cls) for cls in marked_classes(source.exported.graph_module)]
+    selection = Selection(rules, source.module_classes(), source.path)
     if recipe.dtype == "bfloat16":
         raise UsageError("ONNX files cannot be verified in bfloat16: onnxruntime lacks the kernels", "Use float16.")
     if not OLDEST_OPSET <= recipe.opset <= (newest := onnx.defs.onnx_opset_version()):

@@ -56,6 +56,8 @@ def _check_settings(job: Job, report: Report) -> None:
         tuning.insert(0, "tune")
     if tuning and not job.may_tune:
         report.warn(f"{listing(tuning)}: not applied, since only `freeze` tunes for torch's kernels")
+    if job.recipe.method and not job.records_on_inputs:
+        report.warn("method: not applied, since `freeze` keeps `forward` and whatever --preserve names")
     for warning in job.warnings:
         report.warn(warning)
     if not job.dtype:
@@ -73,7 +75,7 @@ def _find_inputs(job: Job) -> Inputs | None:
         return None
     arguments = job.source.signature(job.methods[0])
     if arguments is None:
-        raise UsageError(f"{job.source.path} has no `forward` method", "Only `freezecli freeze` takes other methods.")
+        raise UsageError(f"{job.source.path} has no `forward` method", "Name the one to write with --method.")
     trial = Trial.of(job.source, job.methods, may_skip_running=not (job.recipe.verify or job.tunes))
     inputs = resolve_inputs(job.source, job.recipe, trial)
     if inputs is None and is_required:

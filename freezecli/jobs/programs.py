@@ -10,6 +10,7 @@ from freezecli.formats.exported._torch import has_free_sizes, take_guards
 from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.freeze import freeze_weights
 from freezecli.formats.exported.gradients import KEEPS_GRADIENTS
+from freezecli.formats.exported.quantized import unify_quantization
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.weights import weights_of
 from freezecli.formats.torchscript.lift.lifter import lift
@@ -37,6 +38,8 @@ def lifting(*, for_onnx: bool) -> Step:
         own = source.for_passes(context.recipe.has_custom_passes)
         program = lift(own, context.inputs, context.report.warn, for_onnx=for_onnx)
         program.module.meta[KEEPS_GRADIENTS] = not for_onnx
+        if for_onnx:
+            unify_quantization(program.module)
         for name, node in zip(program.input_names, program.placeholders, strict=True):
             if not for_onnx and isinstance(node.meta["val"], bool | int | float | str):
                 context.report.warn(f"input '{name}' is fixed to {node.meta['val']}; the file rejects any other value")
@@ -50,6 +53,8 @@ def reading(*, for_onnx: bool) -> Step:
         may_write = context.recipe.has_custom_passes
         program = _unused(source).program(for_custom_passes=may_write, keeps_gradients=not for_onnx)
         take_guards(program.fake_mode)  # those of loading, which assume nothing
+        if for_onnx:
+            unify_quantization(program.module)
         free_axes = context.inputs.free_axes if context.inputs else source.hints("forward").free_axes
         return ProgramDraft(program, source.device, source.extra_files(), free_axes=free_axes or {})
 

@@ -19,7 +19,7 @@ from freezecli.verify.calling import repeatable
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.gradients import GRADIENT_OPERATORS, GradientRunner, is_float_tensor
 from freezecli.verify.inputs.resolve import flags_to_add, why_no_inputs
-from freezecli.verify.inputs.samples import Trial
+from freezecli.verify.inputs.samples import Trial, methods_that_suit
 from freezecli.verify.plan import Call, Plan, plan_calls
 from freezecli.verify.probes.explore import Scope
 from freezecli.verify.verifier import Verifier
@@ -29,8 +29,9 @@ ROUNDING_CAN_REACH = 10
 
 
 def verifier_for(job: Job, inputs: Inputs, written: Written) -> Verifier:
-    signatures = {method: job.source.signature(method) or [] for method in job.methods}
-    plan = plan_calls(inputs, signatures, written.editable)
+    fed = methods_that_suit(job.source, job.methods, inputs.samples[0])
+    plan = plan_calls(inputs, {method: job.source.signature(method) or [] for method in fed}, written.editable)
+    plan.unreached_methods += [method for method in job.methods if method not in fed]
     conditions = [each.sizes for each in written.conditions if each.sizes is not None]
     scope = Scope(conditions, written.turning_points)
     formats = (job.source.format, job.output_format)

@@ -162,6 +162,10 @@ class Target(Settings):
 
     model: File | None = Field(default=None, description="The source: a TorchScript, torch.export or ONNX file.")
     output: File | None = Field(default=None, description="Where to write. In a target, its extension picks the job.")
+    method: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None, description="For ONNX and `convert`: the TorchScript method to write, in place of `forward`."
+    )
+    imports: Several[str] = Field(default=[], description="Modules or shared libraries that register operators.")
     inputs: Several[Annotated[str, AfterValidator(_input_spec)]] = Field(
         default=[], description="As in x:batch=2,3:float32."
     )
@@ -195,7 +199,9 @@ class Target(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_output(cls, value: Any) -> Any:
+    def _from_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "import" in value and "imports" not in value:
+            return {"imports" if key == "import" else key: each for key, each in value.items()}  # as the flag has it
         return {"output": value} if isinstance(value, str) else value
 
     def paths_in(self, folder: Path) -> dict[str, Any]:

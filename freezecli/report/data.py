@@ -141,6 +141,7 @@ class Verification:
     ambiguous_probes: list[str] = field(default_factory=list)  # no evidence either way
     unprobed: list[str] = field(default_factory=list)  # what would have taken too long or too much memory
     referee: list[RefereeRecord] = field(default_factory=list)
+    within_a_step: list[str] = field(default_factory=list)  # outputs of a quantized model that needed that allowance
     random_outputs: list[str] = field(default_factory=list)  # not compared by value, in at least one call
 
     @property

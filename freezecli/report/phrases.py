@@ -86,6 +86,8 @@ def evidence(verification: Verification) -> Iterator[str]:
     if closest := max(verification.referee, key=lambda record: record.file_error, default=None):
         errors = f"the file is {closest.file_error:.1e} from it, the source itself {closest.source_error:.1e}"
         yield f"rounding judged by the source in float64: {errors}, in '{closest.name}'"
+    if verification.within_a_step:
+        yield f"quantized, and so compared to within a step of each rounding: {listing(verification.within_a_step)}"
     if check := verification.operators:
         unchecked = f"; not checked: {listing(check.unchecked, 3)}" if check.unchecked else ""
         yield f"{counted(check.calls, 'operator call')} checked alone, in {counted(check.runs, 'run')}{unchecked}"

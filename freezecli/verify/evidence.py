@@ -32,6 +32,8 @@ class Evidence:
     refereed: dict[str, RefereeRecord] = field(default_factory=dict)
     # Outputs that some call compared by value, and that were then neither empty nor all NaN.
     substantial: set[str] = field(default_factory=set)
+    # Outputs of a quantized model that some call missed by no more than a step of each rounding.
+    stepped: set[str] = field(default_factory=set)
     # Outputs that some call could not compare by value.
     random: set[str] = field(default_factory=set)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from freezecli.verify.plan import Call, Kind
 from freezecli.verify.recording import Recording
 from freezecli.verify.watching.float64 import Float64
 from freezecli.verify.watching.guard import Guard
+from freezecli.verify.watching.misrounding import Misrounding
 from freezecli.verify.watching.shaking import Shaking
 
 # The file may be this many times as far from float64 as the source is: runtimes sum in other orders.
@@ -30,6 +32,10 @@ ROUNDING_AT_MOST = 100
 GUARD_SLACK = 30
 INPUT_NUDGES = (1.0, -1.0)
 SHAKES = (2.0, -2.0, 8.0, -8.0)
+# Runs of a quantized source in which some values are a step off, and how many times as far the file's largest and mean
+# error may be. Behind one rounding, that admits one step and not two.
+MISROUNDED_RUNS = range(1, 9)
+WITHIN_STEPS, WITHIN_STEPS_ON_AVERAGE = 1.5, 2
 
 
 @dataclass(frozen=True)
@@ -46,19 +52,21 @@ class Dispute:
 
 @dataclass(frozen=True)
 class _Variant:
-    """A way to run the source. Without `ulps`, it is float64."""
+    """A way to run the source. Without `ulps` or `misrounding`, it is float64."""
 
     ulps: float = 0.0
     shakes_operators: bool = False
     precision: torch.dtype | None = None
+    misrounding: int = 0  # a seed
 
 
 class Referee:
     """Loads the reference when first asked. `rest` drops that load, and keeps what it answered."""
 
-    def __init__(self, load: Callable[[], Runner], recording: Recording) -> None:
+    def __init__(self, load: Callable[[], Runner], recording: Recording, *, may_be_quantized: bool = False) -> None:
         self._load = load
         self._recording = recording
+        self._may_be_quantized = may_be_quantized
         self._runner: Runner | None = None
         self._is_spent = False  # its state is no longer the saved one
         self._known: dict[tuple[object, _Variant], Results | None] = {}
@@ -100,6 +108,28 @@ class Referee:
         distances = (float((each * unit).max()) for each in (errors, source_errors))
         return passed, RefereeRecord(record.name, record.call, *distances)
 
+    def within_a_step(self, dispute: Dispute) -> OutputRecord | None:
+        """The file's record, if the source is quantized and moves as far when some roundings go the other way."""
+        expected = as_tensor(dispute.expected, like=dispute.actual)
+        if dispute.record.mismatch or not is_inexact(expected):
+            return None
+        errors = (as_real(as_tensor(dispute.actual, like=expected)) - as_real(expected)).abs().nan_to_num(0)
+        largest = mean = 0.0
+        for result in self._misrounded(dispute):
+            if _has_shape_of(result, expected):
+                moves = (as_real(result) - as_real(expected)).abs().nan_to_num(0, 0, 0)
+                largest, mean = max(largest, float(moves.max())), max(mean, float(moves.mean()))
+            if errors.max() <= WITHIN_STEPS * largest and errors.mean() <= WITHIN_STEPS_ON_AVERAGE * mean:
+                return dataclasses.replace(dispute.record, error=float(errors.max()), allowed=WITHIN_STEPS * largest)
+        return None
+
+    def _misrounded(self, dispute: Dispute) -> Iterator[Any]:
+        """Nothing, unless the source is quantized."""
+        for seed in MISROUNDED_RUNS if self._may_be_quantized else ():
+            if (result := self._result(dispute, _Variant(misrounding=seed))) is None:
+                return
+            yield result
+
     def _nudged(self, dispute: Dispute, expected: Tensor) -> Iterator[Tensor]:
         for ulps in INPUT_NUDGES:
             if _has_shape_of(result := self._result(dispute, _Variant(ulps)), expected):
@@ -110,10 +140,12 @@ class Referee:
         expected = as_tensor(dispute.expected, like=dispute.actual)
         fixed = Tolerance(dispute.record.rtol, dispute.record.atol)
         shakes = [_Variant(ulps, True, tolerance.precision) for ulps in SHAKES]
-        for variant in [_Variant(), *shakes]:
-            result = self._result(dispute, variant)
+        results = itertools.chain(
+            (self._result(dispute, each) for each in [_Variant(), *shakes]), self._misrounded(dispute)
+        )
+        for position, result in enumerate(results):
             if result is None:
-                if variant.ulps:
+                if position:
                     return True  # it sits on the edge of what the source accepts
                 continue
             wide = expected.to(result.dtype) if is_inexact(expected) and is_inexact(result) else expected
@@ -147,6 +179,11 @@ class Referee:
         # A loop that ends on a small difference may never end once its rounding is disturbed.
         budget = self._recording.budget
         with contextlib.nullcontext() if budget is None else Guard(budget.times(GUARD_SLACK)):
+            if variant.misrounding:
+                misrounding = Misrounding(variant.misrounding)
+                results = make_call(runner, call, misrounding).results
+                self._may_be_quantized = misrounding.has_rounded
+                return results if misrounding.has_rounded else None
             if not variant.ulps:
                 widening = Float64()
                 with undecomposed():

@@ -63,7 +63,7 @@ class Verifier:
         with _blaming_the_source():
             self._recording = self._completed(self._record(scope))
         self._floors = Floors(self._recording)
-        self._referee = Referee(self._reference, self._recording)
+        self._referee = self._referee_for(self._recording)
 
     @property
     def first_results(self) -> Results:
@@ -82,7 +82,7 @@ class Verifier:
                 # A call that is no evidence must not shape the state that later calls see, on either side.
                 with _blaming_the_source():
                     recording = self._completed(record_again(self._reference, calls, recording.budget))
-                referee = Referee(self._reference, recording)
+                referee = self._referee_for(recording)
                 calls = list(recording.answers)
             evidence = Evidence(ambiguous=ambiguous)
             self._reclaim_memory()
@@ -110,6 +110,7 @@ class Verifier:
             ambiguous_probes=[call.label for call in evidence.ambiguous],
             unprobed=plan.unprobed,
             referee=list(evidence.refereed.values()),
+            within_a_step=sorted(evidence.stepped),
             random_outputs=sorted(evidence.random),
         )
         worst = verification.worst
@@ -141,6 +142,10 @@ class Verifier:
     def _reference(self) -> Runner:
         self._reclaim_memory()
         return self._load_reference()
+
+    def _referee_for(self, recording: Recording) -> Referee:
+        """Two torch files round alike, so only onnxruntime may be a quantization step off."""
+        return Referee(self._reference, recording, may_be_quantized=Format.ONNX in self._formats)
 
     def _record(self, scope: Scope | None) -> Recording:
         recorder = Recorder(self._reference())
@@ -247,6 +252,9 @@ def _weigh(reply: _Reply, referee: Referee, tolerance: Tolerance, evidence: Evid
         if can_be_rounding and (ruling := referee.as_rounding(dispute)):
             records.append(ruling[0])
             refereed.append(ruling[1])
+        elif can_be_rounding and (stepped := referee.within_a_step(dispute)):
+            records.append(stepped)
+            evidence.stepped.add(stepped.name)
         elif reply.call.is_made_up and referee.is_in_doubt(dispute, tolerance):
             is_ambiguous = True
         else:

@@ -151,13 +151,14 @@ def versions() -> dict[str, str]:
 
 
 def _pass_files(recipe: Recipe) -> list[Path]:
-    """The packages of the custom passes, and every other loaded module that is not installed: those may import them."""
-    packages = {step.name.partition(":")[0].partition(".")[0] for step in recipe.passes if ":" in step.name}
+    """The packages of custom passes and operators, and each loaded module that is not installed, which they may use."""
+    modules = [*(step.name.partition(":")[0] for step in recipe.passes if step.is_custom), *recipe.imports]
+    packages = {module.partition(".")[0] for module in modules}
     if not packages:
         return []
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), str(PACKAGE)]
     prefixes = tuple(os.path.realpath(folder) + os.sep for folder in installed)
-    files = set()
+    files = {str(recipe.folder / name) for name in recipe.imports}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str) or name.startswith("__"):

@@ -9,7 +9,7 @@ from freezecli.commands.diff.outputs import compare_outputs
 from freezecli.commands.diff.weights import compare_weights
 from freezecli.commands.inspect.loaded import inputs_of
 from freezecli.core.model import Source
-from freezecli.jobs.choose import device_named, load_source
+from freezecli.jobs.choose import load_source
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import FileRecord
 
@@ -18,7 +18,7 @@ def compare_files(a: Path, b: Path, recipe: Recipe, progress: Callable[[str], No
     sources = []
     for path in (a, b):
         progress(f"loading {path}")
-        sources.append(load_source(path, detect_format(path), device_named(recipe.device), trust=recipe.trust))
+        sources.append(load_source(path, detect_format(path), recipe))
     progress("comparing weights")
     first, second = sources
     difference = Difference(_side(first), _side(second), compare_weights(first.weights(), second.weights()))

@@ -1,23 +1,46 @@
 """The facts of a TorchScript or ONNX file, which must be loaded for them."""
 
+import contextlib
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from freezecli.base.file_formats import Format
 from freezecli.base.names import join
+from freezecli.base.operator_libraries import UnknownOperator, standing_in
 from freezecli.commands.inspect.exported import exported_facts
 from freezecli.commands.inspect.facts import Attribute, Facts, Input
 from freezecli.core.model import Source
 from freezecli.formats.torchscript import _torch
+from freezecli.formats.torchscript.archive import Archive
 from freezecli.formats.torchscript.freeze.selection import BOOKKEEPING
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.formats.torchscript.tree import tensors_of
+from freezecli.jobs.choose import load_source
 from freezecli.passes.memory import total_bytes
+from freezecli.recipe.schema import Recipe
 from freezecli.verify.inputs.given import wanted_by
 from freezecli.verify.inputs.samples import dtype_name
+
+
+@contextlib.contextmanager
+def opened(path: Path, source_format: Format, settings: Recipe) -> Iterator[Source]:
+    """The source, only to look at. Operators that nothing has registered are declared for as long as that takes."""
+    with contextlib.ExitStack() as stand_ins:
+        declared: list[str] = []
+        while True:
+            try:
+                source = load_source(path, source_format, settings.model_copy(update={"device": "cpu"}))
+                break
+            except UnknownOperator as error:
+                if source_format is not Format.TORCHSCRIPT or error.operator in declared:
+                    raise
+                declared.append(error.operator)
+                stand_ins.enter_context(standing_in(error.operator, Archive(path).result_count(error.operator)))
+        yield source
 
 
 def gather_facts(source: Source) -> Facts:

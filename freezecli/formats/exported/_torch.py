@@ -17,10 +17,13 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.serde import schema, serialize
 from torch._export.verifier import TrainingIRVerifier
+from torch._higher_order_ops.map import map_impl
+from torch._higher_order_ops.scan import scan_op
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -33,6 +36,7 @@ from freezecli.formats.exported.schema import converter_for
 FakeMode: TypeAlias = FakeTensorMode
 COND = torch.ops.higher_order.cond
 WHILE_LOOP = torch.ops.higher_order.while_loop
+SCAN, MAP = scan_op, map_impl
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 # The assertions whose first operand must be true.
@@ -44,6 +48,7 @@ ASSERTIONS = {
     torch.ops.aten.sym_constrain_range_for_size.default,
 }
 BLANK_RESULTS = shapes.BLANK_RESULTS | {
+    **{target: functools.partial(rule, lambda: new_size_from_data()) for target, rule in shapes.SIZED_BY_DATA.items()},
     # torch 2.11 has no rule for it.
     torch.ops.aten._transformer_encoder_layer_fwd.default: lambda source, *_: source.new_empty(source.shape),
 }
@@ -221,6 +226,11 @@ def new_data_dependent_size(mode: FakeMode) -> torch.SymInt:
     return size
 
 
+def new_size_from_data() -> torch.SymInt:
+    """As `new_data_dependent_size`, in the fake mode that is on."""
+    return new_data_dependent_size(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE))
+
+
 def assume(condition: Any) -> None:
     torch._check(condition)
 
@@ -335,6 +345,14 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
     """The program with no in-place operators, traced anew."""
     with shape_config.patch(backed_size_oblivious=True):
         return program.run_decompositions({})
+
+
+def traced(mode: FakeMode, function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
+    """The operators that a function of fake values calls, without those whose results it does not need."""
+    with faking(mode):
+        module = make_fx(function)(*fakes)
+    module.graph.eliminate_dead_code()
+    return module
 
 
 def end_of(graph: fx.Graph) -> fx.Node:

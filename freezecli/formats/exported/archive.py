@@ -16,6 +16,7 @@ from freezecli.base.archives import FETCH_AGAIN
 from freezecli.base.digests import stamp_of
 from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
 from freezecli.base.mapping import data_offset, map_privately, release_pages
+from freezecli.base.operator_libraries import UnknownOperator, import_known
 from freezecli.formats.exported import _torch, screening
 from freezecli.formats.exported.document import Document, Json, graphs_in
 from freezecli.formats.exported.structure import register_missing_types
@@ -51,6 +52,7 @@ class Archive:
                 screening.drop_unusual_provenance(program)
                 self._is_as_saved = _provenance(program) == provenance
             register_missing_types(program)
+            import_known(_namespaces(program))
             self._is_as_saved &= not _move_devices(program, self.device)
         try:
             tensors = self.tensors(torch.device("cpu"), stays_unchanged=True)
@@ -58,9 +60,8 @@ class Archive:
         except Exception as error:
             if isinstance(error, FreezeError) or is_out_of_memory(error):
                 raise
-            if missing := re.search(r"resolve (torch\.ops\.\S+)", str(error)):
-                hint = "Export the model again without it, or import its library and call freezecli from Python."
-                raise UnsupportedError(f"{self.path} uses the unknown operator {missing[1]}", hint) from error
+            if missing := re.search(r"resolve torch\.ops\.(\w+)\.(\w+)", str(error)):
+                raise UnknownOperator(self.path, "::".join(missing.groups())) from error
             hint = f"{FETCH_AGAIN} If a newer torch than {torch.__version__} wrote it, use that one."
             raise UsageError(f"cannot load {self.path}: {cause_of(error)}", hint) from error
 
@@ -156,6 +157,11 @@ class Archive:
                 raise
         self.has_unread_examples = True
         return None
+
+
+def _namespaces(program: Json) -> set[str]:
+    targets = {node["target"] for graph in graphs_in(program["graph_module"]["graph"]) for node in graph["nodes"]}
+    return {target.split(".")[2] for target in targets if target.startswith("torch.ops.")}
 
 
 def _provenance(program: Json) -> int:

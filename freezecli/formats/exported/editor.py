@@ -1,4 +1,4 @@
-"""An Editor over a program's main graph. The bodies of branches and loops are left as they are."""
+"""An Editor over a program, with the bodies of its branches and loops."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -10,6 +10,7 @@ from freezecli.base._torch import Schema, schema_of
 from freezecli.formats.exported import graph
 from freezecli.formats.exported.aliasing import Aliases
 from freezecli.formats.exported.inference import Inference
+from freezecli.formats.exported.nesting import callers_in, handed_to, in_running_order, outermost, place_in_root
 from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.weights import add_constant, constant_value, remove_weight, store, weight_of, weights_of
 from freezecli.passes.editor import Editor, Varies
@@ -22,13 +23,14 @@ class ProgramEditor(Editor):
         self._module = module
         self._graph = module.graph
         self._inference = Inference(module.meta["fake_mode"])
-        self._aliases = Aliases(module.graph, as_pure=set(filter(self.consumes, self.calls())))
-        self._written = {node for node in module.graph.nodes if self._aliases.writers(node)}
+        consuming, self._written = set(filter(self.consumes, self.calls())), set[fx.Node]()
+        for each in [module.graph, *callers_in(module.graph)]:
+            self._written.update(filter(Aliases(each, as_pure=consuming).writers, each.nodes))
         # By the id of each new constant's tensor: its node, and the node that it stands in for.
         self._constants: dict[int, tuple[fx.Node, fx.Node, torch.Tensor]] = {}
 
     def calls(self) -> list[fx.Node]:
-        return [node for node in self._graph.nodes if schema_of(node.target) and _is_tensor(node)]
+        return [node for node in in_running_order(self._graph) if schema_of(node.target) and _is_tensor(node)]
 
     def schema(self, call: fx.Node) -> Schema | None:
         return schema_of(call.target)
@@ -78,7 +80,7 @@ class ProgramEditor(Editor):
         namespace, _, name = operator.partition("::")
         name, _, overload = name.partition(".")
         target = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
-        with (self._graph.inserting_after if after else self._graph.inserting_before)(beside):
+        with (beside.graph.inserting_after if after else beside.graph.inserting_before)(beside):
             node = graph.insert_call(beside, target, arguments, None)
         node.meta["function"] = beside.meta.get("function", ())
         self._retype(node)
@@ -88,10 +90,10 @@ class ProgramEditor(Editor):
         if id(tensor) not in self._constants:
             old = weight_of(self._module, instead_of)
             assert old is not None
-            with self._graph.inserting_before(before):
+            with self._graph.inserting_before(place_in_root(self._module, before)):
                 node = add_constant(self._module, old.name, tensor, named=old.named)
-            self._constants[id(tensor)] = node, instead_of, tensor
-        return self._constants[id(tensor)][0]
+            self._constants[id(tensor)] = node, outermost(self._module, instead_of), tensor
+        return handed_to(self._module, before.graph, self._constants[id(tensor)][0])
 
     def narrow_mask(self, before: fx.Node, mask: fx.Node, dtype: torch.dtype) -> fx.Node:
         if not self.dtype(mask).is_floating_point:

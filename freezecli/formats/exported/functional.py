@@ -20,6 +20,9 @@ from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.exported.wrappers import uses_autocast
 from freezecli.passes.memory import overlap
 
+# How the lifter stores state that changes its size.
+REPLACE = torch.ops.aten.set_.source_Tensor
+
 
 def make_functional(program: Program) -> Program:
     module = program.module
@@ -42,10 +45,11 @@ def final_writes(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
     """For each weight or input that is overwritten whole at the very end, the `copy_` that does it."""
     writes: dict[fx.Node, fx.Node] = {}
     for node in reversed(list(module.graph.nodes)[:-1]):
-        if node.target is not torch.ops.aten.copy_.default or node.users:
+        if node.target not in (torch.ops.aten.copy_.default, REPLACE) or node.users:
             break
         target, value = node.args[:2]
-        if target.op == "call_function" or target in writes or not _have_one_type(target, value.meta["val"]):
+        fits = node.target is REPLACE or _have_one_type(target, value.meta["val"])
+        if target.op == "call_function" or target in writes or not fits:
             break
         writes[target] = node
     aliases = Aliases(module.graph)

@@ -13,6 +13,7 @@ from freezecli.core.results import fresh_copy, snapshot
 from freezecli.core.steps import Observation
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import all_calls, fetch, place_of, scope_of
+from freezecli.formats.exported.nesting import compile_bodies
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.weights import weights_of
 from freezecli.passes.memory import storage_key
@@ -22,6 +23,7 @@ class ProgramRunner:
     """Interprets a program that is being worked on, over copies of its live weights."""
 
     def __init__(self, program: Program, device: torch.device) -> None:
+        compile_bodies(program.module)
         self.program = program
         self.reached: set[tuple[fx.Node, bool]] = set()
         self.watched: dict[fx.Node, torch.Tensor | None] = {}

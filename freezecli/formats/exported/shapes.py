@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+NewSize = Callable[[], torch.SymInt]
 
 
 def _recurrent(sequence: Tensor, hidden: Any, *settings: Any) -> tuple[Tensor, ...]:
@@ -41,10 +42,44 @@ def _max_pool1d(x: Tensor, *settings: Any, **named: Any) -> Tensor:
     return x.new_empty(aten.max_pool1d_with_indices(x, *settings, **named)[0].shape)
 
 
+def _on_packed_rows(rows: Tensor, _: Tensor, hidden: Any, *settings: Any) -> tuple[Tensor, ...]:
+    states, bidirectional = list(hidden) if isinstance(hidden, list | tuple) else [hidden], settings[-1]
+    output = rows.new_empty(rows.shape[0], states[0].shape[2] * (2 if bidirectional else 1))
+    return output, *(state.new_empty(state.shape) for state in states)
+
+
+def _packed(new_size: NewSize, x: Tensor, lengths: Tensor, _: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty(new_size(), *x.shape[2:]), lengths.new_empty(new_size())
+
+
+def _unpacked(new_size: NewSize, rows: Tensor, batch_sizes: Tensor, batch_first: bool, _: Any, total: Any) -> Any:
+    steps, batch = batch_sizes.shape[0] if type(total) is int and total <= 0 else total, new_size()
+    padded = rows.new_empty(steps, batch, *rows.shape[1:])
+    return padded.transpose(0, 1) if batch_first else padded, batch_sizes.new_empty(batch)
+
+
+def _one_hot(new_size: NewSize, x: Tensor, num_classes: Any = -1) -> Tensor:
+    return x.new_empty(*x.shape, new_size() if type(num_classes) is int and num_classes == -1 else num_classes)
+
+
+def _covariance(x: Tensor, **_: Any) -> Tensor:
+    """torch would look at the values."""
+    variables = [x.shape[0]] * 2 if x.dim() == 2 and x.shape[0] != 1 else []
+    return x.new_empty(variables, dtype=x.dtype if x.is_floating_point() or x.is_complex() else torch.float32)
+
+
+# These are first handed a function that makes a size which the data decides.
+SIZED_BY_DATA: dict[Any, Callable[..., Any]] = {
+    aten._pack_padded_sequence.default: _packed,
+    aten._pad_packed_sequence.default: _unpacked,
+    aten.one_hot.default: _one_hot,
+}
 BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent),
     **dict.fromkeys((aten.cudnn_convolution_relu.default, aten.cudnn_convolution_add_relu.default), _cudnn_convolution),
-    aten.copy_.default: _copy,
+    **dict.fromkeys((aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data), _on_packed_rows),
+    **dict.fromkeys((aten.cov.default, aten.corrcoef.default), _covariance),
+    **dict.fromkeys((aten.copy_.default, aten.set_.source_Tensor), _copy),
     aten.max_pool1d.default: _max_pool1d,
     aten.affine_grid_generator.default: _affine_grid,
     aten.linspace.default: _linspace,

@@ -10,6 +10,7 @@ from torch import fx, nn
 from freezecli.base.names import unused
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import fetch
+from freezecli.formats.exported.nesting import handed_to, outermost, place_in_root
 from freezecli.passes.memory import storage_key
 
 
@@ -30,6 +31,8 @@ def weights_of(module: fx.GraphModule) -> dict[str, Weight]:
 
 
 def weight_of(module: fx.GraphModule, node: object) -> Weight | None:
+    """The weight that a node reads, or that an input of a body stands for."""
+    node = outermost(module, node) if isinstance(node, fx.Node) else node
     if isinstance(node, fx.Node) and node.op == "get_attr" and node.graph is module.graph:
         return weights_of(module).get(str(node.target))
     return None
@@ -60,6 +63,14 @@ def add_constant(module: fx.GraphModule, name: str, tensor: torch.Tensor, *, nam
     return add_weight(module, Weight(unused(name, taken), "constant", live=False, named=named), tensor)
 
 
+def add_constant_for(
+    reader: fx.Node, module: fx.GraphModule, name: str, tensor: torch.Tensor, *, named: bool
+) -> fx.Node:
+    """A new constant as a node of any graph sees it."""
+    with module.graph.inserting_before(place_in_root(module, reader)):
+        return handed_to(module, reader.graph, add_constant(module, name, tensor, named=named))
+
+
 def store(module: fx.GraphModule, target: str, tensor: torch.Tensor) -> None:
     *parents, leaf = target.split(".")
     owner: torch.nn.Module = module
@@ -84,7 +95,7 @@ def constant_value(module: fx.GraphModule, node: object) -> torch.Tensor | None:
     weight = weight_of(module, node)
     if weight is None or weight.live or not isinstance(node, fx.Node):
         return None
-    value: torch.Tensor = fetch(module, node.target)
+    value: torch.Tensor = fetch(module, outermost(module, node).target)
     return value
 
 

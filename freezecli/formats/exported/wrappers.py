@@ -1,10 +1,12 @@
-"""Dissolve the regions that `no_grad` and a switched-off `autocast` leave in a graph, so that passes see inside.
+"""Dissolve the regions of `no_grad`, a switched-off `autocast` and `nested_compile_region`, so that passes see inside.
 
     with no_grad(): y = f(x)    ->    y = f(detach(x))
 
 The `detach` is there only if `x` carries a gradient that is to be kept.
 """
 
+import collections
+import copy
 from typing import Any
 
 import torch
@@ -13,11 +15,22 @@ from torch import fx
 from freezecli.base.names import unused
 from freezecli.formats.exported.aliasing import written_by
 from freezecli.formats.exported.gradients import carrying_gradients
-from freezecli.formats.exported.graph import bodies_of, fetch, graph_modules, insert_call, operator_name, replace
+from freezecli.formats.exported.graph import (
+    all_calls,
+    bodies_of,
+    fetch,
+    graph_modules,
+    insert_call,
+    is_getitem,
+    operator_name,
+    replace,
+    scope_of,
+)
 
 NO_GRAD = "wrap_with_set_grad_enabled"
+MARKED = "invoke_subgraph"
 # How many arguments each takes before its body's operands.
-SETTINGS = {NO_GRAD: 2, "wrap_with_autocast": 5}
+SETTINGS = {NO_GRAD: 2, "wrap_with_autocast": 5, MARKED: 2}
 
 
 def uses_autocast(module: fx.GraphModule) -> bool:
@@ -25,9 +38,17 @@ def uses_autocast(module: fx.GraphModule) -> bool:
     return any(operator_name(node) == "wrap_with_autocast" and node.args[2] for node in nodes)
 
 
+def marked_classes(module: fx.GraphModule) -> list[str]:
+    """The classes of the modules whose `forward` is one `nested_compile_region`."""
+    calls = [node for node in all_calls(module) if scope_of(node) and not is_getitem(node)]
+    sizes = collections.Counter(each for node in calls for each in scope_of(node))
+    marked = [scope_of(node)[-1] for node in calls if operator_name(node) == MARKED]
+    return list(dict.fromkeys(each.cls for each in marked if sizes[each] == 1))
+
+
 def inline_wrappers(module: fx.GraphModule) -> None:
     # Inside an active autocast region, one that switches it off matters.
-    idle = {NO_GRAD} if uses_autocast(module) else set(SETTINGS)
+    idle = {NO_GRAD, MARKED} if uses_autocast(module) else set(SETTINGS)
     carrying = carrying_gradients(module)
     for owner in reversed(graph_modules(module)):
         for node in list(owner.graph.nodes):
@@ -51,14 +72,18 @@ def _detach(node: fx.Node, operands: list[fx.Node]) -> None:
 def _inline(owner: fx.GraphModule, node: fx.Node, carrying: set[fx.Node]) -> None:
     [body] = bodies_of(node)
     settings = SETTINGS[operator_name(node)]
-    reference: Any = node.args[settings - 1]
+    reference = next(each for each in node.all_input_nodes if each.op == "get_attr")
     copies: dict[fx.Node, Any] = dict(zip(body.graph.find_nodes(op="placeholder"), node.args[settings:], strict=True))
-    for inner in body.graph.find_nodes(op="get_attr"):
-        name = unused(inner.target, dir(owner))
-        setattr(owner, name, fetch(body, inner.target))
-        inner.target = name
+    operands = set(copies)
     with owner.graph.inserting_before(node):
         results: Any = owner.graph.graph_copy(body.graph, copies)
+    for inner in [each for each in copies if each not in operands]:
+        if inner.op == "get_attr":
+            copies[inner].target = unused(str(inner.target), dir(owner))
+            setattr(owner, copies[inner].target, copy.deepcopy(fetch(body, inner.target)))
+        if operator_name(node) == MARKED:
+            # One body serves several modules, so only its call says which this is.
+            copies[inner].meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
     for user in list(node.users):
         position: Any = user.args[-1]
         result = results[position] if isinstance(results, list | tuple) else results
@@ -66,5 +91,7 @@ def _inline(owner: fx.GraphModule, node: fx.Node, carrying: set[fx.Node]) -> Non
             carrying.add(result)
         replace(user, result)
     owner.graph.erase_node(node)
-    owner.graph.erase_node(reference)
-    delattr(owner, reference.target)
+    if not reference.users:
+        owner.graph.erase_node(reference)
+    if all(each.target != reference.target for each in owner.graph.find_nodes(op="get_attr")):
+        delattr(owner, str(reference.target))

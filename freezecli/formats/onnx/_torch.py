@@ -17,9 +17,11 @@ from torch.onnx._internal.exporter import _constants, _core, _decomp, _dispatchi
 from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.onnx._internal.fx.passes import type_promotion
 
-from freezecli.formats.exported._torch import BLANK_RESULTS
+from freezecli.base._torch import schema_of
+from freezecli.formats.exported._torch import BLANK_RESULTS, SCAN
 from freezecli.formats.onnx.wide_numbers import with_constants_for, with_wide_numbers_as_inputs
 
+Tensors = Sequence[torch.Tensor]
 Forms = Mapping[Any, Callable[..., Any]]
 LIBRARY_OPSET: int = _constants.TORCHLIB_OPSET
 ITEMS = {torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default}
@@ -65,6 +67,16 @@ class Library:
         implemented = {*_decomp.get_onnx_implemented_overloads(self._registry), *self._registry.unread}
         return _decomp.create_onnx_friendly_decomposition_table(implemented)
 
+    def implemented_names(self) -> set[str]:
+        return {name.partition(".")[0] for name, _ in torch_lib.default_registry.items()}
+
+    def decomposed_names(self) -> set[str]:
+        """Only those of `aten`, and without the ones that write in place."""
+        composites = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+        names = [*composites, *(target.name() for target in self._decompositions if schema_of(target))]
+        plain = {name.partition(".")[0] for name in names if name.startswith("aten::")}
+        return {name for name in plain if not name.endswith("_")}
+
     def has(self, node: fx.Node) -> bool:
         return _core._is_onnx_op(node.target) or _dispatching.dispatch(node, self._registry)[0] is not None
 
@@ -109,6 +121,27 @@ def as_one_call(operator: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     proxies = fx.node.map_aggregate((args, kwargs), tracer.unwrap_proxy)
     call = tracer.create_proxy("call_function", operator, *proxies)
     return proxy_tensor.track_tensor_tree(result, call, constant=None, tracer=tracer)
+
+
+def as_scan(step: Callable[..., Any], carried: Tensors, sequences: Tensors, operands: Tensors) -> Any:
+    """While a form is traced: record a loop over the rows of some sequences. torch's own `scan` needs its compiler."""
+    mode = proxy_tensor.get_proxy_mode()
+    with proxy_tensor.disable_proxy_modes_tracing():
+        shapes = [*(each.shape for each in carried), *(each.shape[1:] for each in sequences)]
+        shapes += [each.shape for each in operands]
+        blanks = [each.new_empty(shape) for each, shape in zip([*carried, *sequences, *operands], shapes, strict=True)]
+        body = proxy_tensor.make_fx(lambda *values: list(step(*values)), mode.decomposition_table)(*blanks)
+        body.graph.eliminate_dead_code()
+        rows = [node.meta["val"] for node in body.graph.output_node().args[0][len(carried) :]]
+        results = [*blanks[: len(carried)], *(row.new_empty(sequences[0].shape[0], *row.shape) for row in rows)]
+    mode.tracer.root.register_module(mode.tracer.get_fresh_qualname("step"), body)
+    proxies = fx.node.map_aggregate((list(carried), list(sequences), list(operands)), mode.tracer.unwrap_proxy)
+    call = mode.tracer.create_proxy("call_function", SCAN, (body, *proxies), {})
+    return proxy_tensor.track_tensor_tree(results, call, constant=None, tracer=mode.tracer)
+
+
+def is_tracing() -> bool:
+    return proxy_tensor.get_proxy_mode() is not None
 
 
 def is_composite(target: Any) -> bool:

@@ -15,11 +15,12 @@ from torch import fx
 from freezecli.base._torch import schema_of
 from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch as exported
-from freezecli.formats.exported.graph import is_scalar, operator_name
+from freezecli.formats.exported.graph import graph_modules, is_scalar, operator_name
 from freezecli.formats.onnx import _torch, numbers
 from freezecli.formats.onnx.calls import alone, blank, call_key
 from freezecli.formats.onnx.copying import constant_node, subgraphs
-from freezecli.formats.onnx.operators.table import OVERLOADS, apply_form, form_of
+from freezecli.formats.onnx.kernels import widen_for_kernels
+from freezecli.formats.onnx.operators.table import OVERLOADS, apply_form, forms_of
 from freezecli.formats.onnx.operators.tools import tracing
 from freezecli.passes.effects import UNDECLARED_VIEWS
 
@@ -34,7 +35,10 @@ Lowered = ir.Graph | fx.GraphModule
 class NoTranslation(Exception):
     """Completes the sentence "`operator` in module ..."."""
 
-    hint = "Try another --opset, or replace the operator in the model or in a pass of your own."
+    hint = (
+        "Try another --opset, or replace the operator in the model or in a pass of your own. "
+        "`freezecli operators` lists those that can be translated."
+    )
 
 
 class AxisFixed(NoTranslation):
@@ -54,11 +58,18 @@ class Lowering:
         self._library = _torch.library_for(opset)
         self._free_sizes = free_sizes
         self._cache: dict[Hashable, Lowered] = {}
+        self._failures: dict[Hashable, NoTranslation] = {}
 
     def lower(self, node: fx.Node, *, may_decompose: bool) -> Lowered:
         key = call_key(node), may_decompose
+        if key in self._failures:
+            raise self._failures[key]
         if key not in self._cache:
-            self._cache[key] = self._lower(node, may_decompose)
+            try:
+                self._cache[key] = self._lower(node, may_decompose)
+            except NoTranslation as error:
+                self._failures[key] = error
+                raise
             for label, size in self._free_sizes.items():
                 if isinstance(fixed := exported.expression_of(size), int):
                     raise AxisFixed(f"fixes {label} to {fixed}, so it cannot stay free")
@@ -94,7 +105,7 @@ class Lowering:
             routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)
         if torch.Tag.pointwise in getattr(node.target, "tags", ()) and any(map(is_scalar, node.all_input_nodes)):
             routes.append(self._with_numbers_as_tensors)
-        return [self._own_form, *routes] if form_of(node.target) else routes
+        return [self._own_form, *routes] if forms_of(node.target) else routes
 
     def _own_form(self, node: fx.Node) -> fx.GraphModule:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -136,7 +147,9 @@ class Lowering:
             module = self._library.decompose(call, values, own_forms=OVERLOADS)
             if any((schema := schema_of(each.target)) and schema.is_mutable for each in module.graph.nodes):
                 module = self._library.decompose(torch.func.functionalize(module), values)
-        module.graph.eliminate_dead_code()
+        for each in graph_modules(module):
+            each.graph.eliminate_dead_code()
+            numbers.spell_out_products(each.graph)
         return module
 
     def _translate(self, node: fx.Node) -> ir.Graph:
@@ -159,6 +172,7 @@ class Lowering:
         if model.opset_imports[""] != opset:
             raise NoTranslation(f"cannot be expressed in opset {opset}")
         _spell_out_initializers(model.graph)
+        widen_for_kernels(model.graph, opset)
         domains = {each.domain for each in model.graph.all_nodes()}
         self.opset_imports |= {domain: model.opset_imports[domain] for domain in domains if domain}
         return model.graph

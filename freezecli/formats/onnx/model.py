@@ -55,7 +55,7 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
     values: Values = {}
     graph_inputs = _user_inputs(inputs, translator, values)
     state, initializers = _weights(program.module, writes, translator, values)
-    results = translator.graph(program.module, values, skip=list(writes.values()))
+    results = translator.program(program.module, values, skip=list(writes.values()))
     outputs = _named_results(program, results, {str(value.name) for value in graph_inputs})
     for name, node in inputs.items():
         if node in writes:
@@ -122,7 +122,7 @@ def _weights(
         if node in writes:
             _refuse_complex(f"the state in '{weight.name}'", tensor)
             state[STATE + weight.name] = node
-            values[node] = translator.describe(ir.Value(name=STATE + weight.name), tensor)
+            values[node] = translator.describe(ir.Value(name=STATE + weight.name), node.meta["val"])
         elif not weight.named and tensor.numel() <= LARGEST_LITERAL:
             values[node] = translator.constant(tensor)
         else:

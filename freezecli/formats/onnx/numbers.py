@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from freezecli.formats.exported import _torch as exported
-from freezecli.formats.exported.graph import SCALARS
+from freezecli.formats.exported.graph import SCALARS, insert_call
 from freezecli.formats.onnx import _torch
 
 # The library computes these as Python does, as long as all operands are integers.
@@ -60,6 +60,23 @@ def on_tensors(node: fx.Node) -> Callable[..., Tensor] | None:
         return number.to(common) if isinstance(number, Tensor) else torch.tensor(number, dtype=common)
 
     return lambda *numbers: function(*map(as_tensor, numbers)).to(dtype)
+
+
+def spell_out_products(graph: fx.Graph) -> None:
+    """Tracing may take a product of sizes from some tensor's number of elements or its stride. ONNX has only sizes."""
+    readings = (torch.ops.aten.sym_numel.default, torch.ops.aten.sym_stride.int)
+    for node in [node for node in graph.nodes if node.target in readings]:
+        tensor, *axis = node.args
+        shape, product = tensor.meta["val"].shape, 1
+        first = axis[0] % len(shape) + 1 if axis else 0
+        if exported.expression_of(math.prod(shape[first:])) != exported.expression_of(node.meta["val"]):
+            continue
+        with graph.inserting_before(node):
+            for index in range(first, len(shape)):
+                size = insert_call(node, torch.ops.aten.sym_size.int, (tensor, index), shape[index])
+                product = insert_call(node, operator.mul, (product, size), math.prod(shape[first : index + 1]))
+        node.replace_all_uses_with(product)  # type: ignore[arg-type]
+        graph.erase_node(node)
 
 
 def _is_right_in_library(target: Any, operands: list[Any]) -> bool:

@@ -8,7 +8,6 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from torch import fx
 
-from freezecli.base.errors import UnsupportedError
 from freezecli.base.mapping import release_pages
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import (
@@ -19,14 +18,14 @@ from freezecli.formats.exported.graph import (
     bodies_of,
     fetch,
     is_getitem,
-    operator_name,
-    place_of,
     scope_of,
 )
 from freezecli.formats.onnx.calls import mark_finite_operands, used_results
+from freezecli.formats.onnx.control_flow import ControlFlow
 from freezecli.formats.onnx.copying import Copier, constant_node, with_nested
 from freezecli.formats.onnx.lowering import Lowering, NoTranslation
 from freezecli.formats.onnx.numbers import dtype_of_number
+from freezecli.formats.onnx.refusals import Refusals
 from freezecli.formats.onnx.sizes import is_size_arithmetic
 
 Values = dict[fx.Node, Any]
@@ -57,6 +56,13 @@ class Translator:
         self._scope: tuple[ModuleCall, ...] | None = ()
         self._outer_scope: tuple[ModuleCall, ...] = ()
         self._name = "call"
+        self._refusals = Refusals()
+
+    def program(self, module: fx.GraphModule, values: Values, skip: Sequence[fx.Node]) -> list[Any]:
+        """As `graph`, and then raise if any operator had no translation."""
+        results = self.graph(module, values, skip)
+        self._refusals.raise_if_any()
+        return results
 
     def graph(self, module: fx.GraphModule, values: Values, skip: Sequence[fx.Node] = ()) -> list[Any]:
         """Translate a graph whose inputs and weights are in `values`, and return its results."""
@@ -67,9 +73,9 @@ class Translator:
                 try:
                     values[node] = self.call(node, values)
                 except NoTranslation as error:
-                    raise UnsupportedError(
-                        f"`{operator_name(node)}` in {place_of(node)} {error}", error.hint
-                    ) from error
+                    # Going on with blanks finds the other operators that have no translation.
+                    self._refusals.add(node, error)
+                    values[node] = fx.node.map_aggregate(node.meta.get("val"), self._blank)
             elif node.op == "get_attr" and node not in values:
                 values[node] = self._attribute(module, node)
             for key in (ARGUMENT_OF, RESULT_OF) if isinstance(values.get(node), ir.Value) else ():
@@ -106,6 +112,9 @@ class Translator:
             value.shape = ir.Shape([*map(self._name_size, fake.shape), *[2] * fake.is_complex()])
         return value
 
+    def _blank(self, fake: Any) -> ir.Value:
+        return self.describe(ir.Value(), fake)
+
     def _enter(self, node: fx.Node) -> None:
         self._name = node.name
         scope = scope_of(node)
@@ -135,7 +144,8 @@ class Translator:
         elif isinstance(known := _torch.expression_of(node.meta.get("val")), bool | int | float):
             result = self.value_of(known)
         elif bodies_of(node):
-            return self._control_flow(node, fx.node.map_arg(node.args, values.get))
+            run = self._run if may_decompose else self._inline
+            return ControlFlow(self, node, run).translate(fx.node.map_arg(node.args, values.get))
         else:
             lowered = self._lowering.lower(node, may_decompose=may_decompose)
             inputs = [values[each] for each in node.all_input_nodes]
@@ -148,7 +158,7 @@ class Translator:
             [result] = results
         return self.describe(result, node.meta["val"]) if result.shape is None else result
 
-    def _inline(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
+    def _inline(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         values: Values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
             if node.op == "get_attr":
@@ -173,52 +183,20 @@ class Translator:
                 self._add(copier.node(node))
         return [copier.values[value] for value in graph.outputs]
 
-    def _control_flow(self, node: fx.Node, args: Any) -> list[ir.Value]:
-        count = len(node.meta["val"])
-        if node.target is _torch.COND:
-            condition, if_true, if_false, operands = args
-            arms = {
-                name: self._body(node, name, [], lambda arm=arm: self._run(arm, operands))  # type: ignore[misc]
-                for name, arm in (("then_branch", if_true), ("else_branch", if_false))
-            }
-            result = self.emit("If", self._truth(condition), outputs=count, **arms)
-        elif node.target is _torch.WHILE_LOOP:
-            result = self._loop(node, *args[:4])
-        else:
-            raise NoTranslation("has no ONNX translation")
-        return [self.describe(*pair) for pair in zip(result.outputs, node.meta["val"], strict=True)]
-
-    def _loop(self, node: fx.Node, test: fx.GraphModule, step: fx.GraphModule, initial: Any, operands: Any) -> ir.Node:
-        def turn() -> list[Any]:
-            results = self._run(step, [*carried, *operands])
-            return [self._truth(self._run(test, [*results, *operands])[0]), *results]
-
-        inputs = [self.describe(ir.Value(name=node.name), fake) for fake in (0, True, *node.meta["val"])]
-        carried = inputs[2:]
-        starts = self._truth(self._within(node, lambda: self._run(test, [*initial, *operands]))[0])
-        body = self._body(node, "body", inputs, turn)
-        return self.emit("Loop", None, starts, *map(self.value_of, initial), outputs=len(carried), body=body)
-
-    def _truth(self, condition: Any) -> ir.Value:
-        value = self.value_of(condition)
-        if value.dtype is not ir.DataType.BOOL:
-            value = self.describe(self.emit("Cast", value, to=int(ir.DataType.BOOL)).outputs[0], True)
-        return value
-
     def _run(self, body: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
         return self.graph(body, dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)))
 
-    def _within(self, node: fx.Node, translate: Callable[[], list[Any]]) -> list[Any]:
-        around = self._outer_scope
+    def within(self, translate: Callable[[], list[Any]]) -> list[Any]:
+        """Translate something that belongs to the current call's module, and come back to that call."""
+        around = self._outer_scope, self._scope, self._name
         self._outer_scope = self._scope or ()
         results = translate()
-        self._outer_scope = around
-        self._enter(node)
+        self._outer_scope, self._scope, self._name = around
         return results
 
-    def _body(self, node: fx.Node, name: str, inputs: list[ir.Value], translate: Callable[[], list[Any]]) -> ir.Graph:
+    def body(self, name: str, inputs: list[ir.Value], translate: Callable[[], list[Any]]) -> ir.Graph:
         outer_nodes, self.nodes = self.nodes, []
-        outputs = self._within(node, lambda: [self.own_copy(result) for result in translate()])
-        graph = ir.Graph(inputs, outputs, nodes=self.nodes, name=f"{node.name}_{name}")
+        outputs = self.within(lambda: [self.own_copy(result) for result in translate()])
+        graph = ir.Graph(inputs, outputs, nodes=self.nodes, name=f"{self._name}_{name}")
         self.nodes = outer_nodes
         return graph

@@ -63,6 +63,12 @@ class Archive:
         head = next(filter(None, heads), None)
         return head[2] if head and head[1] else None
 
+    def result_count(self, operator: str) -> int:
+        """How many values the code takes from a call of an operator."""
+        call = re.compile(rf"([\w, ]+) = ops\.{re.escape(operator.replace('::', '.'))}\(")
+        matches = (call.match(line) for lines in self.code.values() for line in lines)
+        return next((len(match[1].replace(",", " ").split()) for match in matches if match), 1)
+
     def traced_inputs(self, method: str) -> list[Any] | None:
         """The arguments that a method was traced with, with a tensor on the meta device for each tensor."""
         if self._traced_inputs is None:

@@ -1,7 +1,8 @@
 """Load a TorchScript file for inference on one device, and call it."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 
 from freezecli.base.archives import FETCH_AGAIN
-from freezecli.base.errors import UnsupportedError, UsageError, cause_of
+from freezecli.base.errors import UsageError, cause_of
+from freezecli.base.operator_libraries import KNOWN_MODULES, UnknownOperator, import_known
 from freezecli.core.model import Results, Sample
 from freezecli.core.results import fresh_copy
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Function, Module, Type
+
+UNKNOWN_NAME = re.compile(r"Unknown (?:builtin op: |type name '__torch__\.torch\.classes\.)(\w+)(?:::|\.)(\w+)")
 
 
 @dataclass(frozen=True)
@@ -24,19 +28,26 @@ class Loaded:
 
 
 def load(path: Path, device: torch.device) -> Loaded:
-    try:
-        module, functions = _torch.load(path, device)
-    except Exception as error:  # a damaged file raises many kinds
-        if "Unknown builtin op" in str(error) or "Unknown type name" in str(error):
-            hint = "Save the model again without it, or import its library and call freezecli from Python."
-            raise UnsupportedError(f"{path} needs an extension: {cause_of(error)}", hint) from error
-        hint = f"{FETCH_AGAIN} If a newer torch than {torch.__version__} wrote it, use that one."
-        raise UsageError(f"cannot load {path}: {cause_of(error)}", hint) from error
+    module, functions = _with_libraries(path, device)
     _move_device_constants(functions, device)
     training = [each for each in _modules(module) if each.hasattr("training") and each.getattr("training")]
     for each in training:
         each.setattr("training", False)
     return Loaded(module, functions, bool(training))
+
+
+def _with_libraries(path: Path, device: torch.device, tried: Sequence[str] = ()) -> tuple[Module, dict[str, Function]]:
+    try:
+        return _torch.load(path, device)
+    except Exception as error:  # a damaged file raises many kinds
+        if not (unknown := UNKNOWN_NAME.search(str(error))):
+            hint = f"{FETCH_AGAIN} If a newer torch than {torch.__version__} wrote it, use that one."
+            raise UsageError(f"cannot load {path}: {cause_of(error)}", hint) from error
+        namespace, name = unknown.groups()
+        if namespace in tried or namespace not in KNOWN_MODULES:
+            raise UnknownOperator(path, f"{namespace}::{name}") from error
+    import_known([namespace])
+    return _with_libraries(path, device, [*tried, namespace])
 
 
 def _modules(module: Module) -> Iterator[Module]:
@@ -104,15 +115,19 @@ def computes_gradients(graphs: Iterable[_torch.Graph]) -> bool:
 
 
 class ScriptRunner:
-    """`functions` are all those of the module's file."""
+    """`functions` are all those of the module's file, and `entry` is the method that stands in for `forward`."""
 
-    def __init__(self, module: Module, functions: Mapping[str, Function], device: torch.device) -> None:
+    def __init__(
+        self, module: Module, functions: Mapping[str, Function], device: torch.device, entry: str = "forward"
+    ) -> None:
         self._module = module
+        self._entry = entry
         self._python_module = _torch.as_python_module(module)
         self._device = device
         self._computes_gradients = computes_gradients(function.graph for function in functions.values())
 
     def bind(self, method: str, arguments: Sample) -> Callable[[], Any]:
+        method = self._entry if method == "forward" else method
         function = find_method(self._module, method)
         # Calling the module itself runs its hooks too.
         target = self._python_module if method == "forward" or function is None else function

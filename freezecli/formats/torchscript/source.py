@@ -1,6 +1,7 @@
 """A TorchScript file as the source of a job."""
 
 import collections
+import copy
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 import torch
 
 from freezecli.base import mapping
-from freezecli.base.errors import UnsupportedError
+from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.file_formats import Format
-from freezecli.base.names import module_label
+from freezecli.base.names import did_you_mean, join, listing, module_label
 from freezecli.core.model import UNNAMED, Argument, Hints, Runner
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Graph, Type
@@ -46,31 +47,48 @@ class ScriptSource:
         self.loaded: Loaded = load(path, device)
         self.archive = Archive(path)
         self.root: Holder = read_tree(self.loaded.module, self.archive)
+        # The method that stands in for `forward`.
+        self.entry = "forward"
         self._inlined: dict[str, Graph] = {}
         if stays_unchanged and device.type == "cpu" and path.stat().st_size >= mapping.LARGE_MODEL_BYTES:
             page_out(tensors_of(self.root), path)
 
+    def entered_at(self, method: str) -> "ScriptSource":
+        """The same load, with another method as its `forward`."""
+        if find_method(self.loaded.module, method) is None:
+            names = [join(path, name) for path, holder in self.root.modules() for name in _torch.methods(holder.handle)]
+            own = listing([name for name in names if "." not in name and not name.startswith("__")]) or "none"
+            raise UsageError(
+                f"{self.path} has no method '{method}'", f"{did_you_mean(method, names)}Its methods: {own}."
+            )
+        twin = copy.copy(self)
+        twin.entry = method
+        return twin
+
+    def _named(self, method: str) -> str:
+        return self.entry if method == "forward" else method
+
     def signature(self, method: str) -> list[Argument] | None:
-        function = find_method(self.loaded.module, method)
+        function = find_method(self.loaded.module, self._named(method))
         if function is None:
             return None
         return [_argument(each.name, each.type, each.has_default_value()) for each in function.schema.arguments[1:]]
 
     def hints(self, method: str) -> Hints:
         arguments = self.signature(method) or []
-        traced = self.archive.traced_inputs(method)
+        traced = self.archive.traced_inputs(self._named(method))
         if traced is not None and len(traced) == len(arguments):
             leaves = [leaf for each, value in zip(arguments, traced, strict=True) for leaf in _leaves(each.name, value)]
             return Hints(candidates={name: [(tuple(tensor.shape), tensor.dtype)] for name, tensor in leaves})
         graph = self.inlined(method)
-        owner = dict(self.root.modules())[method.rpartition(".")[0]]
+        owner = dict(self.root.modules())[self._named(method).rpartition(".")[0]]
         pairs = zip(arguments, list(graph.inputs())[1:], strict=True)
         tensors = {argument.name: value for argument, value in pairs if argument.kind == "tensor" and argument.required}
         return Hints(candidates=suggest_shapes(graph, owner, tensors), guessed=True)
 
     def runner(self) -> Runner:
         loaded = load(self.path, self.device)
-        return ScriptRunner(loaded.module, loaded.functions, self.device)
+        return ScriptRunner(loaded.module, loaded.functions, self.device, self.entry)
 
     reference = runner
 
@@ -86,7 +104,11 @@ class ScriptSource:
 
     def for_passes(self, may_write: bool) -> "ScriptSource":
         """A custom pass may write to tensors, so it gets a load of its own."""
-        return ScriptSource(self.path, self.device, stays_unchanged=False) if may_write else self
+        if not may_write:
+            return self
+        own = ScriptSource(self.path, self.device, stays_unchanged=False)
+        own.entry = self.entry
+        return own
 
     def checker(self) -> None:
         return None
@@ -115,6 +137,7 @@ class ScriptSource:
 
     def inlined(self, method: str) -> Graph:
         """A method's graph with its calls inlined, for reading only."""
+        method = self._named(method)
         if method not in self._inlined:
             function = find_method(self.loaded.module, method)
             assert function is not None

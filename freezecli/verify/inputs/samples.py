@@ -136,8 +136,11 @@ class Trial:
         return cls(runner, {method: source.signature(method) or [] for method in methods})
 
     def objection(self, sample: Sample) -> str | None:
-        """Why the model rejects the sample; None if every method that it can feed runs."""
+        """Why the model rejects the sample. Where there is no `forward`, every method that it can feed must run."""
+        is_for_forward = "forward" in self.signatures
         for method, arguments in self.signatures.items():
+            if is_for_forward and method != "forward":
+                continue
             if not missing_arguments(arguments, sample):
                 try:
                     with unoptimized():
@@ -183,3 +186,17 @@ def _integer_variations(name: str, tensor: Any) -> Iterator[torch.Tensor]:
         varied = generate(name, tensor.shape, tensor.dtype, limit)
         if not varied.equal(tensor):
             yield varied
+
+
+def methods_that_suit(source: Source, methods: Sequence[str], sample: Sample) -> list[str]:
+    """Another method may name an argument as `forward` does and mean something else. Then one of the two fails."""
+    others = [method for method in methods if method != "forward" and source.signature(method)]
+    if "forward" not in methods or not others:
+        return list(methods)
+    unsuited = []
+    for method in others:
+        runner = source.runner()
+        trials = (Trial(runner, {each: source.signature(each) or []}) for each in (method, "forward"))
+        if not all(trial.accepts(sample) for trial in trials):
+            unsuited.append(method)
+    return [method for method in methods if method not in unsuited]

@@ -18,7 +18,9 @@ from torch import fx
 from freezecli.base._torch import schema_of
 from freezecli.formats.exported.aliasing import Aliases
 from freezecli.formats.exported.graph import is_getitem, is_random, operator_name, replace
-from freezecli.formats.exported.weights import add_constant, constant_value, remove_weight, weight_nodes, weight_of
+from freezecli.formats.exported.nesting import callers_in, in_running_order, outermost, readers_of
+from freezecli.formats.exported.quantized import QUANTIZE
+from freezecli.formats.exported.weights import add_constant_for, constant_value, remove_weight, weight_nodes, weight_of
 from freezecli.passes.budget import Step, worth_folding
 from freezecli.passes.effects import is_uninitialised
 from freezecli.passes.memory import compact, is_storable, storage_key, tensors_in, total_bytes
@@ -36,7 +38,7 @@ def fold_constants(module: fx.GraphModule, max_growth: float) -> int:
         except (RuntimeError, IndexError):
             continue  # the source fails here too, and should go on doing so when it is called
         _substitute(module, node, result, named=any(_is_named(module, each) for each in values))
-        for each in [each for each in values if not each.users]:
+        for each in [each for each in values if not each.users and each.op == "get_attr"]:
             module.graph.erase_node(each)
             remove_weight(module, str(each.target))
         folded += 1
@@ -44,7 +46,8 @@ def fold_constants(module: fx.GraphModule, max_growth: float) -> int:
 
 
 def _choose(module: fx.GraphModule, max_growth: float) -> list[fx.Node]:
-    aliases = Aliases(module.graph)
+    aliases = {graph: Aliases(graph) for graph in [module.graph, *callers_in(module.graph)]}
+    nodes = list(in_running_order(module.graph))
     keys: dict[fx.Node, Hashable] = {}
     stored: dict[Hashable, int] = {}
     for node in weight_nodes(module):
@@ -52,18 +55,20 @@ def _choose(module: fx.GraphModule, max_growth: float) -> list[fx.Node]:
             keys[node] = key = storage_key(tensor)
             stored[key] = max(stored.get(key, 0), total_bytes([tensor]))
     steps = []
-    for node in module.graph.nodes:
+    for node in nodes:
+        if node.op == "placeholder" and outermost(module, node) in keys:
+            keys[node] = keys[outermost(module, node)]
         if not all(each in keys for each in node.all_input_nodes):
             continue
         if is_getitem(node):
             keys[node] = keys[node.all_input_nodes[0]]
-        elif _is_foldable(node) and not (aliases.writers(node) or aliases.escapes(node)):
+        elif _is_foldable(node) and not (aliases[node.graph].writers(node) or aliases[node.graph].escapes(node)):
             keys[node] = node
             inputs = frozenset(keys[each] for each in node.all_input_nodes)
             steps.append(Step(node, inputs, total_bytes(tensors_in(node.meta["val"]))))
-    needed = {key for node, key in keys.items() if any(user not in keys for user in node.users)}
+    needed = {key for node, key in keys.items() if any(user not in keys for user in readers_of(node))}
     chosen = worth_folding(steps, stored, needed, max_growth)
-    return [node for node in module.graph.nodes if node in chosen]
+    return [node for node in nodes if node in chosen]
 
 
 def _is_named(module: fx.GraphModule, node: fx.Node) -> bool:
@@ -73,7 +78,9 @@ def _is_named(module: fx.GraphModule, node: fx.Node) -> bool:
 
 def _is_foldable(node: fx.Node) -> bool:
     schema = schema_of(node.target)
-    if schema is None or not schema.name.startswith("aten::") or schema.is_mutable or node.meta.get("function"):
+    if schema is None or schema.is_mutable or node.meta.get("function"):
+        return False
+    if not (schema.name.startswith("aten::") or node.target is QUANTIZE):
         return False
     if not node.users or is_random(node) or is_uninitialised(operator_name(node)):
         return False
@@ -85,9 +92,8 @@ def _is_foldable(node: fx.Node) -> bool:
 
 def _substitute(module: fx.GraphModule, node: fx.Node, result: Any, *, named: bool) -> None:
     if isinstance(result, torch.Tensor):
-        with module.graph.inserting_before(node):
-            replace(node, add_constant(module, f"folded_{node.name}", compact(result), named=named))
+        replace(node, add_constant_for(node, module, f"folded_{node.name}", compact(result), named=named))
         return
     for user in list(node.users):
         _substitute(module, user, result[user.args[1]], named=named)
-    module.graph.erase_node(node)
+    node.graph.erase_node(node)

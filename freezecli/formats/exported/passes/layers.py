@@ -17,7 +17,8 @@ from torch import fx
 
 from freezecli.base.names import join
 from freezecli.formats.exported.graph import arguments_of, is_getitem, operator_name, replace, set_argument
-from freezecli.formats.exported.weights import add_constant, constant_value, shared_storages, store, weight_of
+from freezecli.formats.exported.nesting import in_running_order, outermost, readers_of
+from freezecli.formats.exported.weights import add_constant_for, constant_value, shared_storages, store, weight_of
 from freezecli.passes import affine
 from freezecli.passes.affine import Affine, Layer
 from freezecli.passes.memory import storage_key
@@ -37,7 +38,7 @@ def fold_arithmetic(module: fx.GraphModule) -> int:
 def _fold(module: fx.GraphModule, read_affine: Reader) -> int:
     shared = shared_storages(module)
     folded = 0
-    for node in [node for node in module.graph.nodes if operator_name(node) in affine.LAYERS]:
+    for node in [node for node in in_running_order(module.graph) if operator_name(node) in affine.LAYERS]:
         while (layer := _own_layer(module, node, shared)) and (follower := _only_reader(node)):
             step = read_affine(module, node, follower, layer)
             merged = step and layer.followed_by(step)
@@ -56,7 +57,12 @@ def _own_layer(module: fx.GraphModule, node: fx.Node, shared: set[int]) -> Layer
     arguments = arguments_of(node)
     for part in filter(None, (arguments["weight"], arguments["bias"])):
         value = constant_value(module, part)
-        if value is None or len(part.users) > 1 or storage_key(value) in shared or part is arguments["input"]:
+        if (
+            value is None
+            or len(readers_of(outermost(module, part))) > 1
+            or storage_key(value) in shared
+            or part is arguments["input"]
+        ):
             return None
     weight, bias = constant_value(module, arguments["weight"]), constant_value(module, arguments["bias"])
     transposed = arguments.get("transposed", operator_name(node) in affine.TRANSPOSED_CONVOLUTIONS)
@@ -102,12 +108,11 @@ def _arithmetic(module: fx.GraphModule, node: fx.Node, follower: fx.Node, layer:
 
 def _set_layer(module: fx.GraphModule, node: fx.Node, layer: Layer) -> None:
     arguments = arguments_of(node)
-    store(module, arguments["weight"].target, layer.weight)
+    store(module, outermost(module, arguments["weight"]).target, layer.weight)
     weight = weight_of(module, arguments["weight"])
     assert weight is not None and layer.bias is not None
     if arguments["bias"] is not None:
-        store(module, arguments["bias"].target, layer.bias)
+        store(module, outermost(module, arguments["bias"]).target, layer.bias)
         return
-    with module.graph.inserting_before(node):
-        bias = add_constant(module, join(weight.name.rpartition(".")[0], "bias"), layer.bias, named=True)
-    set_argument(node, "bias", bias)
+    name = join(weight.name.rpartition(".")[0], "bias")
+    set_argument(node, "bias", add_constant_for(node, module, name, layer.bias, named=True))

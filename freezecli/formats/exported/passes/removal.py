@@ -10,6 +10,7 @@ from freezecli.base._torch import schema_of
 from freezecli.formats.exported import _torch, graph
 from freezecli.formats.exported.aliasing import written_by
 from freezecli.formats.exported.gradients import DETACHES, carrying_gradients
+from freezecli.formats.exported.nesting import OPERANDS_AT, drop_unread_operands
 from freezecli.formats.exported.weights import remove_weight, weight_of
 from freezecli.passes.effects import is_idle_dropout
 
@@ -68,9 +69,11 @@ def _bypass(nodes: list[fx.Node]) -> int:
 
 def remove_dead_code(module: fx.GraphModule) -> int:
     removed = 0
-    for each in graph.graph_modules(module):
+    for each in reversed(graph.graph_modules(module)):
         for node in reversed(each.graph.nodes):
-            weight = weight_of(module, node)
+            if node.target in OPERANDS_AT:
+                drop_unread_operands(node)
+            weight = weight_of(module, node) if each is module else None
             if node.users or node.op in ("placeholder", "output") or (weight and weight.live) or _has_effect(node):
                 continue
             each.graph.erase_node(node)

@@ -17,6 +17,7 @@ from freezecli.formats.onnx.checking import judge, sizes, values
 from freezecli.formats.onnx.checking.operands import Filler, Operands, probes_for, takes_any_float
 from freezecli.formats.onnx.checking.running import OnnxForm, as_tensors, in_torch
 from freezecli.formats.onnx.checking.sizes import Assignment
+from freezecli.formats.onnx.checking.structure import is_safe_to_probe
 from freezecli.formats.onnx.checking.values import Probe
 from freezecli.formats.onnx.lowering import Lowering
 from freezecli.passes.effects import is_uninitialised
@@ -72,10 +73,8 @@ class Checker:
         name = operator_name(node)
         if is_uninitialised(name):
             return
-        # Another library's kernel may not survive operands that make no sense to it.
-        is_safe = "::" not in name or name.startswith(("aten::", "prims::"))
         small = sizes.shrunk(node, self._lowering.mode)
-        if is_safe and any(self._check_as(call, node) for call in dict.fromkeys([small, node])):
+        if is_safe_to_probe(name) and any(self._check_as(call, node) for call in dict.fromkeys([small, node])):
             self.record.calls += 1
         elif name not in self.record.unchecked:
             self.record.unchecked.append(name)

@@ -10,6 +10,7 @@ from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.exported.graph import arguments_of, nodes_in, operator_name
 from freezecli.formats.onnx.checking import values
 from freezecli.formats.onnx.checking.sizes import Assignment, evaluated
+from freezecli.formats.onnx.checking.structure import structured
 from freezecli.formats.onnx.checking.values import Probe
 
 Operands = dict[fx.Node, Any]
@@ -24,6 +25,8 @@ MASKED_OPERANDS = {
     **dict.fromkeys(("aten::softmax", "aten::_softmax", "aten::_safe_softmax", "aten::log_softmax"), "self"),
     **dict.fromkeys(("aten::logsumexp", "aten::amax", "aten::max", "aten::max_pool1d", "aten::max_pool2d"), "self"),
 }
+# torch's own kernels give NaN by overflowing on the way.
+BREAK_DOWN_ON_EXTREMES = {"aten::special_zeta", "aten::matrix_exp", "aten::linalg_matrix_exp"}
 CASTS = {"aten::to", "aten::_to_copy", "aten::type_as", "aten::copy"}
 
 
@@ -44,6 +47,8 @@ def probes_for(node: fx.Node) -> list[Probe]:
         return [values.ORDINARY]
     if _casts_floats_to_integers(node):
         return [values.FRACTIONS, values.ZEROS, WITHIN_EVERY_INTEGER]
+    if operator_name(node) in BREAK_DOWN_ON_EXTREMES:
+        return [values.ORDINARY, values.FRACTIONS, values.REPEATS, values.ZEROS]
     probes = list(values.FOR_EVERY_OPERATOR)
     if is_elementwise(node):
         probes += values.FOR_ELEMENTWISE
@@ -104,7 +109,10 @@ class Filler:
         if any(self._holds_indices(operand) for operand in tensors):
             bounds = sorted({1, 2, *(size for shape in shapes.values() for size in shape if size)}, reverse=True)
         for bound in bounds:
-            yield numbers | {operand: self._filled(operand, shapes, probe, bound) for operand in tensors}
+            operands = numbers | {operand: self._filled(operand, shapes, probe, bound) for operand in tensors}
+            changed = structured(operator_name(self._node), fx.node.map_arg(arguments, operands.get))  # type: ignore[arg-type]
+            if changed is not None:
+                yield operands | {arguments[name]: value for name, value in changed.items()}
 
     def _holds_indices(self, operand: fx.Node) -> bool:
         dtype = operand.meta["val"].dtype

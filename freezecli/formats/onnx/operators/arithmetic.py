@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freezecli.formats.onnx.operators.elementary import has_sign_bit
+from freezecli.formats.onnx.operators.loops import repeated
 from freezecli.formats.onnx.operators.tools import is_integer, onnx_node, promoted
 
 
@@ -102,7 +104,48 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
     return _clamp_max(x, max) if min is None else NotImplemented
 
 
+def _subtracted_from(x: Tensor, minuend: Any, alpha: Any = 1) -> Tensor:
+    x, minuend = promoted(x, minuend)
+    return minuend - (x if alpha == 1 else x * alpha)
+
+
+def _skipping_nan(pick: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def form(left: Tensor, right: Tensor) -> Tensor:
+        x, y = promoted(left, right)
+        return torch.where(x != x, y, torch.where(y != y, x, pick(x, y)))
+
+    return form
+
+
+def _copy_sign(size: Tensor, sign: Any) -> Tensor:
+    x, y = promoted(size, sign, to_float=True)
+    return x.abs() * torch.where(has_sign_bit(y), -1, 1).to(x.dtype)
+
+
+def _common_divisor(left: Tensor, right: Tensor) -> Tensor:
+    def reduce(x: Tensor, y: Tensor, _: Tensor) -> list[Tensor]:
+        return [torch.where(y == 0, x, y), x % y.clamp(min=1)]
+
+    x, y = torch.broadcast_tensors(*promoted(left, right))
+    # Euclid's algorithm is slowest on Fibonacci numbers, which grow by 0.69 bits a step.
+    return repeated(torch.iinfo(x.dtype).bits * 3 // 2, reduce, [x.abs(), y.abs()])[0]
+
+
+def _common_multiple(left: Tensor, right: Tensor) -> Tensor:
+    return (left // _common_divisor(left, right).clamp(min=1) * right).abs()
+
+
 FORMS = {
+    # The library does not promote their operands, as it does for the operators that they are other names of.
+    **dict.fromkeys(("divide", "true_divide"), torch.div),
+    "multiply": torch.mul,
+    "subtract": lambda left, right, alpha=1: torch.sub(left, right, alpha=alpha),
+    "rsub": _subtracted_from,
+    "fmax": _skipping_nan(torch.maximum),
+    "fmin": _skipping_nan(torch.minimum),
+    "copysign": _copy_sign,
+    "gcd": _common_divisor,
+    "lcm": _common_multiple,
     "fmod": _fmod,
     "remainder": _remainder,
     "floor_divide": _floor_divide,

@@ -29,14 +29,14 @@ def _of_floats(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return form
 
 
-def _log1p(x: Tensor) -> Tensor:
+def log1p(x: Tensor) -> Tensor:
     """The factor makes up for what the sum has rounded away."""
     total = x + 1
     logarithm = total.log()
     return torch.where(total == 1, x, torch.where(total == x, logarithm, logarithm * (x / (total - 1))))
 
 
-def _expm1(x: Tensor) -> Tensor:
+def expm1(x: Tensor) -> Tensor:
     power = x.exp()
     near_zero = torch.where(power == 1, x, (power - 1) * (x / power.log()))
     return torch.where(x.abs() < 0.5, near_zero, power - 1)
@@ -53,13 +53,13 @@ def _logarithm(base: float) -> Callable[[Tensor], Tensor]:
 
 
 def _log_sigmoid(x: Tensor) -> Tensor:
-    return x.clamp(max=0) - _log1p((-x.abs()).exp())
+    return x.clamp(max=0) - log1p((-x.abs()).exp())
 
 
 def _log_of_sum(base: float) -> Callable[[Tensor, Tensor], Tensor]:
     def log_of_sum(x: Tensor, y: Tensor) -> Tensor:
         gap = torch.where(x == y, 0, (x - y).abs())  # equal infinities have no difference
-        return x.maximum(y) + _log1p((gap * -math.log(base)).exp()) / math.log(base)
+        return x.maximum(y) + log1p((gap * -math.log(base)).exp()) / math.log(base)
 
     return log_of_sum
 
@@ -102,7 +102,7 @@ def _erfcx(x: Tensor) -> Tensor:
 
 def _log_ndtr(x: Tensor) -> Tensor:
     log_tail = _log_erfcx(x.abs() * math.sqrt(0.5)) - x * (x / 2) - math.log(2)
-    return torch.where(x < 0, log_tail, _log1p(-log_tail.exp()))
+    return torch.where(x < 0, log_tail, log1p(-log_tail.exp()))
 
 
 def _logit(x: Tensor, eps: float | None = None) -> Tensor:
@@ -113,8 +113,8 @@ def _logit(x: Tensor, eps: float | None = None) -> Tensor:
 
 
 FORMS = {
-    "log1p": _of_floats(_log1p),
-    **dict.fromkeys(("expm1", "special_expm1"), _of_floats(_expm1)),
+    "log1p": _of_floats(log1p),
+    **dict.fromkeys(("expm1", "special_expm1"), _of_floats(expm1)),
     "log2": _of_floats(_logarithm(2)),
     "log10": _of_floats(_logarithm(10)),
     "log_sigmoid": _of_floats(_log_sigmoid),

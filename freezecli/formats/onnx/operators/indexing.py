@@ -96,7 +96,39 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str
     return totals // counts if is_integer(x) else totals / counts
 
 
+def _scatter_by(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str) -> Tensor:
+    src = src if isinstance(src, Tensor) else torch.full_like(index, src, dtype=x.dtype)
+    return x.scatter_reduce(dim, index, src, "sum" if reduce == "add" else "prod")
+
+
+def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True) -> Any:
+    if not x.dim():
+        return _index_reduce(x[None], 0, index, source.reshape(1), reduce, include_self=include_self)[0]
+    places = index.long().reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim())).expand(source.shape)
+    return x.scatter_reduce(dim, places, source, reduce, include_self=include_self)
+
+
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).reshape(x.shape)
+
+
+def _diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    places = torch.arange(math.prod(x.shape), device=x.device).reshape(x.shape)
+    return _put(x, _diagonal(places, offset, dim1, dim2), src)
+
+
+def triangle_indices(triangle: Callable[..., Tensor], rows: int, columns: int, offset: int = 0, **made: Any) -> Tensor:
+    is_inside = triangle(torch.ones(rows, columns, device=made.get("device")), offset)
+    return is_inside.nonzero().T.to(made.get("dtype") or torch.int64)
+
+
 FORMS = {
+    **dict.fromkeys(("scatter.reduce", "scatter.value_reduce"), _scatter_by),
+    "index_reduce": _index_reduce,
+    "put": _put,
+    "diagonal_scatter": _diagonal_scatter,
+    "tril_indices": functools.partial(triangle_indices, torch.tril),
+    "triu_indices": functools.partial(triangle_indices, torch.triu),
     **dict.fromkeys(("squeeze.dim", "squeeze.dims", "squeeze_copy.dim", "squeeze_copy.dims"), _squeeze),
     **dict.fromkeys(("diagonal.default", "diagonal_copy.default"), _diagonal),
     **dict.fromkeys(("chunk", "unsafe_chunk"), _chunk),

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from freezecli.formats.onnx import _torch
+from freezecli.formats.onnx.operators.loops import over_rows
+from freezecli.formats.onnx.operators.sorting import search_sorted
 
 
 def _scaled_attention(
@@ -82,7 +84,43 @@ def _cross_entropy(
     return torch.ops.aten.cross_entropy_loss(x, target, weight, reduction, ignore_index, label_smoothing)
 
 
+def _grouped_product(
+    rows: Tensor, weights: Tensor, offs: Tensor | None = None, bias: Any = None, dtype: Any = None
+) -> Any:
+    """Each expert's run of rows times its matrix, in a loop over the experts that have any. Further rows give zeros."""
+    if offs is None:
+        return rows @ weights
+    if (rows.dim(), weights.dim()) != (2, 3):
+        return NotImplemented
+
+    def multiply(result: Tensor, expert: Tensor, owners: Tensor, rows: Tensor, weights: Tensor) -> list[Tensor]:
+        own = (owners == expert).nonzero().flatten()
+        return [result.index_put([own], rows[own] @ weights.index_select(0, expert[None])[0])]
+
+    owners = search_sorted(offs.long(), torch.arange(rows.shape[0], device=rows.device), right=True)
+    busy = (offs > torch.cat([offs.new_zeros(1), offs[:-1]])).nonzero().flatten()
+    return over_rows(multiply, [rows.new_zeros(rows.shape[0], weights.shape[2])], [busy], owners, rows, weights)[0]
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *settings: float) -> Any:
+    """With all the results that torch's kernel has: the statistics that it saves, and the new running ones."""
+    (momentum, eps), channels = settings, [-1] + [1] * (x.dim() - 2)
+    others = [0, *range(2, x.dim())]
+    centre, spread = (x.mean(others), x.var(others, correction=0)) if training else (mean, variance)
+    result = (x - centre.reshape(channels)) * (spread + eps).rsqrt().reshape(channels)
+    result = result if weight is None else result * weight.reshape(channels)
+    result = result if bias is None else result + bias.reshape(channels)
+    if not training:
+        return result, x.new_zeros(0), x.new_zeros(0), mean, variance
+    if mean is not None:
+        mean, variance = mean.lerp(centre, momentum), variance.lerp(x.var(others), momentum)
+    return result, centre, (spread + eps).rsqrt(), mean, variance
+
+
 FORMS = {
+    **dict.fromkeys(("_grouped_mm", "transformers::grouped_mm_fallback"), _grouped_product),
+    "native_batch_norm.default": lambda *arguments: _batch_norm(*arguments)[:3],
+    "_native_batch_norm_legit_functional": _batch_norm,
     "cross_entropy_loss": _cross_entropy,
     "scaled_dot_product_attention": _scaled_attention,
     "rrelu": _rrelu,

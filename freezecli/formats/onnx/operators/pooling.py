@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from freezecli.formats.onnx import _torch
-from freezecli.formats.onnx.operators.tools import being_traced, is_fixed
+from freezecli.formats.onnx.operators.tools import being_traced, is_fixed, per_axis
 
 aten = torch.ops.aten
 
 
 def _adaptive_maximum(x: Tensor, sizes: list[int]) -> Any:
     """Without the indices. torch's decomposition needs sizes that are fixed and divide evenly."""
-    if not being_traced().reads_only_first_result():
+    if not being_traced().reads_only(0):
         return NotImplemented
     for axis, size in enumerate(sizes, start=x.dim() - len(sizes)):
         length = x.shape[axis]
@@ -70,7 +70,7 @@ def _average(axes: int) -> Callable[..., Any]:
             return NotImplemented
         pool = getattr(functional, f"avg_pool{axes}d")
         counts = pool(x, kernel, stride, padding, ceil_mode).shape[-axes:]
-        kernel, stride, padding = (list(each) * (axes // len(each)) for each in (kernel, stride or kernel, padding))
+        kernel, stride, padding = (per_axis(each, axes) for each in (kernel, stride or kernel, padding))
         amounts: list[int] = []
         for length, count, size, step, before in zip(x.shape[-axes:], counts, kernel, stride, padding, strict=True):
             amounts[:0] = [before, (count - 1) * step + size - length - before]

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from freezecli.formats.onnx import _torch
+from freezecli.formats.onnx.operators.cumulative import running_product
 from freezecli.formats.onnx.operators.tools import axes_of, is_fixed, is_integer, may_be_empty, number
 
 aten = torch.ops.aten
 Axes = int | Sequence[int] | None
 # Sums of up to 2^21 numbers below this are exact in a double.
 HALF_WORD = 2**32
-# Scanning an axis of unknown length takes a step for each bit of its length, which is taken to fit in this many.
-LENGTH_BITS = 31
 
 
 def _sum(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
@@ -34,11 +33,15 @@ def _sum(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dty
 
 
 def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
-    """Of integers along a fixed axis, by multiplying one half with the other until one is left."""
+    """Of integers. Along a fixed axis, by multiplying one half with the other until one is left."""
     dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
     factors = (x.flatten() if dim is None or not x.dim() else x.movedim(dim, 0)).to(dtype)
-    if not is_integer(factors) or not is_fixed(factors.shape[0]) or factors.shape[0] == 0:
+    if not is_integer(factors):
         return NotImplemented
+    if not is_fixed(factors.shape[0]) or factors.shape[0] == 0:
+        factors = running_product(torch.cat([factors.new_ones(1, *factors.shape[1:]), factors]), 0, dtype=dtype)[-1][
+            None
+        ]
     while (count := int(factors.shape[0])) > 1:
         half = count // 2
         products = factors[:half] * factors[half : 2 * half]
@@ -143,28 +146,12 @@ def _log_sum(x: Tensor, dim: Axes, keepdim: bool = False) -> Any:
     return result if keepdim else result.squeeze(axes)
 
 
-def scanned(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Each element combined with all before it, in steps that double in reach."""
-    length = x.shape[axis]
-    positions = torch.arange(length, device=x.device)
-    along = [-1 if each == axis % x.dim() else 1 for each in range(x.dim())]
-    for step in range(max(int(length) - 1, 0).bit_length() if is_fixed(length) else LENGTH_BITS):
-        earlier = positions - 2**step
-        combined = combine(x.index_select(axis, earlier.clamp(min=0)), x)
-        x = torch.where((earlier >= 0).reshape(along), combined, x)
-    return x
-
-
-def _log_cumulative_sum(x: Tensor, dim: int) -> Any:
-    """The library subtracts the overall maximum, under which early terms vanish."""
-    if x.is_complex():
-        return NotImplemented
-    return scanned(x, dim, torch.logaddexp) if x.dim() else x.clone()
-
-
 def _einsum(equation: str, operands: Sequence[Tensor], *, path: Sequence[int] | None = None) -> Any:
-    """Of integers, as the products and sums that torch takes it apart into."""
-    return aten.einsum(equation, operands, path=path) if is_integer(operands[0]) else NotImplemented
+    """As the products and sums that torch takes it apart into, for integers and for ellipses of unequal length."""
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    ellipses = {each.dim() - len(term) for term, each in zip(terms, operands, strict=True) if "..." in term}
+    is_plain = not is_integer(operands[0]) and len(ellipses) <= 1
+    return NotImplemented if is_plain else aten.einsum(equation, operands, path=path)
 
 
 def _added_products(summand: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
@@ -196,7 +183,6 @@ FORMS = {
     "min.dim": _with_position(torch.amin, torch.argmin),
     "linalg_vector_norm": _vector_norm,
     "logsumexp.default": _log_sum,
-    "logcumsumexp.default": _log_cumulative_sum,
     "einsum": _einsum,
     "addbmm": _added_products,
 }

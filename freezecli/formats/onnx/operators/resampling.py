@@ -161,10 +161,8 @@ def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Any
 
 def _grid_sample(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Any:
     """onnxruntime weighs the border wrongly for positions that are millions of pixels beyond it."""
-    if (interpolation, padding) != (BILINEAR, REPEAT_BORDER):
-        return NotImplemented
-    sampler = torch.ops.aten.grid_sampler.default
-    return as_one_call(sampler, x, grid.clamp(-1, 1), interpolation, padding, align_corners)
+    grid = grid.clamp(-1, 1) if (interpolation, padding) == (BILINEAR, REPEAT_BORDER) else grid
+    return as_one_call(torch.ops.aten.grid_sampler.default, x, grid, interpolation, padding, align_corners)
 
 
 FORMS = {
@@ -174,6 +172,6 @@ FORMS = {
     "upsample_bicubic2d": _interpolated(_cubic(-0.75), 2),
     "_upsample_bilinear2d_aa": _antialiased(_triangle),
     "_upsample_bicubic2d_aa": _antialiased(_cubic(-0.5)),
-    **dict.fromkeys(("grid_sampler", "grid_sampler_2d"), _grid_sample),
+    **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
     "affine_grid_generator": _affine_grid,
 }

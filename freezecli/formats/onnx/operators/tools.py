@@ -4,15 +4,20 @@ import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, fx
 
 from freezecli.formats.exported import _torch
 from freezecli.formats.onnx.calls import HAS_FINITE_OPERANDS, used_results
+
+
+class NoForm(Exception):
+    """Says why a call has no ONNX form."""
 
 
 @dataclass
@@ -26,8 +31,8 @@ class Traced:
     def has_finite_operands(self) -> bool:
         return bool(self.node.meta.get(HAS_FINITE_OPERANDS))
 
-    def reads_only_first_result(self) -> bool:
-        return not isinstance(self.node.meta["val"], list | tuple) or used_results(self.node) == [0]
+    def reads_only(self, position: int) -> bool:
+        return not isinstance(self.node.meta["val"], list | tuple) or used_results(self.node) == [position]
 
 
 _traced: contextvars.ContextVar[Traced] = contextvars.ContextVar("traced")
@@ -47,6 +52,15 @@ def onnx_node(op_type: str, *inputs: Tensor | None, like: Tensor, **attributes: 
     """One node of opset 18, whose result has the dtype and shape of `like`."""
     result = torch.onnx.ops.symbolic(op_type, inputs, attributes, dtype=like.dtype, shape=like.shape)
     return result.to(like.device)
+
+
+def onnx_nodes(
+    op_type: str, inputs: Sequence[Tensor | None], like: Sequence[Tensor], **attributes: Any
+) -> list[Tensor]:
+    """As `onnx_node`, with several results."""
+    dtypes, shapes = [each.dtype for each in like], [each.shape for each in like]
+    results = torch.onnx.ops.symbolic_multi_out(op_type, inputs, attributes, dtypes=dtypes, shapes=shapes)
+    return [result.to(like[0].device) for result in results]
 
 
 def promoted(*operands: Any, to_float: bool = False) -> list[Tensor]:
@@ -71,6 +85,11 @@ def number(value: Any, dtype: torch.dtype, beside: Tensor) -> Tensor:
     return torch.scalar_tensor(value, dtype=dtype, device=beside.device)
 
 
+def table(values: Iterable[float], dtype: torch.dtype, beside: Tensor) -> Tensor:
+    """A vector of constants. `torch.tensor` fails inside one of torch's decompositions."""
+    return torch.from_numpy(numpy.array(list(values))).to(beside.device, dtype)
+
+
 def is_integer_dtype(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
 
@@ -83,6 +102,11 @@ def axes_of(tensor: Tensor, axes: int | Sequence[int] | None) -> list[int]:
     """The axes that a reduction names, counted from the front. None and no axes mean all."""
     named = [axes] if isinstance(axes, int) else list(axes or range(tensor.dim()))
     return sorted(axis % tensor.dim() for axis in named) if tensor.dim() else []
+
+
+def per_axis(setting: Sequence[int], axes: int) -> list[int]:
+    """A window's size, stride or padding. One number stands for every axis."""
+    return list(setting) * (axes // len(setting))
 
 
 def may_be_empty(tensor: Tensor, axes: Sequence[int] | None = None) -> bool:

@@ -1,5 +1,6 @@
 """A branch that the input decides becomes `cond`, with both arms recorded."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from torch import fx
 
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import is_scalar, operator_name
-from freezecli.formats.torchscript.lift import bodies, numbers, values
+from freezecli.formats.torchscript.lift import bodies, growing, numbers, values
 from freezecli.formats.torchscript.lift.builder import Builder, Region, aten
 from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor, number_type
 
@@ -97,7 +98,7 @@ class _Merge:
 
     def run(self, condition: fx.Node, if_true: Any, if_false: Any) -> Any:
         builder = self._builder
-        if_true, if_false = self._with_blanks_filled(if_true, if_false)
+        if_true, if_false = self._with_lists_gathered(*self._with_blanks_filled(if_true, if_false))
         merged, varying = if_true, []
         for path, ours, theirs in values.differences(if_true, if_false):
             if (number_type(ours), number_type(theirs)) == (bool, bool) and {ours, theirs} == {True, False}:
@@ -134,6 +135,17 @@ class _Merge:
                         blank = values.map_leaves(pair[1 - index], lambda _, leaf: self._blank(leaf))
                     filled[index] = values.replaced(filled[index], path, blank)
         return filled
+
+    def _with_lists_gathered(self, *outcomes: Any) -> list[Any]:
+        """A list that is longer after one arm than after the other becomes one tensor in both."""
+        gathered = list(outcomes)
+        for path, *pair in values.differences(*outcomes):
+            for index in (0, 1) if growing.can_grow(*pair) else ():
+                # Elements of several shapes do not stack, which matters only if something reads the list.
+                with contextlib.suppress(CannotLift), self._builder.inside(self._regions[index]):
+                    items = growing.gathered(self._builder, pair[index], like=pair[1 - index])
+                    gathered[index] = values.replaced(gathered[index], path, items)
+        return gathered
 
     def _blank(self, like: Any) -> Any:
         if not isinstance(like, fx.Node) or like.graph not in [region.module.graph for region in self._regions]:

@@ -67,6 +67,8 @@ class Builder:
         # Tests on sizes that were taken to hold.
         self.decided: list[torch.SymBool] = []
         self.has_doubted_guards = False
+        self.is_grad_enabled = False
+        self.without_grad: set[fx.Node] = set()
         # For each placeholder of a body, the outer value that it stands for.
         self.captured: dict[fx.Node, fx.Node] = {}
         self._trusts_guards = trusts_guards
@@ -168,6 +170,8 @@ class Builder:
         graph = self.region.module.graph
         node = graph.create_node("call_function", target, local[0], dict(local[1]), name=_short_name(target))
         node.meta.update(val=value, nn_module_stack=self.stack)
+        if not self.is_grad_enabled:
+            self.without_grad.add(node)
         return node
 
     def unpacked(self, node: fx.Node) -> Any:

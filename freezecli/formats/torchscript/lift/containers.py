@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from freezecli.formats.torchscript.lift import numbers
+from freezecli.formats.torchscript.lift import growing, numbers
 from freezecli.formats.torchscript.lift.builder import Builder, aten
 from freezecli.formats.torchscript.lift.values import Appended, CannotLift, Raised, is_tensor, leaves
 
@@ -59,6 +59,8 @@ CONSTANT_OPERATIONS: dict[str, Callable[..., Any]] = {
     "remove": list.remove,
     "sort": _sort,
 }
+# These need not know how many elements there are.
+ADDING = {"append", "add", "add_", "extend", "copy", "clear"}
 # The arguments after the container that are stored, not used as an index or key.
 STORED_ARGUMENTS = {"append": 0, "_set_item": 1, "insert": 1, "setdefault": 1, "get": 1}
 
@@ -68,6 +70,9 @@ def operate(builder: Builder, name: str, container: Any, arguments: list[Any]) -
     has_symbols = any(isinstance(leaf, fx.Node) for _, leaf in leaves([container, arguments]))
     if name == "__contains__" and isinstance(container, dict) and not isinstance(arguments[0], fx.Node):
         return arguments[0] in container
+    if name not in ADDING and any(isinstance(each, Appended) for each in container):
+        makes_a_tensor = name in ("tensor", "as_tensor")
+        return NotImplemented if makes_a_tensor else growing.operate(builder, name, container, arguments)
     if has_symbols and name in SYMBOLIC:
         return SYMBOLIC[name](builder, container, *arguments)
     operation = OPERATIONS.get(name)
@@ -75,8 +80,6 @@ def operate(builder: Builder, name: str, container: Any, arguments: list[Any]) -
         operation = CONSTANT_OPERATIONS.get(name)
     if operation is None:
         return NotImplemented
-    if name not in ("append", "add_", "extend") and any(isinstance(each, Appended) for each in container):
-        return _use_appended(builder, name, container, arguments)
     keys = [each for position, each in enumerate(arguments) if position != STORED_ARGUMENTS.get(name)]
     if any(isinstance(each, fx.Node) for each in keys):
         return _pick(builder, name, container, arguments[0])
@@ -94,28 +97,6 @@ def _pick(builder: Builder, name: str, items: Any, index: fx.Node) -> Any:
     tensors = [builder.as_tensor(each) for each in items]
     picked = builder.call(aten.index.Tensor, builder.call(aten.stack.default, tensors), [builder.tensor_of(index)])
     return picked if is_tensor(items[0]) else builder.number_in(picked)
-
-
-def _use_appended(builder: Builder, name: str, items: list[Any], arguments: list[Any]) -> Any:
-    last = items[-1]
-    if name == "__getitem__" and arguments == [-1] and not isinstance(last, Appended):
-        return last
-    if name == "__getitem__":
-        return builder.call(aten.select.int, stack_of(builder, items), 0, arguments[0])
-    if name == "len":
-        return builder.size(stack_of(builder, items), 0)
-    raise CannotLift(f"`{name}` is not supported on a list whose length depends on the input")
-
-
-def stack_of(builder: Builder, items: list[Any]) -> fx.Node:
-    """The tensors of a list that a loop has added to, along a new first axis."""
-    parts: list[Any] = [
-        each.stacked if isinstance(each, Appended) else builder.call(aten.unsqueeze.default, each, 0) for each in items
-    ]
-    if None in parts:
-        raise CannotLift("a list is read inside the loop that builds it, and its length depends on the input")
-    stacked: fx.Node = parts[0] if len(parts) == 1 else builder.call(aten.cat.default, parts)
-    return stacked
 
 
 def _equal(builder: Builder, left: Any, right: Any) -> Any:

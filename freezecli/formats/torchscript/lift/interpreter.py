@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,10 +17,12 @@ from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Block, Graph, Node
 from freezecli.formats.torchscript.graph import inputs_of, outputs_of
-from freezecli.formats.torchscript.lift import branches, containers, numbers, tensors, values
+from freezecli.formats.torchscript.lift import branches, containers, numbers, sparse, tensors, values
 from freezecli.formats.torchscript.lift.builder import Builder
 from freezecli.formats.torchscript.lift.loops import ENDLESS, Loop
+from freezecli.formats.torchscript.lift.quantized import Quantized
 from freezecli.formats.torchscript.lift.values import CannotLift, Instance, is_tensor, number_type
+from freezecli.formats.torchscript.loading import computes_gradients
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.formats.torchscript.tree import Member, read_member
 
@@ -33,7 +36,7 @@ PYTHON_KINDS: dict[str, type] = {
     "DictType": dict,
     "NoneType": type(None),
 }
-IGNORED = {"prim::Print", "aten::warn", "aten::set_grad_enabled", "prim::AddStatValue"}
+IGNORED = {"prim::Print", "aten::warn", "prim::AddStatValue"}
 # Nodes that have no schema, or need none. Each takes the node and its arguments.
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "prim::ListConstruct": lambda _, *items: list(items),
@@ -47,7 +50,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "prim::isinstance": lambda node, value: any(_is_instance(value, each) for each in node.tys("types")),
     "aten::__is__": lambda _, left, right: left is right,
     "aten::__isnot__": lambda _, left, right: left is not right,
-    "aten::is_grad_enabled": lambda _: False,
     # torch's attention layers take their fused path unless autocast is on. That path is one opaque operator.
     "aten::is_autocast_enabled": lambda node, *_: graphs.is_torch_code(node),
     # Only nn.TransformerEncoder asks, on its way to nested tensors. Its other path computes the padding too.
@@ -67,7 +69,10 @@ class Interpreter:
         self._functions = source.loaded.functions
         # Tracing gives each submodule a signature of its own making.
         self._has_signatures = not source.is_traced
-        self._for_onnx = for_onnx
+        self._quantized = Quantized(builder, for_onnx=for_onnx)
+        self._device = source.device
+        # A model that differentiates is called with grad on.
+        builder.is_grad_enabled = computes_gradients(function.graph for function in self._functions.values())
         self._modules = [root]
         self._calls: collections.Counter[str] = collections.Counter()
         self._built_ins: dict[tuple[str, ...], Callable[..., list[Any]]] = {}
@@ -82,11 +87,17 @@ class Interpreter:
             "prim::RaiseException": self._raise,
             "prim::Enter": lambda _, manager: self._manage(manager, "__enter__", []),
             "prim::Exit": lambda _, manager: self._manage(manager, "__exit__", [None] * 3),
+            "aten::is_grad_enabled": lambda _: builder.is_grad_enabled,
+            "aten::set_grad_enabled": lambda _, enabled: setattr(builder, "is_grad_enabled", enabled),
             "prim::tolist": lambda _, *arguments: tensors.BUILT_INS["tolist"](self.builder, *arguments),
         }
 
     def run(self, graph: Graph, arguments: list[Any]) -> Any:
         return self._block(graph, {}, arguments)[0]
+
+    def refuse_quantized(self, result: Any) -> None:
+        if any(self._quantized.holds(leaf) for _, leaf in values.leaves(result)):
+            raise CannotLift("a quantized tensor is returned")
 
     def _block(self, block: Graph | Block, frame: Frame, arguments: list[Any]) -> list[Any]:
         frame.update(zip((value.unique() for value in block.inputs()), arguments, strict=True))
@@ -119,7 +130,10 @@ class Interpreter:
             return self._unpack(node, arguments[0])
         if handler := self._handlers.get(kind) or PRIMITIVES.get(kind):
             return [handler(node, *arguments)]
-        result = self._operator(node, arguments)
+        operate = functools.partial(self._operator, node, arguments)
+        if self._quantized.concerns(kind, arguments):
+            operate = functools.partial(self._quantized.operate, kind, graphs.schema_of(node), arguments, operate)
+        result = operate()
         if node.outputsSize() != 1:
             return result or []
         wanted = NUMBER_KINDS.get(node.output().type().kind())
@@ -133,13 +147,15 @@ class Interpreter:
         schema = graphs.schema_of(node)
         is_constant = not any(isinstance(leaf, fx.Node) for _, leaf in values.leaves(arguments))
         is_tensor_operator = schema is not None and has_kernel(schema)
+        if any(isinstance(each, sparse.Sparse) for each in arguments) and not _is_container(arguments[0]):
+            return sparse.operate(self.builder, name, arguments)
         if name == "format" and not is_constant:
             return arguments[0]  # only ever a message
         if name in ("eq", "ne") and isinstance(arguments[0], Member):
             return (arguments[0] == arguments[1]) == (name == "eq")
         if name == "mul" and isinstance(arguments[1], list):
             arguments.reverse()
-        if arguments and isinstance(arguments[0], list | tuple | dict) and not is_tensor_operator:
+        if arguments and _is_container(arguments[0]) and not is_tensor_operator:
             result = containers.operate(self.builder, name, arguments[0], arguments[1:])
             if result is not NotImplemented:
                 return result
@@ -210,16 +226,20 @@ class Interpreter:
         return container.fields[modules[index] if isinstance(index, int) else index]
 
     def _manage(self, manager: Instance, method: str, arguments: list[Any]) -> Any:
-        if "autocast" in manager.type.qualified_name():
-            raise CannotLift("`autocast` is not supported")
-        return self._call_method(manager, method, arguments)
+        if "autocast" not in manager.type.qualified_name():
+            return self._call_method(manager, method, arguments)
+        # torch's own subclasses, one for each kind of device, leave the device to their name.
+        device = manager.fields.get("device") or ("cuda" if ".cuda." in manager.type.qualified_name() else "cpu")
+        if manager.fields.get("_enabled", True) and device == self._device.type:
+            raise CannotLift("`autocast` is switched on in scripted code, where torch casts by rules of its own")
+        return manager
 
     def _call_method(self, instance: Any, name: str, arguments: list[Any]) -> Any:
         function = None
         if isinstance(instance, Instance):
             function = self._functions.get(f"{instance.type.qualified_name()}.{name}")
         if function is None:
-            raise CannotLift(f"`{name}` is a method of a native class, such as a quantized layer's packed weights")
+            raise CannotLift(f"`{name}` is a method of a native class")
         if instance.handle is None or instance is self._modules[-1]:
             return self.run(function.graph, [instance, *arguments])
         with self._inside_module(instance) as key:
@@ -280,7 +300,11 @@ class Interpreter:
         if goes_on is False or (isinstance(turns, int) and index >= turns):
             return carried
         world = values.World([self.root, *frame.values(), *carried])
-        return Loop(self.builder, world, body, self._site(node), self._for_onnx).run(index, turns, goes_on, carried)
+        return Loop(self.builder, world, body, self._site(node)).run(index, turns, goes_on, carried)
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict)
 
 
 def _usable(value: Any) -> Any:

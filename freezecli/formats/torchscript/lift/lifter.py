@@ -1,5 +1,6 @@
 """Record `forward` as a program: its inputs, its state and its results."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import pytree
-from freezecli.base.errors import UnsupportedError, UsageError
+from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import listing
 from freezecli.core.model import Inputs
 from freezecli.core.results import fresh_copy, named_leaves
@@ -27,6 +28,7 @@ from freezecli.formats.torchscript.lift.conditions import add_conditions
 from freezecli.formats.torchscript.lift.interpreter import Interpreter
 from freezecli.formats.torchscript.lift.state import Heap, StatePlan
 from freezecli.formats.torchscript.lift.values import (
+    Appended,
     CannotLift,
     Instance,
     Raised,
@@ -34,6 +36,7 @@ from freezecli.formats.torchscript.lift.values import (
     leaves,
     map_leaves,
     number_type,
+    value_at,
 )
 from freezecli.formats.torchscript.loading import call_arguments, find_method
 from freezecli.formats.torchscript.source import ScriptSource
@@ -91,9 +94,7 @@ class _Recording:
         self.builder = Builder(self._module, trusts_guards=trusts_guards)
         self._sizes: dict[sympy.Expr, torch.SymInt] = {}
         self._placeholders: dict[str, fx.Node] = {}
-        self._forward: Any = find_method(source.loaded.module, "forward")
-        if self._forward is None:
-            raise UsageError(f"{source.path} has no `forward` method", "Only `freezecli freeze` takes other methods.")
+        self._forward: Any = find_method(source.loaded.module, source.entry)
 
     def run(self, plan: StatePlan) -> Program | None:
         """None if the plan had to be extended."""
@@ -107,16 +108,19 @@ class _Recording:
         self.builder.variables = Variables(self._placeholders, self._inputs.free_axes)
         heap = Heap(self.builder, self._source.root, plan)
         interpreter = Interpreter(self.builder, heap.root, self._source, for_onnx=self._for_onnx)
-        graph = with_hooks(self._forward, self._source.root)
+        *path, _ = self._source.entry.split(".")
+        owner = functools.reduce(lambda module, name: module.fields[name], path, heap.root)
+        graph = with_hooks(self._forward, self._source.root) if self._source.entry == "forward" else self._forward.graph
 
         def forward() -> Any:
             arguments = map_leaves(examples | nodes, lambda path, leaf: self._argument(leaf, path[0] in given, path))
-            return interpreter.run(graph, [heap.root, *arguments.values()])
+            return interpreter.run(graph, [owner, *arguments.values()])
 
         result = heap.call(forward)
-        if heap.learn(interpreter.read_first):
+        if heap.learn(interpreter.read_first, result, forward):
             return None
         branches.check_no_conflict(result)
+        interpreter.refuse_quantized(result)
         return self._program(heap.write_back(result), next(graph.outputs()).type(), names, given)
 
     def _placeholder(self, path: tuple[Any, ...], example: Any) -> fx.Node:
@@ -155,6 +159,8 @@ class _Recording:
         return self.builder.number_in(leaf) if is_number else leaf
 
     def _program(self, result: Any, result_type: Type, names: list[str], given: dict[str, Any]) -> Program:
+        if any(isinstance(value_at(result, path[:-1]), Appended) for path, _ in leaves(result)):
+            raise CannotLift("`forward` returns a list whose length depends on the input")
         result = map_leaves(result, lambda _, leaf: self._result(leaf))
         self._module.graph.output(tuple(leaf for _, leaf in leaves(result)))
         positional = next((index for index, name in enumerate(names) if name not in given), len(names))

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.torchscript.lift import bodies, numbers, values
+from freezecli.formats.torchscript.lift import bodies, growing, numbers, values
 from freezecli.formats.torchscript.lift.branches import Site
 from freezecli.formats.torchscript.lift.builder import Builder, Region, aten
 from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor, number_type
@@ -40,24 +40,34 @@ class Loop:
     world: values.World
     body: Body
     site: Site
-    # ONNX lets a carried tensor change size from turn to turn; `while_loop` does not.
-    sizes_may_change: bool
     # The state is (carried values, the world's contents). Places in it are paths.
     _initial: Any = None
     _carried: dict[values.Path, torch.Tensor] = field(default_factory=dict)
+    # The lists that gain one tensor in each of a known number of turns, which fills a buffer of a fixed size.
+    # Any other list that changes is carried as one tensor, which grows.
     _appended: dict[values.Path, Any] = field(default_factory=dict)
+    _fills_lists: bool = True
 
     def run(self, start: int, turns: Any, goes_on: Any, carried: list[Any]) -> list[Any]:
         self._initial = (carried, self.world.contents())
-        turn = self._record_turn()
-        knew_writes = False
-        # A first recording may rely on the value of a tensor that the body later overwrites.
-        while self._learn_from(turn) or (turn.region.written and not knew_writes):
-            turn = self._record_turn()
-            knew_writes = True
+        self._fills_lists = turns != ENDLESS
+        try:
+            turn = self._settled_turn()
+        except growing.ReadWhileFilled:
+            if not self._appended:
+                raise  # the list is an outer loop's
+            self._fills_lists, self._appended = False, {}
+            turn = self._settled_turn()
         results, contents = self._record_loop(turn, start, turns, goes_on)
         self.world.restore(contents)
         return list(results)
+
+    def _settled_turn(self) -> _Turn:
+        turn, knew_writes = self._record_turn(), False
+        # A first recording may rely on the value of a tensor that the body later overwrites.
+        while self._learn_from(turn) or (turn.region.written and not knew_writes):
+            turn, knew_writes = self._record_turn(), True
+        return turn
 
     def _record_turn(self) -> _Turn:
         builder, state = self.builder, self._initial
@@ -76,6 +86,9 @@ class Loop:
             self.world.restore(state[1])
             goes_on, results = self.body(index, state[0])
             final = (results, self.world.contents())
+            for path in [path[:-2] for path in inputs if path[-1] == "stacked"]:
+                items, before = values.value_at(final, path), values.value_at(state, path)
+                final = values.replaced(final, path, growing.gathered(builder, items, like=before))
         self.world.restore(self._initial[1])
         return _Turn(region, counter, inputs, goes_on, final)
 
@@ -85,7 +98,7 @@ class Loop:
         for path, old, new in values.differences(self._initial, turn.state):
             if old is values.Uninitialized or new is values.Uninitialized:
                 learnt |= self._learn_blank(path, old, new)
-            elif path[0] == 1 and len(path) == 2:  # a whole container of the world
+            elif isinstance(old, list | dict):
                 learnt |= self._learn_append(path, old, new)
             else:
                 learnt |= self._learn_carried(path, old, new)
@@ -106,10 +119,22 @@ class Loop:
         # Once a list is known to grow, the body finds one `Appended` at its end.
         marks = 0 if is_new else 1
         added = new[len(old) + marks :] if isinstance(old, list) else []
-        if len(added) != 1 or not is_tensor(added[0]) or any(values.differences(old, new[: len(old)])):
-            raise CannotLift("a loop that depends on the input may change a list only by appending one tensor per turn")
-        self._appended[path] = added[0]
-        return is_new
+        is_in_world = path[0] == 1 and len(path) == 2
+        gains_one = len(added) == 1 and is_tensor(added[0]) and not any(values.differences(old, new[: len(old)]))
+        if self._fills_lists and is_in_world and gains_one:
+            self._appended[path] = added[0]
+            return is_new
+        if not is_new:
+            raise growing.ReadWhileFilled
+        if not growing.can_grow(old, new):
+            raise CannotLift(
+                "a loop that depends on the input may change the length only of a list of tensors or numbers"
+            )
+        [items] = growing.gathered(self.builder, old, like=new)
+        self._initial = values.replaced(self._initial, path, [items])
+        self._carried = {place: fake for place, fake in self._carried.items() if place[: len(path)] != path}
+        self._carried[(*path, 0, "stacked")] = bodies.fresh_fake(self.builder, items.stacked)  # type: ignore[arg-type]
+        return True
 
     def _learn_carried(self, path: values.Path, old: Any, new: Any) -> bool:
         problem = f"a loop that depends on the input turns {values.describe(old)} into {values.describe(new)}"
@@ -124,8 +149,6 @@ class Loop:
             raise CannotLift(problem)
         sizes = zip(fake_of(old).shape, before.shape, after.shape, strict=True)
         grows = any(_torch.is_known(first == now) and not _torch.is_known(now == then) for first, now, then in sizes)
-        if grows and not self.sizes_may_change:
-            raise CannotLift(problem)
         is_new = path not in self._carried or grows
         self._carried[path] = bodies.fresh_like(self.builder, before, after) if grows else before
         return is_new
@@ -198,8 +221,6 @@ class Loop:
         return self.builder.call(aten.clone.default, value, memory_format=torch.contiguous_format)
 
     def _buffer(self, item: fx.Node, start: int, turns: Any) -> fx.Node:
-        if turns == ENDLESS:
-            raise CannotLift("a `while` loop that depends on the input appends to a list")
         count = self.builder.call(torch.sym_max, self.builder.call(operator.sub, turns, start), 0)
         return self._zeros([count], fake_of(item))
 

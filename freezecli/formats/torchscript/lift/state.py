@@ -2,9 +2,10 @@
 
 Most keep their shape, and a number becomes a buffer without axes. Some are created by the first call, from None or an
 empty tensor. Then the program holds `forward` twice, for the first call and for later ones, and a flag in the state
-chooses between them.
+chooses between them. State that changes its size with each call has a free axis, and is replaced rather than written.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,8 +17,9 @@ from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import join, unused
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.weights import Weight, add_weight
-from freezecli.formats.torchscript.lift import branches, values
+from freezecli.formats.torchscript.lift import bodies, branches, caches, values
 from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder, aten
+from freezecli.formats.torchscript.lift.sparse import Sparse
 from freezecli.formats.torchscript.lift.values import Instance, fake_of, is_tensor, number_type
 from freezecli.formats.torchscript.tree import Holder
 from freezecli.passes.memory import view_key
@@ -34,6 +36,10 @@ class StatePlan:
     # With state that the first call creates: what it sets to a constant that later calls leave alone.
     settled: dict[str, Any] = field(default_factory=dict)
     has_first_call: bool = False
+    # The axes whose size changes from call to call, by the name of the buffer.
+    growing: dict[str, set[int]] = field(default_factory=dict)
+    # The attributes that are only caches. None until a recording has changed any.
+    caches: set[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -86,15 +92,22 @@ class Heap:
         self._started = flag
         return result
 
-    def learn(self, read_first: set[tuple[Instance, str]]) -> bool:
+    def learn(self, read_first: set[tuple[Instance, str]], result: Any, call_again: Callable[[], Any]) -> bool:
         """Add to the plan each attribute that this call changed and the next would read. Whether there was any."""
         plan = self._plan
+        if self._learn_growth():
+            return True
         read = [each for each in self._attributes() if (each.owner, each.name) in read_first]
-        unplanned = [each for each in read if each.path not in plan.variables]
-        changed = [each for each in unplanned if any(values.differences(self._before[each.path], each.value))]
+        unplanned = [each for each in read if each.path not in plan.variables.keys() | (plan.caches or ())]
+        changed = [each for each in unplanned if self._has_changed(each)]
+        if changed and plan.caches is None:
+            stored = functools.partial(_current_values, changed)
+            are_caches = caches.are_caches(self._builder, result, stored, call_again)
+            plan.caches = {each.path for each in changed if are_caches}
+            return True
         for each in changed:
             branches.check_no_conflict(each.value)
-            plan.has_first_call |= not _have_same_form(self._before[each.path], each.value)
+            plan.has_first_call |= not self._have_same_form(each.path, self._before[each.path], each.value)
         for each in changed:
             path, final = each.path, each.value
             is_constant = not any(isinstance(leaf, fx.Node | Instance) for _, leaf in values.leaves(final))
@@ -102,9 +115,50 @@ class Heap:
                 plan.settled[path] = final
             else:
                 plan.settled.pop(path, None)
-                template = values.map_leaves(final, lambda _, leaf, path=path: _blank(path, leaf))  # type: ignore[misc]
-                plan.variables[path] = each.saved if _have_same_form(each.saved, final) else template
+                template = values.map_leaves(final, functools.partial(self._blank, path))
+                plan.variables[path] = each.saved if self._have_same_form(path, each.saved, final) else template
         return bool(changed)
+
+    def _has_changed(self, attribute: _Attribute) -> bool:
+        final = values.map_leaves(attribute.value, lambda _, leaf: caches.origin(leaf))
+        return any(values.differences(self._before[attribute.path], final))
+
+    def _learn_growth(self) -> bool:
+        """Note the axes on which state has changed size once more. What was planned for fixed sizes is then void."""
+        plan, found = self._plan, False
+        for each in [each for each in self._attributes() if each.path in plan.variables]:
+            for keys, old, new in values.differences(self._before[each.path], each.value):
+                if is_tensor(old) and is_tensor(new) and (axes := _other_sizes(fake_of(old), fake_of(new))):
+                    known = plan.growing.setdefault(_name(each.path, keys), set())
+                    found |= not axes <= known
+                    known |= axes
+        if found:
+            plan.variables, plan.settled, plan.has_first_call = {}, {}, False
+        return found
+
+    def _have_same_form(self, path: str, old: Any, new: Any) -> bool:
+        ours, theirs = values.parts_of(old), values.parts_of(new)
+        if ours is not None and theirs is not None:
+            pairs = ((join(path, str(key)), ours[key], theirs[key]) for key in ours)
+            return list(ours) == list(theirs) and all(self._have_same_form(*pair) for pair in pairs)
+        first, second = fake_of(old), fake_of(new)
+        if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+            axes = _other_sizes(first, second)
+            return axes is not None and axes <= self._plan.growing.get(path, set())
+        if old is None:
+            return new is None
+        return number_type(old) is not None and number_type(old) is number_type(new)
+
+    def _blank(self, path: str, _: tuple[Any, ...], like: Any) -> Any:
+        if kind := number_type(like):
+            return kind()
+        if like is None:
+            return None
+        if not is_tensor(like):
+            raise _refusal(f"the state in '{path}' is neither tensors nor numbers")
+        # A size that follows the inputs may differ from call to call, which a further recording will show.
+        sizes = [size if isinstance(size, int) else 0 for size in map(_torch.expression_of, fake_of(like).shape)]
+        return torch.zeros(sizes, dtype=fake_of(like).dtype, device=fake_of(like).device)
 
     def write_back(self, result: Any) -> Any:
         """Store the new state, and return the result with copies of whatever that would overwrite."""
@@ -122,13 +176,14 @@ class Heap:
                 pairs = zip(self._buffers[each.path], self._final_tensors(each), strict=True)
                 writes += [(buffer, safe(new)) for buffer, new in pairs if new is not buffer]
         for buffer, value in writes:
-            builder.call(aten.copy_.default, buffer, value)
+            grows = not all(isinstance(size, int) for size in fake_of(buffer).shape)
+            builder.call(aten.set_.source_Tensor if grows else aten.copy_.default, buffer, value)
         return result
 
     def _final_tensors(self, attribute: _Attribute) -> list[fx.Node]:
         before, final = self._before[attribute.path], attribute.value
         branches.check_no_conflict(final)
-        if not _have_same_form(before, final):
+        if not self._have_same_form(attribute.path, before, final):
             change = f"{values.describe(before)} to {values.describe(final)}"
             raise _refusal(f"the state in '{attribute.path}' changes its form with each call, from {change}")
         return [self._builder.as_tensor(leaf) for _, leaf in values.leaves(final) if leaf is not None]
@@ -171,15 +226,27 @@ class Heap:
             kind = number_type(leaf)
             tensor = torch.tensor(leaf, dtype=NUMBER_DTYPES[kind]) if kind else leaf.detach().clone()
             node = self._add(_name(path, keys), "buffer", tensor)
+            if axes := self._plan.growing.get(_name(path, keys)):
+                other = tensor.new_empty(
+                    [size + (axis in axes) for axis, size in enumerate(tensor.shape)], device="meta"
+                )
+                node.meta["val"] = bodies.fresh_like(self._builder, fake_of(node), other)
             self._buffers[path].append(node)
             return self._builder.number_in(node) if kind else node
 
         return values.map_leaves(self._plan.variables[path], convert)
 
-    def _add(self, name: str, kind: Any, tensor: torch.Tensor) -> fx.Node:
-        if tensor.layout is not torch.strided or tensor.is_quantized:
-            raise UnsupportedError(f"'{name}' is a sparse or quantized tensor", "`freezecli freeze` keeps it as it is.")
-        return add_weight(self._builder.root.module, Weight(name, kind), tensor)
+    def _add(self, name: str, kind: Any, tensor: torch.Tensor) -> Any:
+        if tensor.is_quantized:
+            raise UnsupportedError(f"'{name}' is a quantized tensor", "`freezecli freeze` keeps it as it is.")
+        if tensor.layout is torch.strided:
+            return add_weight(self._builder.root.module, Weight(name, kind), tensor)
+        entries = tensor.detach().to_sparse().coalesce()
+        if entries.dim() != 2 or entries.dense_dim():
+            raise UnsupportedError(f"'{name}' is sparse, and no matrix", "`freezecli freeze` keeps it as it is.")
+        axes = zip(("rows", "columns"), entries.indices(), strict=True)
+        places = tuple(self._add(f"{name}.{axis}", "buffer", each.clone()) for axis, each in axes)
+        return Sparse(places, self._add(f"{name}.values", kind, entries.values()), tuple(tensor.shape))
 
 
 def _name(path: str, keys: tuple[Any, ...]) -> str:
@@ -187,32 +254,17 @@ def _name(path: str, keys: tuple[Any, ...]) -> str:
 
 
 def _refusal(problem: str) -> UnsupportedError:
-    hint = "State must keep one shape from call to call. `freezecli freeze` has no such limit."
+    hint = "State must keep its dtype and rank from call to call. `freezecli freeze` has no such limit."
     return UnsupportedError(problem, hint)
 
 
-def _have_same_form(old: Any, new: Any) -> bool:
-    ours, theirs = values.parts_of(old), values.parts_of(new)
-    if ours is not None and theirs is not None:
-        return list(ours) == list(theirs) and all(_have_same_form(ours[key], theirs[key]) for key in ours)
-    first, second = fake_of(old), fake_of(new)
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        shapes = [[_torch.expression_of(size) for size in each.shape] for each in (first, second)]
-        return first.dtype == second.dtype and shapes[0] == shapes[1]
-    if old is None:
-        return new is None
-    return number_type(old) is not None and number_type(old) is number_type(new)
+def _current_values(attributes: list[_Attribute]) -> list[Any]:
+    return [values.map_leaves(each.value, lambda _, leaf: leaf) for each in attributes]
 
 
-def _blank(path: str, like: Any) -> Any:
-    if kind := number_type(like):
-        return kind()
-    if like is None:
+def _other_sizes(first: torch.Tensor, second: torch.Tensor) -> set[int] | None:
+    """The axes on which two tensors differ. None if their dtypes or ranks do."""
+    if (first.dtype, first.dim()) != (second.dtype, second.dim()):
         return None
-    if not is_tensor(like):
-        raise _refusal(f"the state in '{path}' is neither tensors nor numbers")
-    sizes = [_torch.expression_of(size) for size in fake_of(like).shape]
-    if not all(isinstance(size, int) for size in sizes):
-        message = f"an axis cannot stay free: the shape of the state in '{path}' depends on it"
-        raise UnsupportedError(message, values.AxisFixed.hint)
-    return torch.zeros(sizes, dtype=fake_of(like).dtype, device=fake_of(like).device)
+    sizes = enumerate(zip(first.shape, second.shape, strict=True))
+    return {axis for axis, (ours, theirs) in sizes if _torch.expression_of(ours) != _torch.expression_of(theirs)}

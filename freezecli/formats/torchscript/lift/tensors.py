@@ -12,7 +12,8 @@ from freezecli.base._torch import Operator, Schema, schema_of
 from freezecli.formats.exported import _torch
 from freezecli.formats.torchscript.lift import numbers, rewrites, values
 from freezecli.formats.torchscript.lift.builder import Builder, aten
-from freezecli.formats.torchscript.lift.containers import stack_of
+from freezecli.formats.torchscript.lift.gradients import gradients
+from freezecli.formats.torchscript.lift.growing import stack_of
 from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor, number_type
 from freezecli.passes.effects import is_idle_dropout
 
@@ -169,6 +170,11 @@ def _from_data(builder: Builder, data: Any, dtype: Any, device: Any, *_: Any) ->
     """`torch.tensor` of numbers, some of which depend on the input."""
     if is_tensor(data):
         return _to(builder, data, device, dtype, False)
+    if isinstance(data, list) and any(isinstance(each, values.Appended) for each in data):
+        stacked_numbers = stack_of(builder, data)
+        if dtype is None and fake_of(stacked_numbers).is_floating_point():
+            dtype = ENUMERATIONS["ScalarType"].index(torch.get_default_dtype())
+        return _to(builder, stacked_numbers, device, dtype, True)
     kind = number_type(next(leaf for _, leaf in values.leaves(data)))
     if dtype is not None:
         dtype = ENUMERATIONS["ScalarType"][dtype]
@@ -234,5 +240,6 @@ BUILT_INS: dict[str, Callable[..., Any]] = {
     "_convolution": lambda builder, *arguments: builder.call(aten.convolution.default, *arguments[:9]),
     "stack.default": lambda builder, items, axis: _join(builder, "stack", items, axis),
     "cat.default": lambda builder, items, axis: _join(builder, "cat", items, axis),
+    "grad.default": gradients,
     "_infer_size": _broadcast_sizes,
 }

@@ -52,9 +52,10 @@ class Conflict:
 
 @dataclass(frozen=True)
 class Appended:
-    """In a list: all that a loop of unknown length has added, as one tensor. None while the loop runs."""
+    """In a list: any number of elements, as one tensor. None while a loop runs that fills it on its way out."""
 
     stacked: fx.Node | None
+    holds_numbers: bool = False
 
 
 def is_tensor(value: object) -> bool:
@@ -75,6 +76,8 @@ def number_type(value: object) -> type | None:
 def parts_of(value: object) -> Mapping[Any, Any] | None:
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
+    if isinstance(value, Appended):
+        return {"stacked": value.stacked}
     return value if isinstance(value, dict) else None
 
 
@@ -99,16 +102,21 @@ def differences(first: Any, second: Any, path: Path = ()) -> Iterator[tuple[Path
     if first is second:
         return
     ours, theirs = parts_of(first), parts_of(second)
-    if ours is not None and theirs is not None and list(ours) == list(theirs):
+    if ours is not None and theirs is not None and _keys(first, ours) == _keys(second, theirs):
         for key in ours:
             yield from differences(ours[key], theirs[key], (*path, key))
     elif ours is not None or type(first) is not type(second) or first != second:
         yield path, first, second
 
 
+def _keys(value: Any, parts: Mapping[Any, Any]) -> list[Any]:
+    """Two lists of one length still differ as a whole if only one of them holds a run of elements."""
+    return [(key, isinstance(value, list) and isinstance(part, Appended)) for key, part in parts.items()]
+
+
 def value_at(value: Any, path: Path) -> Any:
     for key in path:
-        value = value[key]
+        value = (parts_of(value) or {})[key]
     return value
 
 
@@ -116,12 +124,14 @@ def replaced(value: Any, path: Path, new: Any) -> Any:
     """A copy of the value with one place changed. Parts off the path keep their identity."""
     if not path:
         return new
-    return _rebuilt(value, {**(parts_of(value) or {}), path[0]: replaced(value[path[0]], path[1:], new)})
+    return _rebuilt(value, {**(parts_of(value) or {}), path[0]: replaced(value_at(value, path[:1]), path[1:], new)})
 
 
 def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(like, dict):
         return parts
+    if isinstance(like, Appended):
+        return Appended(parts["stacked"], like.holds_numbers)
     return list(parts.values()) if isinstance(like, list) else tuple(parts.values())
 
 
