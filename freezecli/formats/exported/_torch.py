@@ -203,6 +203,19 @@ def fake_storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def with_sizes(fake: FakeTensor, sizes: Sequence[Any], *, shares_memory: bool) -> torch.Tensor:
+    """The same tensor, with other expressions for its sizes."""
+    strides = [stride if isinstance(stride, int) else stride.node.hint for stride in fake.stride()]
+    with faking(fake.fake_mode), fake.fake_mode.shape_env.suppress_guards():
+        if shares_memory:
+            return fake.as_strided(sizes, fake.stride(), fake.storage_offset())
+        order = list(range(fake.dim()))
+        if None not in strides:
+            order.sort(key=lambda axis: -strides[axis])
+        in_memory = fake.new_empty([sizes[axis] for axis in order])
+        return in_memory if order == sorted(order) else in_memory.permute([order.index(axis) for axis in sorted(order)])
+
+
 def new_size(mode: FakeMode, name: str, example: int, least: int | None) -> torch.SymInt:
     """A free integer. Its hint is never 0 or 1, which torch would take as fixed."""
     from torch._dynamo.source import ConstantSource
@@ -264,6 +277,16 @@ def example_of(size: int | torch.SymInt) -> int:
 def is_known(condition: Any) -> bool:
     """Whether a condition holds at every size. Asking adds no guard."""
     return symbolic_shapes.statically_known_true(condition)
+
+
+def holds_for_large_counts(test: Any) -> bool | None:
+    """None unless it is a test on sizes that depend on data, and on nothing else."""
+    if not isinstance(test, torch.SymBool) or test.node.hint is not None:
+        return None
+    symbols, spans = test.node.expr.free_symbols, test.node.shape_env.var_to_range
+    if not all(each in spans and spans[each].lower >= 0 for each in symbols):
+        return None
+    return bool(test.node.expr.xreplace(dict.fromkeys(symbols, sympy.Integer(1 << 10))))
 
 
 def equalities(mode: FakeMode) -> list[sympy.Expr]:

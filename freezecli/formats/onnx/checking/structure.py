@@ -80,6 +80,7 @@ RULES: dict[str, Callable[[Arguments], Arguments | None]] = {
         _far_from_singular("A", needs_pivots=True)
     ),
     r"freezecli::(de)?quantize": _grid,
+    r"torchvision::deform_conv2d": lambda arguments: {"offset": arguments["offset"].nan_to_num(0, 0, 0).fmod(3)},
     r"torchvision::nms": lambda arguments: {"dets": _corners(arguments["dets"])},
     r"torchvision::roi_(align|pool)": _regions,
 }
@@ -94,4 +95,4 @@ def structured(operator: str, arguments: Arguments) -> Arguments | None:
 def is_safe_to_probe(operator: str) -> bool:
     """Another library's kernel may not survive operands that make no sense to it."""
     is_torchs = "::" not in operator or operator.startswith(("aten::", "prims::"))
-    return is_torchs or operator == "torchvision::deform_conv2d" or any(re.fullmatch(each, operator) for each in RULES)
+    return is_torchs or any(re.fullmatch(each, operator) for each in RULES)

@@ -13,7 +13,17 @@ from freezecli.formats.onnx.operators.tools import being_traced
 Form = Callable[..., Any]
 # An operator may have a form in several. The first that does not decline is taken, so those for one dtype lead.
 FAMILIES = (
-    *("complex_numbers", "doubles", "arithmetic", "cumulative", "distances", "elementary", "fourier", "indexing"),
+    *(
+        "complex_numbers",
+        "doubles",
+        "arithmetic",
+        "cumulative",
+        "detection",
+        "distances",
+        "elementary",
+        "fourier",
+        "indexing",
+    ),
     *(
         "layers",
         "linear_algebra",

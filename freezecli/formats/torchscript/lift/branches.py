@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from freezecli.base.errors import UnsupportedError
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import is_scalar, operator_name
 from freezecli.formats.torchscript.lift import bodies, growing, numbers, values
@@ -19,6 +20,14 @@ HARMLESS = {
     *("aten::sym_size", "add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge"),
     *("and_", "or_", "sym_not", "sym_min", "sym_max", "sym_float"),
 }
+
+
+class ArmsDisagree(UnsupportedError):
+    """Of a branch on a count, such as that of the boxes found. Its arm for none at all can be given up."""
+
+    def __init__(self, message: str, hint: str, place: str) -> None:
+        super().__init__(message, hint)
+        self.place = place
 
 
 @dataclass(frozen=True)
@@ -57,11 +66,14 @@ def branch(builder: Builder, world: values.World, condition: fx.Node, arms: tupl
     return list(results)
 
 
-def assertion(builder: Builder, condition: fx.Node, arms: tuple[Arm, Arm], raising: int, line: str) -> list[Any]:
+def assertion(
+    builder: Builder, condition: fx.Node, arms: tuple[Arm, Arm], raising: int, line: str, *, is_assumed: bool = False
+) -> list[Any]:
     """Record a branch with an arm that raises: assert that the other is taken, and run that."""
-    builder.require(
-        numbers.negation(builder, condition) if raising == 0 else condition, f"the check at `{line}` passes"
+    text = (
+        f"the test at `{line}` is {'true' if raising else 'false'}" if is_assumed else f"the check at `{line}` passes"
     )
+    builder.require(numbers.negation(builder, condition) if raising == 0 else condition, text, is_assumed=is_assumed)
     return arms[1 - raising]()
 
 

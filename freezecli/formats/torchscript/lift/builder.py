@@ -16,6 +16,7 @@ from freezecli.formats.exported.aliasing import written_by
 from freezecli.formats.exported.graph import is_random, nodes_in, operator_name
 from freezecli.formats.exported.variables import Variables
 from freezecli.formats.exported.weights import add_constant
+from freezecli.formats.torchscript.lift.plain_sizes import PlainSizes
 from freezecli.formats.torchscript.lift.values import AxisFixed, CannotLift, fake_of, is_tensor, number_type
 from freezecli.passes.effects import is_uninitialised
 
@@ -75,12 +76,16 @@ class Builder:
         self._required: list[formulas.Formula] = []
         self.root = self.region = Region(module)
         self.mode: _torch.FakeMode = module.meta["fake_mode"]
+        self._plain_sizes = PlainSizes(self.mode)
         self.stack: dict[str, tuple[str, str]] = {}
         # Sizes that must stay free, by how to name each in a message.
         self.free_sizes: dict[str, torch.SymInt] = {}
         self.known: dict[fx.Node, torch.Tensor] = {}
         # The symbolic integer inside a tensor of one element. Traced code does its size arithmetic on those.
         self.shadows: dict[fx.Node, fx.Node] = {}
+        # Likewise a quotient of two, which is exact once it is rounded, and the integers in a vector such as a shape.
+        self.quotients: dict[fx.Node, fx.Node] = {}
+        self.shadow_vectors: dict[fx.Node, list[Any]] = {}
         self._latest: dict[fx.Node, fx.Node] = {}
         self._maybe_shared: list[set[int]] = []
         self._stale: set[int] = set()
@@ -104,6 +109,9 @@ class Builder:
             raise CannotLift(f"`{_short_name(target)}` cannot be recorded: {cause_of(error)}") from error
         self.check_free_sizes(_short_name(target))
         self._check_equations(equations, nodes_in((args, kwargs)), _short_name(target))
+        schema = schema_of(target)
+        if not bindings and not (schema and schema.is_mutable):
+            value = self._plain_sizes.of_result(value, self.variables, is_view=_shares_memory(value, fake_args))
         if (constant := _as_constant(value)) is not None and self._may_fold(value, constant):
             return constant
         node = self.record(target, args, kwargs, value)
@@ -225,7 +233,10 @@ class Builder:
         if tensor in self.known:
             return self.known[tensor].item()
         self.asked.dtype.add(tensor)  # it decides the kind of number
-        return self.shadows.get(tensor) or self.call(aten.item.default, tensor)
+        if tensor not in self.shadows:
+            return self.call(aten.item.default, tensor)
+        is_float = fake_of(tensor).is_floating_point()
+        return self.call(torch.sym_float, self.shadows[tensor]) if is_float else self.shadows[tensor]
 
     def tensor_of(self, number: Any, dtype: torch.dtype | None = None) -> fx.Node:
         dtype = dtype or NUMBER_DTYPES[number_type(number) or float]
@@ -276,7 +287,7 @@ class Builder:
         storages = {_torch.fake_storage(each.meta["val"]) for each in written}
         self.region.written |= storages
         self._stale.update(*(group - storages for group in self._maybe_shared if group & storages))
-        for table in (self.known, self.shadows):
+        for table in (self.known, self.shadows, self.quotients, self.shadow_vectors):
             for each in [each for each in table if _torch.fake_storage(each.meta["val"]) in storages]:
                 del table[each]
         if not (written[0] is node.args[0] and isinstance(node.meta["val"], torch.Tensor)):
@@ -295,6 +306,13 @@ class Builder:
             real: Any = fx.node.map_arg((args, kwargs), self.known.get)
             with contextlib.suppress(RuntimeError, IndexError):
                 self.known[node] = node.target(*real[0], **real[1])  # type: ignore[operator]
+
+
+def _shares_memory(result: Any, arguments: Any) -> bool:
+    first = result[0] if isinstance(result, list | tuple) and result else result
+    if not (isinstance(first, torch.Tensor) and arguments and isinstance(arguments[0], torch.Tensor)):
+        return False
+    return _torch.fake_storage(first) == _torch.fake_storage(arguments[0])
 
 
 def _short_name(target: Callable[..., Any]) -> str:

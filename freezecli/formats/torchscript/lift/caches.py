@@ -18,7 +18,7 @@ IDLE_IF_SHARED = {"aten::to", "aten::type_as", "aten::detach", "aten::alias", "a
 
 def origin(value: Any) -> Any:
     """The tensor itself, behind casts and the like that hand it back as it is."""
-    while is_tensor(value) and operator_name(value) in IDLE_IF_SHARED:
+    while isinstance(value, fx.Node) and operator_name(value) in IDLE_IF_SHARED:
         if _torch.fake_storage(fake_of(value)) != _torch.fake_storage(fake_of(value.args[0])):
             break
         value = value.args[0]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from torch import fx
 from freezecli.base._torch import has_kernel
 from freezecli.base.errors import UnsupportedError, cause_of
 from freezecli.base.names import module_label
+from freezecli.formats.exported._torch import holds_for_large_counts
 from freezecli.formats.exported.graph import ARGUMENT_OF, RESULT_OF, add_role
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript import graph as graphs
@@ -21,7 +23,7 @@ from freezecli.formats.torchscript.lift import branches, containers, numbers, sp
 from freezecli.formats.torchscript.lift.builder import Builder
 from freezecli.formats.torchscript.lift.loops import ENDLESS, Loop
 from freezecli.formats.torchscript.lift.quantized import Quantized
-from freezecli.formats.torchscript.lift.values import CannotLift, Instance, is_tensor, number_type
+from freezecli.formats.torchscript.lift.values import CannotLift, Instance, fake_of, is_tensor, number_type
 from freezecli.formats.torchscript.loading import computes_gradients
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.formats.torchscript.tree import Member, read_member
@@ -60,7 +62,11 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 
 class Interpreter:
-    def __init__(self, builder: Builder, root: Instance, source: ScriptSource, *, for_onnx: bool) -> None:
+    def __init__(
+        self, builder: Builder, root: Instance, source: ScriptSource, one_armed: set[str], *, for_onnx: bool
+    ) -> None:
+        """`one_armed` has the places of the branches on counts of which only the arm for large ones is recorded."""
+        self._one_armed = one_armed
         self.builder = builder
         self.root = root
         # The attributes whose value from before the call is read, as (instance, name).
@@ -282,8 +288,17 @@ class Interpreter:
         for index, block in enumerate((if_true, if_false)):
             if graphs.always_raises(block):
                 return branches.assertion(self.builder, condition, arms, index, graphs.source_line(node))
-        world = values.World([self.root, *frame.values()])
-        return branches.branch(self.builder, world, condition, arms, self._site(node))
+        site = self._site(node)
+        is_taken = holds_for_large_counts(fake_of(condition))
+        if is_taken is not None and self.builder.region is self.builder.root:
+            if self._place_of(node) in self._one_armed:
+                return branches.assertion(self.builder, condition, arms, int(is_taken), site.line, is_assumed=True)
+            site = dataclasses.replace(site, explain=functools.partial(self._on_a_count, node))
+        return branches.branch(self.builder, values.World([self.root, *frame.values()]), condition, arms, site)
+
+    def _on_a_count(self, node: Node, why: str) -> Exception:
+        error = self._explain(node, CannotLift(why))
+        return branches.ArmsDisagree(error.message, error.hint, self._place_of(node))
 
     def _loop(self, node: Node, frame: Frame, turns: Any, goes_on: Any, carried: list[Any]) -> list[Any]:
         [block] = graphs.blocks_of(node)

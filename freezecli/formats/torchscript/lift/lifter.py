@@ -59,12 +59,14 @@ def lift(source: ScriptSource, inputs: Inputs, warn: Callable[[str], None], *, f
 
 def _with_state(source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool) -> Program:
     """Record until every attribute that carries over from one call to the next is known."""
-    plan, trusts_guards = StatePlan(), False
+    plan, trusts_guards, one_armed = StatePlan(), False, set[str]()
     while True:
-        recording = _Recording(source, inputs, fixed, for_onnx, trusts_guards)
+        recording = _Recording(source, inputs, fixed, for_onnx, trusts_guards, one_armed)
         try:
             if program := _run(recording, plan):
                 return program
+        except branches.ArmsDisagree as error:
+            plan, one_armed = StatePlan(), one_armed | {error.place}
         except UnsupportedError:
             # Both arms of a branch could not be recorded, so the one that the example takes becomes a condition.
             if not recording.builder.has_doubted_guards:
@@ -84,11 +86,18 @@ def _run(recording: "_Recording", plan: StatePlan) -> Program | None:
 
 class _Recording:
     def __init__(
-        self, source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool, trusts_guards: bool
+        self,
+        source: ScriptSource,
+        inputs: Inputs,
+        fixed: list[str],
+        for_onnx: bool,
+        trusts_guards: bool,
+        one_armed: set[str],
     ) -> None:
         self._source = source
         self._inputs = inputs
         self._fixed = fixed
+        self._one_armed = one_armed
         self._for_onnx = for_onnx
         self._module = empty_module(_torch.new_fake_mode())
         self.builder = Builder(self._module, trusts_guards=trusts_guards)
@@ -107,7 +116,7 @@ class _Recording:
         nodes = map_leaves(given, self._placeholder)
         self.builder.variables = Variables(self._placeholders, self._inputs.free_axes)
         heap = Heap(self.builder, self._source.root, plan)
-        interpreter = Interpreter(self.builder, heap.root, self._source, for_onnx=self._for_onnx)
+        interpreter = Interpreter(self.builder, heap.root, self._source, self._one_armed, for_onnx=self._for_onnx)
         *path, _ = self._source.entry.split(".")
         owner = functools.reduce(lambda module, name: module.fields[name], path, heap.root)
         graph = with_hooks(self._forward, self._source.root) if self._source.entry == "forward" else self._forward.graph

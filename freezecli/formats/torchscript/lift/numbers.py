@@ -51,6 +51,8 @@ def convert(builder: Builder, number: Any, wanted: type) -> Any:
         return number
     if fake_of(number) is number:
         return wanted(number)
+    if wanted is int and number.target is torch.sym_float:
+        return number.args[0]
     if wanted is bool:
         return builder.call(operator.ne, number, 0)
     if found is bool:

@@ -9,8 +9,7 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import Operator, Schema, schema_of
-from freezecli.formats.exported import _torch
-from freezecli.formats.torchscript.lift import numbers, rewrites, values
+from freezecli.formats.torchscript.lift import rewrites, shadows, values
 from freezecli.formats.torchscript.lift.builder import Builder, aten
 from freezecli.formats.torchscript.lift.gradients import gradients
 from freezecli.formats.torchscript.lift.growing import stack_of
@@ -38,7 +37,6 @@ TENSOR_OVERLOADS = {
     getattr(aten, name).Scalar: getattr(aten, name).Tensor
     for name in ("add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_")
 }
-SIZE_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "floor_divide": "floordiv", "remainder": "remainder"}
 
 
 def stand_in(builder: Builder, tensor: fx.Node, question: str) -> torch.Tensor:
@@ -72,18 +70,17 @@ def call_operator(builder: Builder, target: Operator, arguments: list[Any]) -> A
         return arguments[0]  # as the real operator does; the fake one would return a copy
     if name in rewrites.REWRITES and (rewritten := rewrites.REWRITES[name](builder, name, named)) is not NotImplemented:
         return rewritten
-    shadow = _size_arithmetic(builder, name.removesuffix("_"), named)
+    if (picked := shadows.part_of_vector(builder, name, named)) is not None:
+        return picked
+    shadow = shadows.result_of(builder, name.removesuffix("_"), named)
     if name.removesuffix("_") in ("add", "sub", "mul", "div"):
         named["other"] = _as_number_if_equivalent(builder, named["self"], named["other"])
     args = [named[each.name] for each in schema.arguments if not each.kwarg_only]
     keywords = [each for each in schema.arguments if each.kwarg_only]
     kwargs = {each.name: named[each.name] for each in keywords if not _is_default(each, named[each.name])}
     result = builder.call(target, *args, **kwargs)
-    if shadow is not None and result.graph is builder.region.module.graph:
-        if isinstance(shadow, fx.Node):
-            builder.shadows[result] = shadow
-        else:
-            builder.known[result] = torch.tensor(shadow)
+    if shadow is not None:
+        shadows.attach(builder, result, shadow)
     return result
 
 
@@ -95,38 +92,6 @@ def _converted(argument: Any, value: Any) -> Any:
 def _is_default(argument: torch.Argument, value: object) -> bool:
     default = argument.default_value
     return argument.has_default_value() and type(value) is type(default) and value == default
-
-
-def _integer_in(builder: Builder, value: Any) -> Any:
-    """An integer, or the one in a tensor without axes if it is known; else None."""
-    if not is_tensor(value):
-        return value if number_type(value) is int else None
-    is_integer = fake_of(value).dim() == 0 and fake_of(value).dtype is torch.int64
-    return builder.number_in(value) if is_integer and (value in builder.known or value in builder.shadows) else None
-
-
-def _size_arithmetic(builder: Builder, name: str, named: dict[str, Any]) -> Any:
-    """Follow an operator on the integers in its tensors, so that sizes stay symbolic: tracing records `n // 2` so."""
-    left = _integer_in(builder, named["self"]) if is_tensor(named.get("self")) else None
-    if left is None or "out" in named:
-        return None
-    if name in ("clone", "detach", "alias") or (name == "to" and named.get("dtype") is torch.int64):
-        return left
-    if name == "neg":
-        return builder.call(operator.neg, left)
-    right = _integer_in(builder, named.get("other"))
-    if right is None or named.get("alpha", 1) != 1:
-        return None
-    is_positive = _torch.is_known(fake_of(left) >= 0) and _torch.is_known(fake_of(right) > 0)
-    rounding = named.get("rounding_mode")
-    if name == "div" and (rounding == "floor" or (rounding == "trunc" and is_positive)):
-        name = "floor_divide"
-    if name == "rsub":
-        name = "sub"
-        left, right = right, left
-    if name not in SIZE_ARITHMETIC:
-        return None
-    return numbers.convert(builder, numbers.compute(builder, SIZE_ARITHMETIC[name], [left, right]), int)
 
 
 def _as_number_if_equivalent(builder: Builder, tensor: Any, other: Any) -> Any:
@@ -214,6 +179,7 @@ def _twin(target: Operator) -> Callable[..., Any]:
 BUILT_INS: dict[str, Callable[..., Any]] = {
     "size": _sizes,
     "shape": _sizes,
+    "_shape_as_tensor": lambda builder, tensor: shadows.as_vector(builder, _sizes(builder, tensor)),
     "len.Tensor": lambda builder, tensor: builder.size(tensor, 0),
     "numel": lambda builder, tensor: functools.reduce(
         functools.partial(builder.call, operator.mul), _sizes(builder, tensor), 1
