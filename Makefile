@@ -5,7 +5,7 @@ VENV := .venv$(if $(filter $(DEFAULT_TORCH),$(TORCH)),,-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test properties lint bench clean
+.PHONY: demo test properties vision lint bench clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py build/demo
@@ -17,6 +17,13 @@ test: lint
 MODELS ?= 5000
 properties: $(READY)
 	$(BIN)/pytest -q -n 2 tests/formats/onnx/test_random_models.py --models $(MODELS)
+
+# torchvision needs the torch that it was built for, so its tests have an environment of their own.
+vision:
+	$(MAKE) TORCH=2.14.1 .venv-torch-2.14.1/.ready
+	.venv-torch-2.14.1/bin/pip install --quiet torchvision==0.29.1
+	.venv-torch-2.14.1/bin/python -c 'import torchvision'
+	.venv-torch-2.14.1/bin/pytest -q -n 2 tests/formats/test_torchvision.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -12,9 +12,12 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import sections
+from benchmarks import growth, sections
 
-SECTIONS = {each.__name__: each for each in (sections.startup, sections.export, sections.memory, sections.models)}
+SECTIONS = {
+    each.__name__: each
+    for each in (sections.startup, sections.export, growth.growth, growth.traced, sections.memory, sections.models)
+}
 
 
 def main() -> int:

@@ -56,7 +56,7 @@ def save(model, kind, inputs, free=None, extra_files=None):
     else:
         before = copy.deepcopy(model.state_dict())
         module = trace(model, inputs, check_trace=False, strict=False)
-        module.load_state_dict(before)  # tracing runs the model
+        module.load_state_dict(before, strict=False)  # tracing runs the model
     module.save("model.pt", _extra_files=extra_files or {})
     return Path("model.pt")
 

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
+    "DECOMPOSED_QUANTIZATION",
     "Interceptor",
     "Operator",
     "Schema",
@@ -25,6 +26,8 @@ __all__ = [
 Operator: TypeAlias = torch._ops.OpOverload
 Schema: TypeAlias = Any
 TreeSpec: TypeAlias = pytree.TreeSpec
+# The module that registers the operators of `quantized_decomposed`.
+DECOMPOSED_QUANTIZATION = "torch.ao.quantization.fx._decomposed"
 
 
 def schema_of(target: object) -> Schema | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from freezecli.base._torch import scoped_library
+from freezecli.base._torch import DECOMPOSED_QUANTIZATION, scoped_library
 from freezecli.base.errors import UnsupportedError, UsageError, cause_of
 
 # By the namespace of their operators.
@@ -17,7 +17,7 @@ KNOWN_MODULES = {
     "torchvision": "torchvision",
     "torchaudio": "torchaudio",
     "transformers": "transformers.integrations.moe",
-    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
+    "quantized_decomposed": DECOMPOSED_QUANTIZATION,
 }
 SHARED_LIBRARY = re.compile(r".*\.(so(\.\d+)*|dylib|dll)")
 

@@ -83,7 +83,7 @@ def _try_onnx(name: str, inputs: Inputs, starter: Starter, run: Run) -> str | No
 def _why_not(command: str, name: str, starter: Starter, run: Run) -> str | None:
     if not starter.given.verify:
         return None
-    flags = {"input_files": starter.given.input_files, "trust": starter.given.trust}
+    flags = {key: getattr(starter.given, key) for key in ("input_files", "trust", "imports")}
     keys = flags | {"inputs": starter.inputs, "preserve": starter.preserve, "functions": starter.functions}
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -142,6 +142,9 @@ def recipe_text(starter: Starter, folder: Path) -> str:
     ]
     if starter.given.trust:
         lines.append("trust: true")
+    if imports := starter.given.imports:
+        from_folder = [relative_path(Path(name), folder) if Path(name).is_file() else name for name in imports]
+        lines += _listed("imports", from_folder, "")
     lines += [OPTIONAL_KEYS, "targets:"]
     for name, problem in starter.targets.items():
         line = f"- output: {_quoted(f'dist/{name}')}"

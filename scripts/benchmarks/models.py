@@ -73,16 +73,46 @@ def unrepeated() -> nn.Module:
     return nn.Sequential(*layers)
 
 
+class Recurrence(nn.Module):
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        self.cell, self.steps = nn.GRUCell(16, 16), steps
+
+    def forward(self, x: Tensor) -> Tensor:
+        state = torch.zeros_like(x)
+        for _ in range(self.steps):
+            state = self.cell(x, state)
+        return state
+
+
+class Table(nn.Module):
+    def forward(self, *features: Tensor) -> Tensor:
+        return torch.cat([feature.sigmoid() for feature in features], 1)
+
+
+def growing(kind: str, count: int) -> tuple[nn.Module, int]:
+    """A model with this many steps, layers or inputs, and its number of inputs."""
+    if kind == "layers":
+        return nn.Sequential(
+            *(nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh()) for _ in range(count))
+        ), 1
+    return (Recurrence(count), 1) if kind == "steps" else (Table(), count)
+
+
 def build(name: str, batch: int) -> tuple[nn.Module, tuple[Tensor, ...], tuple[Tensor, ...]]:
     """The model, its example inputs, and other inputs."""
     if name.startswith("llama-"):
         model = llama(13, 2048) if name == "llama-large" else llama(int(name.removeprefix("llama-")), 64)
         return model, tokens(2, 9), tokens(3, 14)
+    if name.startswith(("steps-", "layers-", "inputs-")):
+        kind, _, count = name.partition("-")
+        model, inputs = growing(kind, int(count))
+        return model, tuple(torch.randn(inputs, 2, 16)), tuple(torch.randn(inputs, 2, 16))
     if name == "unrepeated":
         return unrepeated(), (torch.randn(2, 3, 16, 16),), (torch.randn(3, 3, 16, 16),)
     if name == "bert-base":
         return Text(transformers.BertModel(transformers.BertConfig())), tokens(batch, 128), tokens(batch, 128)
-    family = {"resnet-50": "ResNet", "mobilenet-v2": "MobileNetV2"}[name]
+    family = {"resnet-50": "ResNet", "mobilenet-v2": "MobileNetV2", "swin-tiny": "Swin"}[name]
     config = getattr(transformers, f"{family}Config")(num_labels=1000)
     return Vision(getattr(transformers, f"{family}ForImageClassification")(config)), images(batch), images(batch)
 

@@ -60,12 +60,12 @@ def export(folder: Path, device: str) -> Iterator[Row]:
 
     def seconds(model: Path, *options: str, runs: int = 3) -> float:
         timings = [measure(*FREEZECLI, "export-onnx", model, "-o", ours, *options).seconds for _ in range(runs)]
-        _check(model, ours)
+        check(model, ours)
         return statistics.median(timings)
 
     def torch_seconds(model: Path, runs: int) -> float:
         timings = [part("baseline", "onnx", model, theirs).seconds for _ in range(runs)]
-        _check(model, theirs)
+        check(model, theirs)
         return statistics.median(timings)
 
     model = model_file(folder, "llama-32", ".pt2")
@@ -97,7 +97,7 @@ def memory(folder: Path, device: str) -> Iterator[Row]:
     ):
         output = folder / name
         run = measure(*FREEZECLI, *command, model, "-o", output) if command else part("baseline", "onnx", model, output)
-        _check(model, output)
+        check(model, output)
         for path in folder.glob("large.*"):
             path.unlink()
         yield Row(what, f"{size:.2f} GB model, {run.seconds:.0f} s", run.peak_gigabytes, " GB", most=most)
@@ -122,7 +122,7 @@ def models(folder: Path, device: str) -> Iterator[Row]:
         yield Row(f"{name}, {dtype}, batch {batch}", measured, speedup, "x", least=least)
 
 
-def _check(model: Path, output: Path) -> None:
+def check(model: Path, output: Path) -> None:
     _check_errors([output], answer("judge", "check", model, "cpu", output)["errors"], LARGEST_ERROR["float32"])
 
 

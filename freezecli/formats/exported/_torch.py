@@ -47,7 +47,7 @@ ASSERTIONS = {
     torch.ops.aten.sym_constrain_range.default,
     torch.ops.aten.sym_constrain_range_for_size.default,
 }
-BLANK_RESULTS = shapes.BLANK_RESULTS | {
+BLANK_RESULTS: dict[Any, Callable[..., Any]] = shapes.BLANK_RESULTS | {
     **{target: functools.partial(rule, lambda: new_size_from_data()) for target, rule in shapes.SIZED_BY_DATA.items()},
     # torch 2.11 has no rule for it.
     torch.ops.aten._transformer_encoder_layer_fwd.default: lambda source, *_: source.new_empty(source.shape),
@@ -203,7 +203,7 @@ def fake_storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def with_sizes(fake: FakeTensor, sizes: Sequence[Any], *, shares_memory: bool) -> torch.Tensor:
+def with_sizes(fake: Any, sizes: Sequence[Any], *, shares_memory: bool) -> torch.Tensor:
     """The same tensor, with other expressions for its sizes."""
     strides = [stride if isinstance(stride, int) else stride.node.hint for stride in fake.stride()]
     with faking(fake.fake_mode), fake.fake_mode.shape_env.suppress_guards():
@@ -284,7 +284,8 @@ def holds_for_large_counts(test: Any) -> bool | None:
     if not isinstance(test, torch.SymBool) or test.node.hint is not None:
         return None
     symbols, spans = test.node.expr.free_symbols, test.node.shape_env.var_to_range
-    if not all(each in spans and spans[each].lower >= 0 for each in symbols):
+    # A boolean that was read from a tensor is a symbol from 0 to 1, and no count.
+    if not all(each in spans and spans[each].lower >= 0 and spans[each].upper > 1 for each in symbols):
         return None
     return bool(test.node.expr.xreplace(dict.fromkeys(symbols, sympy.Integer(1 << 10))))
 

@@ -21,7 +21,7 @@ def in_running_order(graph: fx.Graph) -> Iterator[fx.Node]:
 
 def callers_in(graph: fx.Graph) -> dict[fx.Graph, fx.Node]:
     """For each body, at any depth, the call that runs it. Outer bodies come first."""
-    callers = {}
+    callers: dict[fx.Graph, fx.Node] = {}
     for call in (node for kind in OPERANDS_AT for node in graph.find_nodes(op="call_function", target=kind)):
         for body in bodies_of(call):
             callers |= {body.graph: call} | callers_in(body.graph)

@@ -132,7 +132,8 @@ def as_scan(step: Callable[..., Any], carried: Tensors, sequences: Tensors, oper
         blanks = [each.new_empty(shape) for each, shape in zip([*carried, *sequences, *operands], shapes, strict=True)]
         body = proxy_tensor.make_fx(lambda *values: list(step(*values)), mode.decomposition_table)(*blanks)
         body.graph.eliminate_dead_code()
-        rows = [node.meta["val"] for node in body.graph.output_node().args[0][len(carried) :]]
+        returned: Any = body.graph.output_node().args[0]
+        rows = [node.meta["val"] for node in returned[len(carried) :]]
         results = [*blanks[: len(carried)], *(row.new_empty(sequences[0].shape[0], *row.shape) for row in rows)]
     mode.tracer.root.register_module(mode.tracer.get_fresh_qualname("step"), body)
     proxies = fx.node.map_aggregate((list(carried), list(sequences), list(operands)), mode.tracer.unwrap_proxy)

@@ -67,7 +67,8 @@ def spell_out_products(graph: fx.Graph) -> None:
     readings = (torch.ops.aten.sym_numel.default, torch.ops.aten.sym_stride.int)
     for node in [node for node in graph.nodes if node.target in readings]:
         tensor, *axis = node.args
-        shape, product = tensor.meta["val"].shape, 1
+        shape = tensor.meta["val"].shape
+        product: Any = 1
         first = axis[0] % len(shape) + 1 if axis else 0
         if exported.expression_of(math.prod(shape[first:])) != exported.expression_of(node.meta["val"]):
             continue
@@ -75,7 +76,7 @@ def spell_out_products(graph: fx.Graph) -> None:
             for index in range(first, len(shape)):
                 size = insert_call(node, torch.ops.aten.sym_size.int, (tensor, index), shape[index])
                 product = insert_call(node, operator.mul, (product, size), math.prod(shape[first : index + 1]))
-        node.replace_all_uses_with(product)  # type: ignore[arg-type]
+        node.replace_all_uses_with(product)
         graph.erase_node(node)
 
 

@@ -8,6 +8,7 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from torch import fx
 
+from freezecli.base._torch import pytree
 from freezecli.base.mapping import release_pages
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import (
@@ -75,7 +76,7 @@ class Translator:
                 except NoTranslation as error:
                     # Going on with blanks finds the other operators that have no translation.
                     self._refusals.add(node, error)
-                    values[node] = fx.node.map_aggregate(node.meta.get("val"), self._blank)
+                    values[node] = pytree.tree_map(self._blank, node.meta.get("val"))
             elif node.op == "get_attr" and node not in values:
                 values[node] = self._attribute(module, node)
             for key in (ARGUMENT_OF, RESULT_OF) if isinstance(values.get(node), ir.Value) else ():

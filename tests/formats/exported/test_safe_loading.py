@@ -22,6 +22,7 @@ from freezecli.commands.inspect.exported import exported_facts
 from freezecli.formats.exported import screening
 from freezecli.formats.torchscript.archive import Archive
 from freezecli.jobs.choose import load_source
+from freezecli.recipe.schema import Recipe
 from tests.cli.test_errors import refusal
 from tests.support import X, assert_behaves_like, cli, save
 
@@ -267,7 +268,7 @@ def read_or_refuse(path):
         if kind == "torchscript":
             archive = Archive(path)
             return archive.declarations, archive.traced_inputs("forward")
-        return kind == "exported" and exported_facts(path), load_source(path, kind, torch.device("cpu"))
+        return kind == "exported" and exported_facts(path), load_source(path, kind, Recipe())
     except freezecli.FreezeError as error:
         assert error.hint
         return error

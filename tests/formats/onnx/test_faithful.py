@@ -145,7 +145,7 @@ def test_an_operator_that_fixes_a_free_axis_is_named():
 
 
 def test_guessed_axes_are_given_up_rather_than_the_export():
-    model = nn.Sequential(nn.Conv2d(3, 3, 1), Rows()).eval()
+    model = nn.Sequential(nn.Conv2d(3, 3, 1, stride=32), Rows()).eval()
 
     report = freezecli.export_onnx(save(model, "script", []))
 
@@ -210,12 +210,12 @@ def test_a_write_to_an_input_is_reported():
 
 class Untranslatable(nn.Module):
     def forward(self, x: Tensor):
-        return torch.linalg.eigvalsh(x @ x.t())
+        return torch.igamma(x.abs(), x.exp())
 
 
 @ALL_KINDS
 def test_an_operator_without_translation_is_named_with_its_module(kind):
-    with pytest.raises(UnsupportedError, match="`aten::linalg_eigvalsh` in module '1' has no ONNX translation"):
+    with pytest.raises(UnsupportedError, match="`aten::igamma` in module '1' has no ONNX translation"):
         run_job("onnx", nn.Sequential(nn.Tanh(), Untranslatable()), kind, X)
 
 

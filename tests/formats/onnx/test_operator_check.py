@@ -28,10 +28,23 @@ HIDDEN_FAULTS = {
 }
 
 
+@pytest.fixture
+def replace_forms(monkeypatch):
+    """Take an operator's forms away, and give it this one instead, if any."""
+
+    def replace(name, form=None):
+        others = [{key: each for key, each in forms.items() if key != name} for forms in table.TABLES]
+        monkeypatch.setattr(table, "TABLES", [*others, {name: form}])
+        table.forms_of.cache_clear()
+
+    yield replace
+    table.forms_of.cache_clear()
+
+
 @pytest.mark.parametrize("name", HIDDEN_FAULTS)
-def test_a_wrong_form_is_named_with_its_module_and_operands(name, monkeypatch):
+def test_a_wrong_form_is_named_with_its_module_and_operands(name, replace_forms):
     function, example = HIDDEN_FAULTS[name]
-    monkeypatch.delitem(table.FORMS, name)
+    replace_forms(name)
     path = save(nn.Sequential(nn.Identity(), Function(function)), "export", [example])
     operator = re.escape(name.partition(".")[0])
 
@@ -45,17 +58,15 @@ def test_a_wrong_form_is_named_with_its_module_and_operands(name, monkeypatch):
     assert not Path("model.onnx").exists()
 
 
-def test_a_form_that_is_wrong_at_other_sizes_only(monkeypatch):
-    monkeypatch.setitem(
-        table.FORMS, "flip", lambda x, axes: x.index_select(1, (5 - torch.arange(x.size(1))) % x.size(1))
-    )
+def test_a_form_that_is_wrong_at_other_sizes_only(replace_forms):
+    replace_forms("flip", lambda x, axes: x.index_select(1, (5 - torch.arange(x.size(1))) % x.size(1)))
 
     with pytest.raises(VerificationError, match=r"`aten::flip` .* is wrong in ONNX"):
         run_job("onnx", Function(lambda x: x.flip(1)), "export", rand(2, 6), free={1: "length"})
 
 
-def test_a_difference_that_only_nan_shows_is_a_condition(monkeypatch):
-    monkeypatch.delitem(table.FORMS, "amax")
+def test_a_difference_that_only_nan_shows_is_a_condition(replace_forms):
+    replace_forms("amax")
 
     report = run_job("onnx", Function(lambda x: x.amax(1)), "export", X)
 

@@ -362,14 +362,14 @@ def test_state_that_the_first_call_creates(job):
     run_job(job, CreatesState(), "script", X, unseen=[(-X,)])
 
 
-class Grows(nn.Module):
+class GainsAnAxis(nn.Module):
     def __init__(self):
         super().__init__()
         self.cache = torch.zeros(0, 4)
 
     def forward(self, x: Tensor):
-        self.cache = torch.cat([self.cache, x])
-        return self.cache.sum(0)
+        self.cache = self.cache.unsqueeze(0)
+        return self.cache.sum() + x
 
 
 class ArmsDisagree(nn.Module):
@@ -394,7 +394,7 @@ class WritesToEither(nn.Module):
 @pytest.mark.parametrize(
     ("model", "free", "message"),
     [
-        (Grows, None, "state in '0.cache'"),
+        (GainsAnAxis, None, "state in '0.cache'"),
         (ArmsDisagree, None, r"float32\[\] in one arm .* module '0', at `return x.sum\(\) if"),
         (FixesItsBatch, BATCH, "axis 'batch' cannot stay free: `add` fixes it to 2, in module '0'"),
         (WritesToEither, None, "in-place write that reaches it on some paths only"),
@@ -412,11 +412,9 @@ class GrowsInLoop(nn.Module):
         return x
 
 
-def test_onnx_can_hold_a_loop_value_that_grows_but_an_exported_program_cannot():
-    run_job("onnx", GrowsInLoop(), "script", X, unseen=[(X / 10,), (X * 100,)])
-
-    with pytest.raises(UnsupportedError, match=r"turns float32\[2, 4\] into float32\[2, 8\]"):
-        run_job("convert", GrowsInLoop(), "script", X)
+@LIFTING_JOBS
+def test_a_loop_value_may_grow(job):
+    run_job(job, GrowsInLoop(), "script", X, unseen=[(X / 10,), (X * 100,)])
 
 
 @pytest.mark.parametrize("job", [freezecli.freeze, freezecli.convert, freezecli.export_onnx])

@@ -108,11 +108,11 @@ def _arithmetic(module: fx.GraphModule, node: fx.Node, follower: fx.Node, layer:
 
 def _set_layer(module: fx.GraphModule, node: fx.Node, layer: Layer) -> None:
     arguments = arguments_of(node)
-    store(module, outermost(module, arguments["weight"]).target, layer.weight)
+    store(module, str(outermost(module, arguments["weight"]).target), layer.weight)
     weight = weight_of(module, arguments["weight"])
     assert weight is not None and layer.bias is not None
     if arguments["bias"] is not None:
-        store(module, outermost(module, arguments["bias"]).target, layer.bias)
+        store(module, str(outermost(module, arguments["bias"]).target), layer.bias)
         return
     name = join(weight.name.rpartition(".")[0], "bias")
     set_argument(node, "bias", add_constant_for(node, module, name, layer.bias, named=True))

@@ -110,7 +110,7 @@ class Filler:
             bounds = sorted({1, 2, *(size for shape in shapes.values() for size in shape if size)}, reverse=True)
         for bound in bounds:
             operands = numbers | {operand: self._filled(operand, shapes, probe, bound) for operand in tensors}
-            changed = structured(operator_name(self._node), fx.node.map_arg(arguments, operands.get))  # type: ignore[arg-type]
+            changed = structured(operator_name(self._node), fx.node.map_arg(arguments, operands.get))
             if changed is not None:
                 yield operands | {arguments[name]: value for name, value in changed.items()}
 

@@ -106,7 +106,7 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
 
 def _subtracted_from(x: Tensor, minuend: Any, alpha: Any = 1) -> Tensor:
     x, minuend = promoted(x, minuend)
-    return minuend - (x if alpha == 1 else x * alpha)
+    return torch.sub(minuend, x if alpha == 1 else x * alpha)
 
 
 def _skipping_nan(pick: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:

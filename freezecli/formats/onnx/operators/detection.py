@@ -16,12 +16,8 @@ def _deformable_convolution(
     x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *settings: Any
 ) -> Tensor:
     """The image sampled under each tap of each window, and then a plain convolution. Few runtimes have `DeformConv`."""
-    stride, padding, dilation, (groups, offset_groups, has_mask) = (
-        settings[0:2],
-        settings[2:4],
-        settings[4:6],
-        settings[6:],
-    )
+    stride, padding, dilation = settings[0:2], settings[2:4], settings[4:6]
+    groups, offset_groups, has_mask = settings[6:]
     (batch, channels), window, (height, width) = x.shape[:2], weight.shape[2:], offset.shape[2:]
     taps = window[0] * window[1]
     shifts, coordinates = offset.reshape(batch * offset_groups, *window, 2, height, width), []

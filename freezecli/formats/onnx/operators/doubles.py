@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from freezecli.formats.onnx.operators.elementary import expm1, log1p
 from freezecli.formats.onnx.operators.special import polynomial, scaled_erfc
-from freezecli.formats.onnx.operators.tools import number, per_axis
+from freezecli.formats.onnx.operators.tools import number, per_axis, window_count
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 ERF_SERIES = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) * 2 / math.sqrt(math.pi) for k in range(13)]
@@ -110,8 +110,8 @@ def _average_pool(axes: int) -> Callable[..., Tensor]:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        shape = getattr(functional, f"avg_pool{axes}d")(x, window, stride, padding, ceil_mode).shape
         window, stride, padding = (per_axis(each, axes) for each in (window, stride or window, padding))
+        shape = [*x.shape[:-axes], *map(window_count, x.shape[-axes:], window, stride, padding, [ceil_mode] * axes)]
 
         def sums(values: Tensor, counted_padding: float) -> Tensor:
             values = functional.pad(

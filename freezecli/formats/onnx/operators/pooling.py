@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from freezecli.formats.onnx import _torch
-from freezecli.formats.onnx.operators.tools import being_traced, is_fixed, per_axis
+from freezecli.formats.onnx.operators.tools import being_traced, is_fixed, per_axis, window_count
 
 aten = torch.ops.aten
 
@@ -69,10 +69,10 @@ def _average(axes: int) -> Callable[..., Any]:
         if divisor_override is None:
             return NotImplemented
         pool = getattr(functional, f"avg_pool{axes}d")
-        counts = pool(x, kernel, stride, padding, ceil_mode).shape[-axes:]
         kernel, stride, padding = (per_axis(each, axes) for each in (kernel, stride or kernel, padding))
         amounts: list[int] = []
-        for length, count, size, step, before in zip(x.shape[-axes:], counts, kernel, stride, padding, strict=True):
+        for length, size, step, before in zip(x.shape[-axes:], kernel, stride, padding, strict=True):
+            count = window_count(length, size, step, before, ceil_mode)
             amounts[:0] = [before, (count - 1) * step + size - length - before]
         return pool(functional.pad(x, amounts), kernel, stride) * (math.prod(kernel) / divisor_override)
 

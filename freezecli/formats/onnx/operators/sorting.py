@@ -107,7 +107,7 @@ def _is_in(elements: Any, candidates: Any, *, assume_unique: bool = False, inver
         # The copy at the end serves an element that is larger than every candidate.
         places = search_sorted(ordered, elements)
         found = (torch.cat([ordered, ordered.new_zeros(1)])[places] == elements) & (places < ordered.shape[0])
-    return ~found if invert else found
+    return torch.logical_not(found) if invert else found
 
 
 def _quantile(skips_nan: bool) -> Any:

@@ -13,28 +13,9 @@ from freezecli.formats.onnx.operators.tools import being_traced
 Form = Callable[..., Any]
 # An operator may have a form in several. The first that does not decline is taken, so those for one dtype lead.
 FAMILIES = (
-    *(
-        "complex_numbers",
-        "doubles",
-        "arithmetic",
-        "cumulative",
-        "detection",
-        "distances",
-        "elementary",
-        "fourier",
-        "indexing",
-    ),
-    *(
-        "layers",
-        "linear_algebra",
-        "making",
-        "pooling",
-        "quantization",
-        "recurrent",
-        "reductions",
-        "resampling",
-        "selection",
-    ),
+    *("complex_numbers", "doubles"),
+    *("arithmetic", "cumulative", "detection", "distances", "elementary", "fourier", "indexing", "layers"),
+    *("linear_algebra", "making", "pooling", "quantization", "recurrent", "reductions", "resampling", "selection"),
     *("sorting", "special"),
 )
 # Each is keyed by an operator's name, for all its overloads, or by its name and one overload. `aten::` is left out.

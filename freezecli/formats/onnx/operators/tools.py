@@ -109,6 +109,13 @@ def per_axis(setting: Sequence[int], axes: int) -> list[int]:
     return list(setting) * (axes // len(setting))
 
 
+def window_count(length: Any, size: int, step: int, padding: int, ceil_mode: bool) -> Any:
+    """How many windows pooling fits along an axis. None starts in the padding at the end."""
+    if not ceil_mode:
+        return (length + 2 * padding - size) // step + 1
+    return torch.sym_min(length + 2 * padding - size + step - 1, length + padding - 1) // step + 1
+
+
 def may_be_empty(tensor: Tensor, axes: Sequence[int] | None = None) -> bool:
     sizes = tensor.shape if axes is None else [tensor.shape[axis] for axis in axes]
     return not all(_torch.is_known(size > 0) for size in sizes)

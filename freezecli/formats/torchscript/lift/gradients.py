@@ -68,7 +68,7 @@ def _replayed(builder: Builder, module: fx.GraphModule, arguments: list[fx.Node]
         if node.op == "get_attr":
             known[node] = builder.constant(fetch(module, node.target))
         elif is_getitem(node):
-            known[node] = args[0][args[1]]  # type: ignore[index]
+            known[node] = args[0][args[1]]
         elif node.op == "call_function":
-            known[node] = builder.call(node.target, *args, **kwargs)  # type: ignore[arg-type]
+            known[node] = builder.call(node.target, *args, **kwargs)
     return list(fx.node.map_arg(module.graph.output_node().args[0], known.get))  # type: ignore[arg-type]

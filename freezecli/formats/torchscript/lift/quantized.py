@@ -118,7 +118,7 @@ class Quantized:
         elif plain == "linear":
             result = call(aten.linear.default, operands[0], *self._weights.static_layer(operands[1], grid.scale))
         elif re.fullmatch(r"conv(_transpose)?\dd", plain):
-            result = self._convolution(*operands[:2], grid, is_1d=plain.endswith("1d"))
+            result = self._convolution(operands[0], operands[1], grid, is_1d=plain.endswith("1d"))
         elif plain.startswith("batch_norm"):
             result = call(aten.batch_norm.default, *operands[:5], False, 0.0, operands[5], False)
         else:

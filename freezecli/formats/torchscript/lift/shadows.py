@@ -26,7 +26,7 @@ def result_of(builder: Builder, name: str, named: dict[str, Any]) -> Any:
     if not is_tensor(x) or "out" in named:
         return None
     if x in builder.quotients and name in ("floor", "ceil"):
-        return numbers.compute(builder, name, [builder.quotients[x]])  # type: ignore[index]
+        return numbers.compute(builder, name, [builder.quotients[x]])
     if (left := _whole_in(builder, x)) is None:
         return None
     if name in KEEP_WHOLE_NUMBERS:

@@ -1,0 +1,135 @@
+"""Operators that ONNX lacks. Each is exported with a free axis, and compared with eager at other sizes and values."""
+
+import pytest
+import torch
+from torch import fft, linalg, nn, special
+from torch.nn import functional
+
+import freezecli
+from freezecli import UnsupportedError
+from tests.support import Function, cli, rand, run_job, save
+
+WINDOW = torch.hann_window(16)
+SPECIAL_TOKENS = torch.tensor([0, 2, -1])
+
+
+def real(result):
+    return torch.view_as_real(result.resolve_conj())
+
+
+def spectrum(x, **settings):
+    return torch.stft(x, 16, return_complex=True, **settings)
+
+
+def tied(x):
+    return (x * 2).round()
+
+
+def gram(x):
+    return x @ x.mT + torch.eye(x.shape[-2], dtype=x.dtype)
+
+
+# Functions of a (3, length) tensor.
+OF_ROWS = {
+    "chunk": lambda x: torch.cat([x, x, x], 1).chunk(3, 1)[1],
+    "roll": lambda x: (x.roll(3, 1), x.roll((-1, x.shape[1] // 2), (0, 1)), x.roll(5)),
+    "meshgrid": lambda x: torch.meshgrid(x[0], x[:, 0], indexing="xy"),
+    "linspace": lambda x: x * torch.linspace(-1, 2, x.shape[1]),
+    "adaptive pooling": lambda x: (functional.adaptive_avg_pool1d(x, 4), functional.adaptive_max_pool1d(x, 5)),
+    "stable sort": lambda x: tuple(tied(x).sort(dim=1, stable=True, descending=True)),
+    "searchsorted": lambda x: torch.searchsorted(tied(x).sort()[0], tied(x), right=True),
+    "median": lambda x: (x.median(), *x.median(1), *x.kthvalue(2, 1)),
+    "quantile": lambda x: x.quantile(0.3, 1),
+    "running values": lambda x: (tied(x).cumprod(1), *tied(x).cummax(1), x.logcumsumexp(1)),
+    "cdist": lambda x: (torch.cdist(x.T, x.T + 1), torch.cdist(x.T, x.T.flip(1), p=1)),
+    "isin": lambda x: torch.isin(tied(x).long(), SPECIAL_TOKENS),
+    "scatter_reduce": lambda x: x[:, :2].scatter_reduce(1, (x > 0).long(), x, "amax", include_self=False),
+    "masked_select": lambda x: x.masked_select(x > 0),
+    "repeat_interleave": lambda x: x.repeat_interleave((x[0] > 0).long() + 1, 1),
+    "fft": lambda x: real(fft.ifft(fft.fft(x) * torch.polar(x.abs(), x), norm="ortho")),
+    "rfft": lambda x: fft.irfft(fft.rfft(x, n=12).conj() / (2 + 1j), n=9),
+    "fft2": lambda x: fft.fftshift(fft.fft2(x).abs()),
+    "complex": lambda x: real((torch.complex(x, x.flip(0)).exp() @ torch.complex(x, x).T).sum(0)),
+    "gamma": lambda x: (x.abs().add(0.1).lgamma(), x.abs().add(0.1).digamma()),
+    "bessel": lambda x: (special.i0(x), special.i1e(x), special.ndtri(x.sigmoid()), x.tanh().erfinv()),
+    "inverse": lambda x: (linalg.inv(gram(x)), linalg.det(gram(x)), *linalg.slogdet(gram(x))),
+    "solve": lambda x: linalg.solve(gram(x).flip(0), x),
+    "cholesky": lambda x: linalg.solve_triangular(linalg.cholesky(gram(x)), x, upper=False),
+}
+# Functions of a (2, length) signal.
+OF_SIGNALS = {
+    "centred": lambda x: spectrum(x, hop_length=4, window=WINDOW).abs(),
+    "two-sided": lambda x: real(spectrum(x, window=WINDOW, center=False, onesided=False, normalized=True)),
+    "short window": lambda x: real(spectrum(x, hop_length=3, win_length=10, window=WINDOW[3:13])),
+    "and back": lambda x: torch.istft(spectrum(x, window=WINDOW) * 1j, 16, window=WINDOW, length=x.shape[1]),
+}
+IN_FLOAT64 = {
+    "convolution": lambda x: functional.conv1d(x[None], x[None, :, :2], padding=1),
+    "pooling": lambda x: functional.avg_pool1d(x, 2),
+    "activations": lambda x: (functional.gelu(x), functional.elu(x), functional.softplus(x), x.erf()),
+    "angles": lambda x: (x.tan(), x.atan(), x.tanh().asin(), x.sinh()),
+    "solve": OF_ROWS["solve"],
+}
+
+
+class OfOne(Function):
+    """Traced, since torch.export would fix the free axis of several."""
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def check(function, rows, lengths, dtype=torch.float32):
+    example, *unseen = (rand(rows, length, seed=length).to(dtype) for length in lengths)
+    run_job("onnx", OfOne(function), "trace", example, free={1: "length"}, unseen=[(each,) for each in unseen])
+
+
+@pytest.mark.parametrize("name", OF_ROWS)
+def test_an_operator_at_other_sizes(name):
+    check(OF_ROWS[name], 3, [7, 4, 30])
+
+
+@pytest.mark.parametrize("name", OF_SIGNALS)
+def test_short_time_transforms(name):
+    check(OF_SIGNALS[name], 2, [64, 33, 101])
+
+
+@pytest.mark.parametrize("name", IN_FLOAT64)
+def test_float64_where_onnxruntime_has_no_kernel(name):
+    check(IN_FLOAT64[name], 3, [7, 4], torch.float64)
+
+
+def test_affine_grid_on_a_free_size():
+    def warp(x):
+        grid = functional.affine_grid(x[:, 0, :2, :3], x.shape, align_corners=False)
+        return functional.grid_sample(x, grid, align_corners=False)
+
+    run_job("onnx", OfOne(warp), "trace", rand(2, 2, 6, 5), free={2: "height"}, unseen=[(rand(2, 2, 9, 5),)])
+
+
+def test_grouped_matrix_products_with_an_empty_group():
+    experts = rand(3, 8, 4)
+
+    def mixture(x):
+        ends = torch.stack([(x[:, 0] > 0).sum(), (x[:, 0] > 0).sum(), (x[:, 0] == x[:, 0]).sum()])
+        return torch._grouped_mm(x, experts, ends.int())
+
+    try:
+        save(Function(mixture), "export", [rand(6, 8)])
+    except RuntimeError:
+        pytest.skip("this torch records grouped products only in bfloat16")
+    run_job("onnx", Function(mixture), "export", rand(6, 8), unseen=[(rand(6, 8, seed=2),), (rand(6, 8).abs(),)])
+
+
+def test_one_refusal_names_every_operator_with_its_module():
+    model = nn.Sequential(Function(lambda x: linalg.svd(x)[0]), nn.Tanh(), Function(lambda x: torch.igamma(x, x)))
+
+    with pytest.raises(UnsupportedError, match=r"(?s)2 operators.*linalg_svd` in module '0'.*igamma` in module '2'"):
+        freezecli.export_onnx(save(model, "export", [rand(3, 3)]))
+
+
+def test_the_command_lists_what_is_supported():
+    listed = cli("operators", "linalg_*").output.split()
+
+    assert {"linalg_solve", "linalg_det", "linalg_cholesky"} <= set(listed)
+    assert "relu" not in listed

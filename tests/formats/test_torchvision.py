@@ -1,0 +1,79 @@
+"""torchvision's operators and models. They are skipped without it: `make vision` installs it and runs them."""
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+from tests.processes import Command
+from tests.support import assert_close, input_options, load, rand, run_job, save
+
+torchvision = pytest.importorskip("torchvision")
+ops = torchvision.ops
+
+
+def boxes(count, seed):
+    corners = rand(count, 2, seed=seed).abs() * 4
+    return torch.cat([corners, corners + 1 + rand(count, 2, seed=seed + 1).abs() * 4], 1)
+
+
+class Suppress(nn.Module):
+    def forward(self, boxes: Tensor):
+        return ops.nms(boxes, boxes.sum(1).sin(), 0.3)
+
+
+class Regions(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.pool = pool
+        self.register_buffer("image", rand(1, 3, 12, 10))
+
+    def forward(self, boxes: Tensor):
+        return self.pool(self.image, [boxes])
+
+
+@pytest.mark.parametrize("job", ["onnx", "freeze", "convert"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        Suppress(),
+        Regions(ops.RoIAlign((3, 2), 0.8, 2)),
+        Regions(ops.RoIAlign((2, 2), 1.0, -1, aligned=True)),
+        Regions(ops.RoIPool((3, 2), 0.8)),
+    ],
+    ids=["nms", "roi_align", "aligned", "roi_pool"],
+)
+def test_operators_on_a_free_number_of_boxes(model, job):
+    run_job(job, model.eval(), "script", boxes(6, 1), free={0: "boxes"}, unseen=[(boxes(20, 3),), (boxes(1, 5),)])
+
+
+class Deformed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shifts, self.conv = nn.Conv2d(4, 54, 3, 2, 1), ops.DeformConv2d(4, 6, 3, 2, 1, groups=2)
+
+    def forward(self, x: Tensor):
+        shifts = self.shifts(x)
+        return self.conv(x, shifts[:, :36] * 3, shifts[:, 36:].sigmoid())
+
+
+@pytest.mark.parametrize("kind", ["script", "export"])
+def test_a_deformable_convolution(kind):
+    run_job("onnx", Deformed().eval(), kind, rand(2, 4, 8, 7), free={2: "height"}, unseen=[(rand(2, 4, 13, 7),)])
+
+
+def test_shifted_windows_at_other_sizes():
+    model = torchvision.models.SwinTransformer([4, 4], 8, [2, 2], [2, 2], [4, 4], num_classes=3).eval()
+    free, unseen = {2: "height", 3: "width"}, [(rand(1, 3, 96, 72),), (rand(1, 3, 70, 130),)]
+
+    run_job("onnx", model, "trace", rand(1, 3, 64, 64), free=free, unseen=unseen)
+
+
+def test_a_process_that_has_not_imported_it_does_so_itself():
+    model, example = Suppress().eval(), boxes(6, 1)
+    save(model, "script", [example])
+    [inputs] = input_options(model, [[example]])["input_files"]
+
+    code, printed = Command("export-onnx", "model.pt", "--input-file", inputs).wait()
+
+    assert code == 0, printed
+    assert_close(load("model.onnx")(example), model(example))
