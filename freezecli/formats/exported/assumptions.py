@@ -9,7 +9,7 @@ on purpose, and the graph replayed at those sizes. The guard is needed if
 3. an operator raises whose ONNX form would not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import fx
 
@@ -58,13 +58,31 @@ def new_counterexamples(formula: Formula, given: Sequence[Formula], variables: V
     if formula in given:
         return []
     points = variables.counterexamples(formula)
-    allowed = [point for point in points if all(formulas.holds(each, point) for each in given)]
+    allowed = _allowed(points, given) or _allowed(_with_others_moved(points, formula, given, variables), given)
     # The search moves few axes at once, so it may find nothing on an equation between several.
     equations = [formulas.variables(each) for each in given if isinstance(each, Operation) and each.name == "eq"]
     tied = {
         label for labels in equations if len(labels) > 1 and not variables.ties().keys() & labels for label in labels
     }
     return points if not allowed and tied.intersection(formulas.variables(formula)) else allowed
+
+
+def _allowed(points: Iterable[Point], conditions: Sequence[Formula]) -> list[Point]:
+    return [point for point in points if all(formulas.holds(each, point) for each in conditions)]
+
+
+def _with_others_moved(
+    points: list[Point], formula: Formula, given: Sequence[Formula], variables: Variables
+) -> Iterator[Point]:
+    """A condition such as `a <= b` lets `b` be 1 only if `a` moves too."""
+    own, ties = set(formulas.variables(formula)), variables.ties()
+    linked = [set(labels) for labels in map(formulas.variables, given) if own.intersection(labels)]
+    others = set().union(*linked) - own - ties.keys()
+    for point in points if others else ():
+        sizes = sorted({max(point[label], 1) for label in own})
+        for size in dict.fromkeys([*sizes, 1, 2 * sizes[-1]]):
+            moved = {**point, **dict.fromkeys(others, size)}
+            yield moved | {label: formulas.value_at(tie, moved) for label, tie in ties.items()}
 
 
 def _settles_a_value(guard: Operation) -> bool:

@@ -68,6 +68,23 @@ def _covariance(x: Tensor, **_: Any) -> Tensor:
     return x.new_empty(variables, dtype=x.dtype if x.is_floating_point() or x.is_complex() else torch.float32)
 
 
+def _istft(
+    spectrum: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    _win_length: int | None = None,
+    _window: Tensor | None = None,
+    center: bool = True,
+    _normalized: bool = False,
+    _onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Tensor:
+    if length is None:
+        length = (hop_length or n_fft // 4) * (spectrum.shape[-1] - 1) + (n_fft % 2 if center else n_fft)
+    return spectrum.new_empty(*spectrum.shape[:-2], length, dtype=None if return_complex else spectrum.dtype.to_real())
+
+
 # These are first handed a function that makes a size which the data decides.
 SIZED_BY_DATA: dict[Any, Callable[..., Any]] = {
     aten._pack_padded_sequence.default: _packed,
@@ -80,6 +97,7 @@ BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data), _on_packed_rows),
     **dict.fromkeys((aten.cov.default, aten.corrcoef.default), _covariance),
     **dict.fromkeys((aten.copy_.default, aten.set_.source_Tensor), _copy),
+    aten.istft.default: _istft,
     aten.max_pool1d.default: _max_pool1d,
     aten.affine_grid_generator.default: _affine_grid,
     aten.linspace.default: _linspace,

@@ -41,7 +41,8 @@ def _floor_divide(dividend: Any, divisor: Any) -> Tensor:
     rest = _broadcast("Mod", x, y, fmod=1)
     quotient = (x - rest) / y - _signs_differ(rest, y).to(x.dtype)
     below = quotient.floor()
-    return torch.where(y == 0, x / y, torch.where(quotient - below > 0.5, below + 1, below))
+    result = torch.where(y == 0, x / y, torch.where(quotient - below > 0.5, below + 1, below))
+    return result * (1 - 2 * ((result == 0) & has_sign_bit(x / y) & ~has_sign_bit(result)).to(x.dtype))  # for -0.0
 
 
 def _divide(dividend: Any, divisor: Any, *, rounding_mode: str | None = None) -> Any:
