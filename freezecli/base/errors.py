@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from freezecli.base import limits
+
 LONGEST_CAUSE = 300
 OUT_OF_MEMORY = re.compile(
     r"CUDA (error: |failure 2: )?out of memory|can't allocate memory|Failed to allocate memory|_ALLOC_FAILED|bad_alloc"
@@ -40,6 +42,15 @@ class UnsupportedError(FreezeError):
     """The model uses something that cannot be carried over rightly."""
 
     exit_code = 3
+
+
+def check_nesting(module_path: str) -> None:
+    if module_path.count(".") >= limits.MODULE_NESTING:
+        outermost = ".".join(module_path.split(".")[:3])
+        raise UnsupportedError(
+            f"the modules under '{outermost}' are nested more than {limits.MODULE_NESTING} deep",
+            "Put layers that follow each other side by side, as nn.Sequential does.",
+        )
 
 
 def root_of(error: BaseException) -> BaseException:

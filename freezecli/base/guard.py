@@ -11,10 +11,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from freezecli.base import limits
 from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory, root_of
 
 TESTED_TORCH = "2.11 to 2.16"
 RARE_COLLECTIONS = (2_000_000, 20, 100)
+# Of Python's, for each level of modules. The lifter takes the most.
+FRAMES_PER_MODULE = 20
 
 
 @contextlib.contextmanager
@@ -40,6 +43,17 @@ def collector_relaxed() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+@contextlib.contextmanager
+def room_for_nesting() -> Iterator[None]:
+    """Let Python recurse as deep as the deepest model that is accepted needs."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, 1000 + FRAMES_PER_MODULE * limits.MODULE_NESTING))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
 
 
 @contextlib.contextmanager

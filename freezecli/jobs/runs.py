@@ -11,7 +11,7 @@ from freezecli.base.destination import output_path, refuse_overwriting
 from freezecli.base.digests import forget_digests, stamp_of
 from freezecli.base.errors import FreezeError
 from freezecli.base.file_formats import detect_format
-from freezecli.base.guard import collector_relaxed, explained
+from freezecli.base.guard import collector_relaxed, explained, room_for_nesting
 from freezecli.base.staging import check_writable
 from freezecli.report.data import ErrorRecord, FileRecord, Report
 
@@ -39,7 +39,7 @@ class Run:
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         """Whatever is raised inside comes out as a FreezeError."""
-        with explained(lambda: self._stage), collector_relaxed():
+        with explained(lambda: self._stage), collector_relaxed(), room_for_nesting():
             yield
 
     @contextlib.contextmanager

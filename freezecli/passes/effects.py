@@ -51,6 +51,12 @@ def aliased_arguments(schema: Schema, arguments: Mapping[str, Any]) -> list[str]
     return [each.name for each in schema.arguments if each.alias_info is not None]
 
 
+def only_computes(schema: Schema) -> bool:
+    """Whether no call of the operator, whatever its arguments, writes to one or returns a view of one."""
+    is_undeclared = schema.name in UNDECLARED_VIEWS or schema.name in STATISTICS_FLAGS
+    return not is_undeclared and all(each.alias_info is None for each in schema.arguments)
+
+
 def is_idle_dropout(name: str, arguments: Mapping[str, Any]) -> bool:
     probability = arguments.get("p")
     return name in DROPOUTS and (arguments["train"] is False or (isinstance(probability, float) and probability == 0))

@@ -425,3 +425,33 @@ def test_an_encoder_with_a_padding_mask_is_lifted(job):
     padding = torch.tensor([[False, False, True], [False, False, False]])
 
     run_job(job, PaddedEncoder().eval(), "script", rand(2, 3, 8), padding, unseen=[(rand(2, 3, 8), padding.flip(1))])
+
+
+class SqueezesBesideAnother(nn.Module):
+    def forward(self, x, fewer):
+        return (x[: fewer.size(0)] + fewer).sum() + x.squeeze(0).sum(0)
+
+
+def test_a_condition_is_kept_that_breaks_only_together_with_another_axis():
+    model, axes = SqueezesBesideAnother(), {0: torch.export.Dim.DYNAMIC}
+    torch.export.save(torch.export.export(model, (rand(5, 4), rand(3, 4)), dynamic_shapes=(axes, axes)), "model.pt2")
+
+    path = freezecli.export_onnx("model.pt2", verify=False).output.path
+
+    assert answered(model, path, {1, 2, 6}, lambda size: (rand(size, 4), rand(size, 4))) >= {2, 6}
+
+
+class Windows(nn.Module):
+    """The guards on whether the cropped tensor is dense hold only where nothing was padded."""
+
+    def forward(self, x):
+        length = x.size(1)
+        padded = F.pad(x[..., None].expand(-1, -1, 3), [0, 0, 0, (4 - length % 4) % 4])
+        windows = padded.reshape(2, -1, 4, 3).softmax(2)
+        return windows.reshape(2, -1, 3)[:, :length].contiguous() + 1
+
+
+@pytest.mark.skipif(HAS_MORE_GUARDS, reason="older shape formulas assume more")
+@pytest.mark.parametrize("job", ["onnx", "convert"])
+def test_a_guard_on_strides_is_no_condition(job):
+    assert answered(Windows(), write(job, Windows(), "trace", rand(2, 8)).path) == SIZES

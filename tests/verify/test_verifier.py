@@ -15,8 +15,9 @@ from freezecli import VerificationError
 from freezecli.base.file_formats import Format
 from freezecli.core.model import Inputs
 from freezecli.core.results import Results
-from freezecli.formats.exported import _torch
-from freezecli.formats.exported.archive import Archive
+from freezecli.formats.exported import draft
+from freezecli.formats.exported.files import _torch
+from freezecli.formats.exported.files.archive import Archive
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.plan import Call, Plan
 from freezecli.verify.verifier import Verifier
@@ -102,9 +103,10 @@ def test_torch_is_not_given_a_file_with_entries_that_it_might_run(entry, monkeyp
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr(f"model/{entry}", b"")
     loaded = []
-    monkeypatch.setattr(
-        _torch, "load_with_torch", lambda file: loaded.append(Path(file.name)) or torch.export.load(file)
-    )
+    for module in (_torch, draft):
+        monkeypatch.setattr(
+            module, "load_with_torch", lambda file: loaded.append(Path(file.name)) or torch.export.load(file)
+        )
 
     assert freezecli.freeze(path).verification.status == "passed"
     assert [each.name for each in loaded] == ["model.frozen.pt2"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from freezecli.base.file_formats import Format
 from freezecli.commands.inspect.facts import Attribute, Facts, Input
-from freezecli.formats.exported.document import NO_MODULE, Document, Json, graphs_in, module_stack
+from freezecli.formats.exported.files.document import NO_MODULE, Document, Json, graphs_in, module_stack
 from freezecli.report.data import Summary
 
 # By their code in the archive's schema, with the size of one element.

@@ -1,21 +1,18 @@
-"""torch's private names for exported programs: its deserialiser, fake tensors and symbolic sizes."""
+"""torch's private names for exported programs: fake tensors and symbolic sizes."""
 
 import contextlib
 import functools
 import logging
-import types
-import typing
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, TypeAlias
 from unittest import mock
 
 import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._export.serde import schema, serialize
 from torch._export.verifier import TrainingIRVerifier
 from torch._higher_order_ops.map import map_impl
 from torch._higher_order_ops.scan import scan_op
@@ -29,9 +26,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from freezecli.base._torch import pytree
-from freezecli.formats.exported import shapes
-from freezecli.formats.exported.document import Json, graphs_in, module_stack
-from freezecli.formats.exported.schema import converter_for
+from freezecli.formats.exported import shapes, shortcuts
 
 FakeMode: TypeAlias = FakeTensorMode
 COND = torch.ops.higher_order.cond
@@ -54,78 +49,6 @@ BLANK_RESULTS: dict[Any, Callable[..., Any]] = shapes.BLANK_RESULTS | {
 }
 if torch.backends.mkldnn.is_available():
     BLANK_RESULTS[torch.ops.mkldnn._convolution_pointwise.binary] = lambda _, summand, *__: torch.empty_like(summand)
-
-
-def dtype_from_code(code: int) -> torch.dtype:
-    return serialize.deserialize_scalar_type(code)
-
-
-def deserialize(
-    document: Json, state_dict: dict[str, Any], constants: dict[str, Any], examples: Any
-) -> ExportedProgram:
-    """Build a program from the JSON of an archive. Its graph modules must be compiled before they are called."""
-    stacks = _take_module_stacks(document)
-    program = converter_for(schema.ExportedProgram)(document)
-    graph = program.graph_module.graph
-    inputs = {id(graph.tensor_values[each.as_tensor.name]) for each in graph.inputs if each.type == "as_tensor"}
-    # torch 2.11 to 2.16 compile each graph twice while loading, with no way to ask them not to. Few are ever called.
-    with _repeats_parsed_once(inputs), mock.patch.object(fx.GraphModule, "recompile", lambda _: None):
-        exported = serialize.ExportedProgramDeserializer().deserialize(program, state_dict, constants, examples)
-    for module in exported.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-            for number in node.meta.pop("nn_module_stack", ()):
-                node.meta["nn_module_stack"] = dict(module_stack(stacks[int(number)]))
-    return exported
-
-
-def _take_module_stacks(document: Json) -> list[str]:
-    """Put a number in place of each node's module stack: torch parses them slowly, and fails on some names."""
-    stacks: dict[str, int] = {}
-    for graph in graphs_in(document["graph_module"]["graph"]):
-        for metadata in (node["metadata"] for node in graph["nodes"]):
-            metadata.pop("from_node", None)
-            if text := metadata.get("nn_module_stack"):
-                metadata["nn_module_stack"] = f"{stacks.setdefault(text, len(stacks))},path,class"
-    return list(stacks)
-
-
-def load_with_torch(file: BinaryIO) -> ExportedProgram:
-    """torch.export.load, with caches that make it five times as fast and leave the graph and weights to torch."""
-    # torch 2.11 to 2.16 read the schema's annotations anew for each value in the file.
-    type_hints = functools.cache(lambda cls: typing.get_type_hints(cls, vars(schema)))
-    hints = types.SimpleNamespace(**vars(typing) | {"get_type_hints": lambda cls, **_: type_hints(cls)})
-    with _repeats_parsed_once(), mock.patch.object(serialize, "typing", hints):
-        return torch.export.load(file)
-
-
-@contextlib.contextmanager
-def _repeats_parsed_once(unshared: Container[int] = ()) -> Iterator[None]:
-    """Cache the sizes and fake tensors that repeated layers describe again and again.
-
-    torch 2.11 to 2.16 have no such cache, and make their parser themselves from a class that cannot be subclassed.
-    Equal fake tensors share memory, but for those whose descriptions have their id in `unshared`.
-    """
-    parser = serialize.GraphModuleDeserializer
-    read_tensor = parser.deserialize_tensor_meta
-    fakes: dict[Hashable, FakeTensor] = {}
-
-    def tensor(self: Any, meta: Any) -> FakeTensor:
-        if id(meta) in unshared:
-            return read_tensor(self, meta)
-        sizes = [
-            getattr(size.value, "expr_str", size.value) for size in (*meta.sizes, *meta.strides, meta.storage_offset)
-        ]
-        key = meta.dtype, meta.layout, meta.requires_grad, meta.device.type, meta.device.index, *sizes
-        if key not in fakes:
-            fakes[key] = read_tensor(self, meta)
-        with in_kernel_invocation_manager(self.fake_tensor_mode):
-            return FakeTensor(self.fake_tensor_mode, fakes[key].detach(), fakes[key].fake_device)
-
-    with (
-        mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)),
-        mock.patch.object(parser, "deserialize_tensor_meta", tensor),
-    ):
-        yield
 
 
 def with_tensors(program: ExportedProgram, state_dict: dict[str, Any], constants: dict[str, Any]) -> ExportedProgram:
@@ -151,14 +74,6 @@ def assemble(guards: Sequence[str], **parts: Any) -> ExportedProgram:
     return program
 
 
-def is_type_registered(name: str) -> bool:
-    return name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
-
-
-def register_namedtuple(cls: type, name: str) -> None:
-    pytree._register_namedtuple(cls, serialized_type_name=name)
-
-
 def new_fake_mode() -> FakeMode:
     return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
 
@@ -179,10 +94,18 @@ def faking(mode: FakeMode) -> Iterator[None]:
         yield
 
 
+def new_fake(mode: FakeMode, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """As `torch.empty` in fake mode, but quick. The sizes must be known not to be negative."""
+    with in_kernel_invocation_manager(mode), mode.shape_env.suppress_guards():
+        return FakeTensor(mode, torch.empty(shape, dtype=dtype, device="meta"), device)
+
+
 def fake_call(mode: FakeMode, target: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
     """An operator's result on fake values, and the data-dependent sizes that it introduces."""
     mode.shape_env.pending_fresh_unbacked_symbols.clear()
     earlier = len(mode.shape_env.guards)
+    if (shape := shortcuts.quick_shape(target, args, kwargs)) is not None:
+        return args[0] if target in shortcuts.IN_PLACE else new_fake(mode, shape, args[0].dtype, args[0].device), None
     with faking(mode):
         value = BLANK_RESULTS.get(target, target)(*args, **kwargs)
     _ledger_of(mode).of_shape_rules.update(range(earlier, len(mode.shape_env.guards)))

@@ -62,8 +62,9 @@ class Aliases:
         self._returned = {self._root(node) for node in graph.output_node().all_input_nodes}
 
     def _root(self, node: fx.Node) -> fx.Node:
-        while self._parents.get(node, node) is not node:
-            node = self._parents[node]
+        while (parent := self._parents.get(node, node)) is not node:
+            self._parents[node] = self._parents.get(parent, parent)  # which halves the path for next time
+            node = parent
         return node
 
     def group(self, node: fx.Node) -> list[fx.Node]:

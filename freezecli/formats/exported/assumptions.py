@@ -11,10 +11,14 @@ on purpose, and the graph replayed at those sizes. The guard is needed if
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import sympy
+import torch
 from torch import fx
 
+from freezecli.base._torch import pytree
 from freezecli.formats.exported import _torch, formulas
 from freezecli.formats.exported.formulas import Formula, Operation, Point, apply
+from freezecli.formats.exported.graph import all_calls
 from freezecli.formats.exported.replay import Replay
 from freezecli.formats.exported.variables import Variables
 
@@ -37,7 +41,10 @@ def needed_guards(
     if not candidates:
         return []
     replay, needed = Replay(module, variables), list[Formula]()
-    for guard in sorted(candidates, key=lambda guard: not _settles_a_value(guard)):
+    strides = _strides_alone(module) if any(guard.name == "eq" for guard in candidates) else set()
+    on_layout = {variables.formula(guard.relation) for guard in guards if strides.intersection(guard.relation.args)}
+    settling = {guard for guard in candidates if _settles_a_value(guard)} - on_layout
+    for guard in sorted(candidates, key=lambda guard: guard not in settling):
         points = _trials(new_counterexamples(guard, [*given, *needed], variables), list(candidates))
         outcomes = [replay.at(point) for point in points]
         paths = {outcome.path for outcome in outcomes if outcome.kind == "differs"}
@@ -45,7 +52,7 @@ def needed_guards(
         if paths:
             needed.append(_only_on(paths.pop(), guard) if len(paths) == 1 else guard)
         elif (
-            (running and _settles_a_value(guard))
+            (running and guard in settling)
             or (candidates[guard] and guard.name != "ne" and any(1 not in point.values() for point in running))
             or (for_onnx and any(each.operator in LENIENT_IN_ONNX and not each.path for each in outcomes))
         ):
@@ -75,6 +82,8 @@ def _with_others_moved(
     points: list[Point], formula: Formula, given: Sequence[Formula], variables: Variables
 ) -> Iterator[Point]:
     """A condition such as `a <= b` lets `b` be 1 only if `a` moves too."""
+    if not points:
+        return
     own, ties = set(formulas.variables(formula)), variables.ties()
     linked = [set(labels) for labels in map(formulas.variables, given) if own.intersection(labels)]
     others = set().union(*linked) - own - ties.keys()
@@ -89,6 +98,19 @@ def _settles_a_value(guard: Operation) -> bool:
     """Unlike `height % (height * width) != 0`, which compares strides."""
     remainders = [part for part in formulas.parts(guard) if isinstance(part, Operation) and part.name == "mod"]
     return guard.name == "eq" or any(isinstance(each.operands[1], int) for each in remainders)
+
+
+def _strides_alone(module: fx.GraphModule) -> set[sympy.Expr]:
+    """The strides in a graph that are no size or number in it. A guard on one only asks whether memory is dense."""
+    strides, others = set[sympy.Expr](), set[sympy.Expr]()
+    for node in all_calls(module):
+        for value in pytree.tree_leaves(node.meta.get("val")):
+            if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+                strides.update(map(_torch.expression_of, value.stride()))
+                others.update(map(_torch.expression_of, value.shape))
+            elif isinstance(value, torch.SymInt):
+                others.add(_torch.expression_of(value))
+    return {each for each in strides - others if not isinstance(each, int) and not each.is_Symbol}
 
 
 def _trials(points: list[Point], guards: list[Operation]) -> list[Point]:

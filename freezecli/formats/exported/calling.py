@@ -13,8 +13,8 @@ from freezecli.base.names import join
 from freezecli.core.model import Results, Sample
 from freezecli.core.results import fresh_copy
 from freezecli.formats.exported import _torch
+from freezecli.formats.exported.files.structure import in_containers
 from freezecli.formats.exported.program import weight_for
-from freezecli.formats.exported.structure import in_containers
 
 
 class ExportedRunner:

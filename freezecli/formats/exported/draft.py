@@ -14,9 +14,10 @@ from freezecli.base.archives import as_text
 from freezecli.base.mapping import release_pages
 from freezecli.core.model import FreeAxes, Runner, Sample
 from freezecli.core.steps import LoadedPass, Observation, Written
-from freezecli.formats.exported import _torch, checks, conditions, running
+from freezecli.formats.exported import checks, conditions, running
 from freezecli.formats.exported.calling import ExportedRunner
 from freezecli.formats.exported.editor import ProgramEditor
+from freezecli.formats.exported.files._torch import load_with_torch
 from freezecli.formats.exported.graph import fetch, replace
 from freezecli.formats.exported.program import Program, to_exported
 from freezecli.formats.exported.source import summarize
@@ -133,4 +134,4 @@ class ProgramDraft:
 
 def _open(path: Path, input_names: list[str], device: torch.device) -> Runner:
     with path.open("rb") as file:
-        return ExportedRunner(_torch.load_with_torch(file), input_names, device)
+        return ExportedRunner(load_with_torch(file), input_names, device)

@@ -11,7 +11,7 @@ from torch import fx
 from freezecli.base._torch import schema_of
 from freezecli.base.names import module_label
 from freezecli.formats.exported._torch import expression_of
-from freezecli.formats.exported.document import NO_MODULE
+from freezecli.formats.exported.files.document import NO_MODULE
 
 SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 # Key in a node's custom metadata: [call key, position, name] for each module call that it is an argument of.

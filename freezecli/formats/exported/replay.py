@@ -79,8 +79,7 @@ class Replay:
     def _at(self, value: Any, point: Point) -> Any:
         if isinstance(value, torch.Tensor):
             sizes = [self._at(size, point) for size in value.shape]
-            with self._mode:
-                return torch.empty(sizes, dtype=value.dtype, device=value.device)
+            return _torch.new_fake(self._mode, sizes, value.dtype, value.device)
         if isinstance(value, list | tuple):
             return [self._at(each, point) for each in value]
         if not isinstance(value, SCALARS):

@@ -13,16 +13,17 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from freezecli.base._torch import pytree
+from freezecli.base.errors import check_nesting
 from freezecli.base.file_formats import Format
 from freezecli.core.model import Argument, FreeAxes, Hints, Runner
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.archive import Archive
 from freezecli.formats.exported.calling import ExportedRunner, LiftedRunner, input_checker
+from freezecli.formats.exported.files.archive import Archive
+from freezecli.formats.exported.files.structure import leaf_names
 from freezecli.formats.exported.freeze import refuse_training_mode
 from freezecli.formats.exported.gradients import KEEPS_GRADIENTS
 from freezecli.formats.exported.graph import all_calls, graph_modules, is_getitem, operator_name, scope_of
 from freezecli.formats.exported.program import Program, unlift
-from freezecli.formats.exported.structure import leaf_names
 from freezecli.formats.exported.wrappers import inline_wrappers
 from freezecli.passes.memory import element_count
 from freezecli.report.data import Summary
@@ -38,6 +39,8 @@ class ExportedSource:
         self.device = device
         self.archive = Archive(path, device, trust=trust)
         self.exported = self.archive.load()
+        for entry in self.exported.module_call_graph:
+            check_nesting(entry.fqn)
         self._is_compiled = False
         self._inputs = _user_inputs(self.exported)
         self._free_axes = _free_axes(self._inputs)

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,7 @@ class Variables:
                 if isinstance(symbol, sympy.Symbol) and str(symbol) not in {*self.by_name, *inputs}:
                     label = str(symbol)
                 self.by_name[label] = Variable(node, axis, size, symbol)
+        self._example = {label: _torch.example_of(each.size) for label, each in self.by_name.items()}
         recorded = {label: _torch.recorded_expression(each.size) for label, each in self.by_name.items()}
         for label, expression in sorted(recorded.items(), key=lambda item: not item[1].is_Symbol):
             self._solve(label, expression)
@@ -69,31 +70,35 @@ class Variables:
     def formula_of(self, number: Any) -> Formula | None:
         return self.formula(_torch.expression_of(number))
 
-    def ties(self) -> dict[str, Formula]:
-        """The variables that recording took to follow from others."""
-        found = {label: self.formula_of(each.size) for label, each in self.by_name.items()}
+    def ties(self, labels: Iterable[str] | None = None) -> dict[str, Formula]:
+        """The variables, of all or of these, that recording took to follow from others."""
+        found = {label: self.formula_of(self.by_name[label].size) for label in labels or self.by_name}
         return {label: formula for label, formula in found.items() if formula is not None and formula != label}
 
     def example(self) -> dict[str, int]:
-        return {label: _torch.example_of(each.size) for label, each in self.by_name.items()}
+        return dict(self._example)
 
     def counterexamples(self, formula: Formula) -> list[Point]:
         """Sizes at which a formula is false, from a search around the example and around its own constants."""
-        example, ties = self.example(), self.ties()
-        found = {}
-        for change in self._changes(formula):
-            point = example | change
-            point |= {label: formulas.value_at(tie, point) for label, tie in ties.items()}
-            is_valid = all(size > 0 or self.by_name[label].axis is None for label, size in point.items())
-            if is_valid and not formulas.holds(formula, point):
-                found[tuple(point.values())] = point
-        return list(found.values())
+        # The search looks only at the variables that matter, since a model may have hundreds.
+        labels = formulas.variables(formula)
+        own_ties = self.ties(labels)
+        read = [*labels, *(label for tie in own_ties.values() for label in formulas.variables(tie))]
+        start = {label: self._example[label] for label in read}
+        changes = self._changes(formula)
+        breaking = [each for each in changes if not formulas.holds(formula, _tied(start | each, own_ties))]
+        ties = self.ties() if breaking else {}
+        points = (_tied(self._example | change, ties) for change in breaking)
+        return list({tuple(point.values()): point for point in points if self._is_valid(point)}.values())
+
+    def _is_valid(self, point: Point) -> bool:
+        return all(size > 0 or self.by_name[label].axis is None for label, size in point.items())
 
     def _changes(self, formula: Formula) -> Iterator[dict[str, int]]:
-        labels, example = formulas.variables(formula), self.example()
+        labels, example_sizes = formulas.variables(formula), dict.fromkeys(self._example.values())
         constants = sorted({abs(part) for part in formulas.parts(formula) if type(part) is int})
         products = [first * second for first, second in itertools.combinations_with_replacement(constants, 2)]
-        landmarks = [*constants, *products, *(size * times for size in example.values() for times in (1, 2))]
+        landmarks = [*constants, *products, *(size * times for size in example_sizes for times in (1, 2))]
         near = [size + step for size in landmarks for step in (0, 1, -1, 2, -2)]
         sizes = [size for size in dict.fromkeys([*SMALL, *near, *LARGE]) if size > 0]
         for label in labels:
@@ -112,6 +117,10 @@ class Variables:
             return None
         relation = formulas.as_sympy(formula, symbols)
         return relation if relation.free_symbols else None
+
+
+def _tied(sizes: dict[str, int], ties: Mapping[str, Formula]) -> dict[str, int]:
+    return sizes | {label: formulas.value_at(tie, sizes) for label, tie in ties.items()}
 
 
 def _free_sizes(value: Any) -> list[tuple[int | None, torch.SymInt]]:

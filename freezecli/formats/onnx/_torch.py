@@ -94,7 +94,7 @@ class Library:
 
     def translate(self, module: fx.GraphModule) -> ir.Model:
         """Translate a graph of one call. ONNX wants operands of one type, so torch's implicit casts come first."""
-        if any(type_promotion.get_type_promotion_rule(node, self._promotions) for node in module.graph.nodes):
+        if any(map(self._may_need_casts, module.graph.nodes)):
             type_promotion.InsertTypePromotion(module, self._promotions).run()
         graph, numbers = with_wide_numbers_as_inputs(module.graph)
         if numbers:
@@ -102,6 +102,13 @@ class Library:
             with contextlib.suppress(Exception):
                 return with_constants_for(numbers, self._translate(graph))
         return self._translate(module.graph)
+
+    def _may_need_casts(self, node: fx.Node) -> bool:
+        """torch's pass is slow on free sizes, and has nothing to do for a call that is all in float32."""
+        if not type_promotion.get_type_promotion_rule(node, self._promotions):
+            return False
+        operands = fx.node.map_arg([node, *node.args, *node.kwargs.values()], lambda each: each.meta["val"])
+        return not all(type(each) is float or getattr(each, "dtype", None) is torch.float32 for each in operands)
 
     def _translate(self, graph: fx.Graph) -> ir.Model:
         model = ir.Model(ir.Graph([], [], nodes=[], name="operator"), ir_version=10)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,11 +85,13 @@ def find_method(module: Module, dotted: str) -> Function | None:
 
 def call_arguments(method: Function, sample: Sample) -> list[Any]:
     """A method's arguments in order, nested ones put together from their parts."""
-    arguments = []
-    for argument in method.schema.arguments[1:]:
-        is_given = any(name == argument.name or name.startswith(argument.name + ".") for name in sample)
-        arguments.append(nested(argument.name, argument.type, sample) if is_given else argument.default_value)
-    return arguments
+    by_argument: dict[str, Sample] = defaultdict(dict)
+    for name, value in sample.items():
+        by_argument[name.partition(".")[0]][name] = value
+    return [
+        nested(each.name, each.type, by_argument[each.name]) if each.name in by_argument else each.default_value
+        for each in method.schema.arguments[1:]
+    ]
 
 
 def nested(name: str, script_type: Type, sample: Sample) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from freezecli.base.errors import check_nesting
 from freezecli.base.names import join
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Graph, Module, Type, Value
@@ -109,6 +110,7 @@ class _Reader:
     def module(self, handle: Module, path: str) -> Holder:
         if hash(handle) in self._seen:
             return self._seen[hash(handle)]
+        check_nesting(path)
         holder = self._seen[hash(handle)] = Holder(path, _torch.type_of(handle), handle)
         declaration = self._declarations[holder.type.qualified_name()]
         holder.constants = declaration.constants

@@ -1,8 +1,9 @@
 """Find inputs, and which of their axes are free, by running the source on candidates."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -10,6 +11,8 @@ from freezecli.core.model import FreeAxes, Hints, Sample
 from freezecli.verify.inputs.samples import Trial, axis_symbol, generate, resized
 
 MOST_TRIES = 400
+# Once this many axes in a row could not grow alone, the rest are first tried together.
+MOST_MISSES = 16
 Axis = tuple[str, int]
 Candidate = tuple[tuple[int, ...], torch.dtype]
 
@@ -59,16 +62,23 @@ def _free_groups(size: int, axes: list[Axis], sample: Sample, trial: Trial) -> I
             grown[name] = resized(name, grown[name], {axis: max(2 * size, 3)})
         return trial.accepts(grown)
 
+    settled: set[Axis] = set()
+    tried: set[tuple[Axis, ...]] = set()
+
+    def growing(groups: Iterable[list[Axis]], patience: float = math.inf) -> Iterator[list[Axis]]:
+        misses = 0
+        for group in groups:
+            group = [axis for axis in group if axis not in settled]
+            if misses < patience and group and tuple(group) not in tried:
+                tried.add(tuple(group))
+                misses = 0 if can_grow(group) else misses + 1
+                if not misses:
+                    settled.update(group)
+                    yield group
+
     alone = [[axis] for axis in axes]
     aligned = [[axis for axis in axes if axis[1] == position] for position in sorted({axis[1] for axis in axes})]
     # An axis of size 1 broadcasts, so growing alone would not show that it is independent of the others.
-    groups = [*aligned, *alone, axes] if size == 1 else [*alone, *aligned, axes]
-    settled: set[Axis] = set()
-    tried: list[list[Axis]] = []
-    for group in groups:
-        group = [axis for axis in group if axis not in settled]
-        if group and group not in tried:
-            tried.append(group)
-            if can_grow(group):
-                settled.update(group)
-                yield group
+    if size != 1:
+        yield from growing(alone, MOST_MISSES)
+    yield from growing([*aligned, *alone, axes])

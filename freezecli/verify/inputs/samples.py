@@ -120,7 +120,8 @@ def belongs_to(name: str, argument: Argument) -> bool:
 
 
 def missing_arguments(arguments: Sequence[Argument], sample: Sample) -> list[Argument]:
-    return [each for each in arguments if each.required and not any(belongs_to(name, each) for name in sample)]
+    unnamed = (each for each in arguments if each.required and each.name not in sample)
+    return [each for each in unnamed if not any(belongs_to(name, each) for name in sample)]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import freezecli
 from freezecli.base import limits
 from freezecli.base.file_formats import detect_format
 from freezecli.commands.inspect.exported import exported_facts
-from freezecli.formats.exported import screening
+from freezecli.formats.exported.files import screening
 from freezecli.formats.torchscript.archive import Archive
 from freezecli.jobs.choose import load_source
 from freezecli.recipe.schema import Recipe

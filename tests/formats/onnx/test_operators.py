@@ -33,6 +33,7 @@ VALUES = {
     "logaddexp": (torch.logaddexp, [FLOATS, POSITIVE], [T([-120, 100, -INF, INF]), T([-121, 99, -INF, INF])]),
     "logcumsumexp": (lambda x: x.logcumsumexp(0), [FLOATS], [T([-200.0, -150, 1, 2])]),
     "atan2": (torch.atan2, [FLOATS, POSITIVE], [T([0.0, 0, -0.0, INF]), T([-1.0, 0, -1, -INF])]),
+    "zero quotient": (lambda x: torch.atan2(x // 0.3, x // 0.3), [POSITIVE], [T([-0.0, 0, 0.1, -0.1])]),
     "hypot": (torch.hypot, [FLOATS, POSITIVE], [T([3e30, 0, 1e30, 5e30]), T([4e30, 0, 0, 5e30])]),
     "signbit": (torch.signbit, [FLOATS], [T([0.0, -0.0, -INF, 1e-40])]),
     "erfc": (torch.erfc, [FLOATS], [T([5.0, 5.1, 5.2, 5.3])]),

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from freezecli.base.errors import VerificationError
+from freezecli.base import limits
+from freezecli.base.errors import UnsupportedError, VerificationError
 from freezecli.base.names import listing, unused
 from freezecli.formats.onnx.copying import with_nested
 from freezecli.formats.onnx.functions.bodies import Body, difference
@@ -23,6 +24,9 @@ def extract_functions(
     """Turn the selected modules' calls into functions. `own_values` has the attributes to attach, by module path."""
     extractor = _Extractor(model, own_values)
     assign_scopes(model.graph, selection)
+    if max((len(node.meta["calls"]) for node in model.graph), default=0) > limits.FUNCTION_NESTING:
+        message = f"the selected modules are nested more than {limits.FUNCTION_NESTING} deep, which ONNX does not allow"
+        raise UnsupportedError(message, "Select fewer of them, by path.")
     while calls := innermost_calls(model.graph):
         families: dict[Family, list[Call]] = collections.defaultdict(list)
         for call in calls:

@@ -37,8 +37,16 @@ class ScriptDraft:
         self._methods = [inlined_method(path, owner, example) for path, owner in selection.methods.items()]
         self.fates = Fates(source, selection, self._methods, recipe.freeze_interfaces)
         copy_returned_constants(self._methods)
+        # Kept while nothing changes: torch's lint takes time in proportion to nodes times blocks.
+        self._problems: list[str] | None = None
 
     def apply(self, loaded: LoadedPass) -> int:
+        changed = self._apply(loaded)
+        if changed or loaded.is_custom:
+            self._problems = None
+        return changed
+
+    def _apply(self, loaded: LoadedPass) -> int:
         if loaded.is_custom:
             return sum(_apply_custom(loaded, method.graph) for method in self._methods)
         if not loaded.takes_editor:
@@ -50,13 +58,14 @@ class ScriptDraft:
         return changed
 
     def problems(self) -> list[str]:
-        problems = []
-        for method in self._methods:
-            try:
-                method.graph.lint()
-            except RuntimeError as error:
-                problems.append(f"the graph of `{method.path}` is malformed: {cause_of(error)}")
-        return problems
+        if self._problems is None:
+            self._problems = []
+            for method in self._methods:
+                try:
+                    method.graph.lint()
+                except RuntimeError as error:
+                    self._problems.append(f"the graph of `{method.path}` is malformed: {cause_of(error)}")
+        return self._problems
 
     def runner(self) -> Runner:
         return self._reloaded(self._methods)

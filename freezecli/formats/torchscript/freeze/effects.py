@@ -5,6 +5,7 @@ that it may share memory with, and each location records what has been stored in
 holds for any sequence of calls and errs towards "written".
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
@@ -12,11 +13,11 @@ from typing import NamedTuple
 
 from freezecli.base._torch import has_kernel
 from freezecli.formats.torchscript import graph as graphs
-from freezecli.formats.torchscript._torch import Node, Value
+from freezecli.formats.torchscript._torch import Node, Value, parse_schema
 from freezecli.formats.torchscript.freeze.methods import Method
 from freezecli.formats.torchscript.graph import inputs_of, outputs_of, walk
 from freezecli.formats.torchscript.tree import Holder, Slot, slot_at
-from freezecli.passes.effects import aliased_arguments, written_arguments
+from freezecli.passes.effects import aliased_arguments, only_computes, written_arguments
 
 Location = Hashable
 CONSTRUCTORS = {"prim::ListConstruct", "prim::TupleConstruct", "prim::DictConstruct"}
@@ -27,6 +28,15 @@ INERT = {"prim::Constant", "prim::CreateObject", "prim::Uninitialized"}
 class Write(NamedTuple):
     method: Method
     node: Node
+
+
+@functools.cache
+def _is_inert(kind: str, schema_text: str) -> bool:
+    """Most nodes neither write nor pass memory on, and need no visit."""
+    if kind in INERT:
+        return True
+    schema = parse_schema(schema_text) if kind.startswith("aten::") else None
+    return schema is not None and has_kernel(schema) and only_computes(schema)
 
 
 class Effects:
@@ -43,6 +53,8 @@ class Effects:
         for method in methods:
             holders = method.holders
             for node in walk(method.graph):
+                if _is_inert(node.kind(), node.schema()):
+                    continue
                 if not (as_pure and any((method, each.unique()) in as_pure for each in outputs_of(node))):
                     visits.append((method, holders, node))
         settled = -1
@@ -98,8 +110,6 @@ class Effects:
 
     def _visit(self, method: Method, holders: dict[int, Holder], node: Node) -> None:
         kind, inputs = node.kind(), inputs_of(node)
-        if kind in INERT:
-            return
         if slot := slot_at(node, holders):
             self._visit_attribute(method, node, slot)
         elif kind in ("prim::If", "prim::Loop"):

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from freezecli.formats.exported.document import Json, containers_in, graphs_in, objects_in, signatures_in
+from freezecli.formats.exported.files.document import Json, containers_in, graphs_in, objects_in, signatures_in
 
 SIZE_FUNCTIONS = frozenset(
     """Integer Rational Add Mul Pow Max Min Abs floor ceiling And Or Not Equality Unequality Eq Ne GreaterThan LessThan

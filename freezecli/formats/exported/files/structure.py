@@ -9,8 +9,8 @@ from typing import Any
 
 from freezecli.base._torch import TreeSpec, pytree
 from freezecli.core.results import named_leaves
-from freezecli.formats.exported import _torch
-from freezecli.formats.exported.document import Json, containers_in, signatures_in
+from freezecli.formats.exported.files import _torch
+from freezecli.formats.exported.files.document import Json, containers_in, signatures_in
 
 
 @dataclass

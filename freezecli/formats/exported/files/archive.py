@@ -17,9 +17,9 @@ from freezecli.base.digests import stamp_of
 from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
 from freezecli.base.mapping import data_offset, map_privately, release_pages
 from freezecli.base.operator_libraries import UnknownOperator, import_known
-from freezecli.formats.exported import _torch, screening
-from freezecli.formats.exported.document import Document, Json, graphs_in
-from freezecli.formats.exported.structure import register_missing_types
+from freezecli.formats.exported.files import _torch, screening
+from freezecli.formats.exported.files.document import Document, Json, graphs_in
+from freezecli.formats.exported.files.structure import register_missing_types
 
 # What torch.export.save writes for plain tensors. torch's loader would unpickle or run some other kinds of entry.
 ORDINARY_ENTRY = re.compile(

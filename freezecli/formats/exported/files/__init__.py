@@ -1,0 +1,1 @@
+"""Read a `.pt2` archive."""

@@ -1,0 +1,146 @@
+"""Replace the in-place operators whose effect is plain from the graph, without tracing the program again.
+
+    y.relu_()          ->    y = relu(y)
+    y[a:b].fill_(1)    ->    y = slice_scatter(y, fill(y[a:b], 1), a, b)
+
+A write is plain if it is to the graph's own memory, and only one view of what it changes is read afterwards.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from freezecli.base._torch import schema_of
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.aliasing import Aliases, viewed_by, written_by
+from freezecli.formats.exported.graph import arguments_of, is_getitem, operator_name
+
+aten = torch.ops.aten
+SCATTERS: dict[Any, Any] = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+# No two of their results overlap.
+SPLITS = {f"aten::{kind}{name}" for kind in ("", "unsafe_") for name in ("chunk", "split", "split_with_sizes")}
+
+
+def replace_plain_writes(graph: fx.Graph, mode: _torch.FakeMode) -> None:
+    _Rewriter(graph, mode).run()
+
+
+class _Rewriter:
+    def __init__(self, graph: fx.Graph, mode: _torch.FakeMode) -> None:
+        self._graph = graph
+        self._mode = mode
+        self._position = {node: index for index, node in enumerate(graph.nodes)}
+        self._keeps_type: dict[Any, bool] = {}
+
+    def run(self) -> None:
+        aliases = Aliases(self._graph)
+        # By the first member of each group, those so far that may still be read, and those from outside.
+        earlier: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        for node in list(self._graph.nodes):
+            members = earlier[aliases.group(node)[0]]
+            twin = _out_of_place(node) if node.op == "call_function" else None
+            is_own_memory = twin is not None and all(each.op == "call_function" for each in members)
+            if is_own_memory and written_by(node) == [node.args[0]]:
+                self._redirect(node.all_input_nodes[0], node, after=node)
+                members[:] = [each for each in members if self._is_read(each, after=node)]
+                members += self._replace(node, twin, members)
+            members.append(node)
+
+    def _replace(self, write: fx.Node, twin: Any, still_read: list[fx.Node]) -> list[fx.Node]:
+        """Returns the nodes that it added."""
+        target = write.all_input_nodes[0]
+        affected = [each for each in still_read if _may_overlap(each, target)]
+        if len(affected) > 1 or (affected and write.users):
+            return []
+        views = _views_between(target, affected[0]) if affected else []
+        if views is None or not self._has_type_of_target(write, twin):
+            return []
+        write.target = twin
+        if not views:
+            return []
+        whole = write
+        for view in views:
+            outer, *place = arguments_of(view).values()
+            with self._graph.inserting_after(whole):
+                whole = self._graph.call_function(SCATTERS[view.target], (outer, whole, *place))
+            whole.meta = write.meta | {"val": outer.meta["val"]}
+            self._position[whole] = self._position[write]
+        self._redirect(affected[0], whole, after=write)
+        return [whole]
+
+    def _has_type_of_target(self, write: fx.Node, twin: Any) -> bool:
+        """Out of place, an operator may promote or broadcast."""
+        args, kwargs = fx.node.map_arg((write.args, write.kwargs), lambda each: each.meta["val"])
+        key = twin, repr(fx.node.map_aggregate((args, kwargs), _type_key))
+        if key not in self._keeps_type:
+            result = _torch.fake_call(self._mode, twin, args, kwargs)[0]
+            self._keeps_type[key] = has_type_of(write.all_input_nodes[0], result)
+        return self._keeps_type[key]
+
+    def _is_read(self, node: fx.Node, *, after: fx.Node) -> bool:
+        return any(self._position[user] > self._position[after] for user in node.users)
+
+    def _redirect(self, old: fx.Node, new: fx.Node, *, after: fx.Node) -> None:
+        old.replace_all_uses_with(new, delete_user_cb=lambda user: self._position[user] > self._position[after])
+
+
+def _views_between(part: fx.Node, whole: fx.Node) -> list[fx.Node] | None:
+    """The slices that lead from a part up to the whole, or None if anything else is on the way."""
+    views = []
+    while part is not whole:
+        if part.target not in SCATTERS:
+            return None
+        views.append(part)
+        part = part.all_input_nodes[0]
+    return views
+
+
+def _may_overlap(first: fx.Node, second: fx.Node) -> bool:
+    ours, theirs = _lineage(first), _lineage(second)
+    if ours is None or theirs is None:
+        return True
+    if ours[0] is not theirs[0]:
+        return False
+    if min(len(ours), len(theirs)) < 3 or ours[1] is not theirs[1] or operator_name(ours[1]) not in SPLITS:
+        return True
+    # An operator's own result has no two elements in one place, unless it was asked for strides.
+    are_other_pieces = is_getitem(ours[2]) and is_getitem(theirs[2]) and ours[2].args[1] != theirs[2].args[1]
+    return not are_other_pieces or "strided" in operator_name(ours[0])
+
+
+def _lineage(node: fx.Node) -> list[fx.Node] | None:
+    """The node that made the memory, and each view from there to this one. None if there is no single way."""
+    lineage = [node]
+    while parents := viewed_by(lineage[-1]):
+        if len(parents) > 1:
+            return None
+        lineage.append(parents[0])
+    return lineage[::-1]
+
+
+def _out_of_place(node: fx.Node) -> Any:
+    schema = schema_of(node.target)
+    if schema is None or not schema.name.startswith("aten::") or not schema.is_mutable:
+        return None
+    name = schema.name.removeprefix("aten::")
+    name = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
+    twin = getattr(getattr(aten, name, None), schema.overload_name or "default", None)
+    twin_schema = schema_of(twin)
+    if twin_schema is None or twin_schema.is_mutable or torch.Tag.inplace_view in node.target.tags:  # type: ignore[union-attr]
+        return None
+    return twin if [each.name for each in twin_schema.arguments] == [each.name for each in schema.arguments] else None
+
+
+def _type_key(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, [_type_key(size) for size in value.shape]
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return (type(value), hash(_torch.expression_of(value))) if is_symbolic else value
+
+
+def has_type_of(node: fx.Node, value: torch.Tensor) -> bool:
+    own = node.meta["val"]
+    shapes = [[_torch.expression_of(size) for size in each.shape] for each in (own, value)]
+    return bool(own.dtype == value.dtype and shapes[0] == shapes[1])
