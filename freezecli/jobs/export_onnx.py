@@ -17,6 +17,7 @@ from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.functional import make_functional
 from freezecli.formats.exported.graph import all_calls, graph_modules, scope_of
 from freezecli.formats.exported.source import ExportedSource
+from freezecli.formats.exported.strides import flatten_strided_operands
 from freezecli.formats.exported.wrappers import marked_classes
 from freezecli.formats.onnx import flat
 from freezecli.formats.onnx.checking.check import Checker, WrongForm
@@ -97,6 +98,7 @@ def _mark_functions(selection: Selection, draft: ProgramDraft, _: Context) -> Pr
 def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> OnnxDraft:
     assert context.inputs is not None
     program = make_functional(draft.program)
+    flatten_strided_operands(program.module, program.fake_mode)
     for module in graph_modules(program.module):
         localize_sizes(module.graph, lambda node: selection.within(scope_of(node)))
     translation = translate_program(program, context.inputs.free_axes, context.recipe.opset, context.report.warn)

@@ -42,6 +42,16 @@ def viewed_by(node: fx.Node) -> list[fx.Node]:
     return _operands_where(node, Aliases.escapes)
 
 
+def lineage_of(node: fx.Node) -> list[fx.Node] | None:
+    """The node that made the memory, and each view from there to this one. None if there is no single way."""
+    lineage = [node]
+    while parents := viewed_by(lineage[-1]):
+        if len(parents) > 1:
+            return None
+        lineage.append(parents[0])
+    return lineage[::-1]
+
+
 class Aliases:
     """Groups of nodes that may be views of the same memory. It errs towards sharing."""
 

@@ -68,6 +68,16 @@ def _covariance(x: Tensor, **_: Any) -> Tensor:
     return x.new_empty(variables, dtype=x.dtype if x.is_floating_point() or x.is_complex() else torch.float32)
 
 
+def _grouped_product(
+    left: Tensor, right: Tensor, offs: Tensor | None = None, _: Any = None, dtype: Any = None
+) -> Tensor:
+    """torch would insist on bfloat16, though its kernel takes any float."""
+    sizes = [left.shape[-2], right.shape[-1]]
+    if left.dim() == right.dim():
+        sizes.insert(0, left.shape[0] if offs is None else offs.shape[0])
+    return left.new_empty(sizes, dtype=dtype)
+
+
 def _istft(
     spectrum: Tensor,
     n_fft: int,
@@ -98,6 +108,7 @@ BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.cov.default, aten.corrcoef.default), _covariance),
     **dict.fromkeys((aten.copy_.default, aten.set_.source_Tensor), _copy),
     aten.istft.default: _istft,
+    aten._grouped_mm.default: _grouped_product,
     aten.max_pool1d.default: _max_pool1d,
     aten.affine_grid_generator.default: _affine_grid,
     aten.linspace.default: _linspace,

@@ -22,22 +22,22 @@ def quick_shape(target: Any, args: Sequence[Any], kwargs: Any) -> Shape | None:
     tensors = [each for each in args if isinstance(each, Tensor)]
     if not first.is_floating_point() or torch.is_autocast_enabled(first.device.type):
         return None
-    if all(each.dtype is first.dtype and each.device == first.device and _is_row_major(each) for each in tensors):
+    if all(each.dtype is first.dtype and each.device == first.device and is_row_major(each) for each in tensors):
         return RULES[target](*args)
     return None
 
 
-def _is_row_major(tensor: Tensor) -> bool:
+def is_row_major(tensor: Tensor) -> bool:
     """Judged on the example: the order of the axes in memory does not change with their sizes."""
     expected = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
-        if _on_example(stride) != expected or not _on_example(size):
+        if on_example(stride) != expected or not on_example(size):
             return False
-        expected *= _on_example(size)
+        expected *= on_example(size)
     return True
 
 
-def _on_example(size: Any) -> Any:
+def on_example(size: Any) -> Any:
     return size if isinstance(size, int) else size.node.hint
 
 
@@ -91,7 +91,7 @@ def _convolution(
         for size, kernel, stride, padding, dilation in zip(*settings, strict=True)
     ]
     fits = _are_equal(x.shape[1:2], [weight.shape[1] * groups]) and _all_have(weight.shape[:1], bias)
-    return [x.shape[0], weight.shape[0], *sizes] if fits and min(map(_on_example, sizes)) > 0 else None
+    return [x.shape[0], weight.shape[0], *sizes] if fits and min(map(on_example, sizes)) > 0 else None
 
 
 def _pad(x: Tensor, widths: Shape, mode: str = "constant", _: Any = None) -> Shape | None:

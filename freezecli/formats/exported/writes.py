@@ -14,7 +14,7 @@ from torch import fx
 
 from freezecli.base._torch import schema_of
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.aliasing import Aliases, viewed_by, written_by
+from freezecli.formats.exported.aliasing import Aliases, lineage_of, written_by
 from freezecli.formats.exported.graph import arguments_of, is_getitem, operator_name
 
 aten = torch.ops.aten
@@ -98,7 +98,7 @@ def _views_between(part: fx.Node, whole: fx.Node) -> list[fx.Node] | None:
 
 
 def _may_overlap(first: fx.Node, second: fx.Node) -> bool:
-    ours, theirs = _lineage(first), _lineage(second)
+    ours, theirs = lineage_of(first), lineage_of(second)
     if ours is None or theirs is None:
         return True
     if ours[0] is not theirs[0]:
@@ -108,16 +108,6 @@ def _may_overlap(first: fx.Node, second: fx.Node) -> bool:
     # An operator's own result has no two elements in one place, unless it was asked for strides.
     are_other_pieces = is_getitem(ours[2]) and is_getitem(theirs[2]) and ours[2].args[1] != theirs[2].args[1]
     return not are_other_pieces or "strided" in operator_name(ours[0])
-
-
-def _lineage(node: fx.Node) -> list[fx.Node] | None:
-    """The node that made the memory, and each view from there to this one. None if there is no single way."""
-    lineage = [node]
-    while parents := viewed_by(lineage[-1]):
-        if len(parents) > 1:
-            return None
-        lineage.append(parents[0])
-    return lineage[::-1]
 
 
 def _out_of_place(node: fx.Node) -> Any:

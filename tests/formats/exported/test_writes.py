@@ -71,3 +71,10 @@ def test_slices_and_pieces_need_no_second_trace(model, monkeypatch):
     monkeypatch.delattr(_torch, "functionalized")
 
     run_job("onnx", model().eval(), "trace", rand(3, 4), free={0: "batch"}, unseen=[(rand(1, 4),), (rand(7, 4),)])
+
+
+@pytest.mark.parametrize("view", [lambda y: y.t(), lambda y: y[1:], lambda y: y[:, 1::2].t(), lambda y: y.t().exp()])
+def test_as_strided_reads_the_memory_behind_a_view(view):
+    model = Function(lambda x: view(x + 1).as_strided((3, 3), (2, 1)) * 2)
+
+    run_job("onnx", model, "export", rand(3, 4), unseen=[(rand(3, 4, seed=2),)])

@@ -114,11 +114,8 @@ def test_grouped_matrix_products_with_an_empty_group():
         ends = torch.stack([(x[:, 0] > 0).sum(), (x[:, 0] > 0).sum(), (x[:, 0] == x[:, 0]).sum()])
         return torch._grouped_mm(x, experts, ends.int())
 
-    try:
-        save(Function(mixture), "export", [rand(6, 8)])
-    except RuntimeError:
-        pytest.skip("this torch records grouped products only in bfloat16")
-    run_job("onnx", Function(mixture), "export", rand(6, 8), unseen=[(rand(6, 8, seed=2),), (rand(6, 8).abs(),)])
+    # torch.export records it only in bfloat16.
+    run_job("onnx", OfOne(mixture), "trace", rand(6, 8), unseen=[(rand(6, 8, seed=2),), (rand(6, 8).abs(),)])
 
 
 def test_one_refusal_names_every_operator_with_its_module():
