@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from freezecli.base import staging
-from freezecli.formats.exported import _torch
+from freezecli.formats.exported.files import _torch
 from tests.support import IMAGE, KINDS, Net, X, cli, save, trained
 
 

@@ -30,6 +30,11 @@ def _copy(destination: Tensor, *_: Any, **__: Any) -> Tensor:
     return destination
 
 
+def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    """torch splits and squeezes, and so keeps the axis where it cannot prove that each piece is 1 long."""
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
 def _affine_grid(theta: Tensor, size: list[int], _: bool) -> Tensor:
     return theta.new_empty(theta.shape[0], *size[2:], len(size) - 2)
 
@@ -107,6 +112,7 @@ BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data), _on_packed_rows),
     **dict.fromkeys((aten.cov.default, aten.corrcoef.default), _covariance),
     **dict.fromkeys((aten.copy_.default, aten.set_.source_Tensor), _copy),
+    aten.unbind.int: _unbind,
     aten.istft.default: _istft,
     aten._grouped_mm.default: _grouped_product,
     aten.max_pool1d.default: _max_pool1d,

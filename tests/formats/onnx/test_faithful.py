@@ -144,8 +144,17 @@ def test_an_operator_that_fixes_a_free_axis_is_named():
         run_job("onnx", model, "script", IMAGE, free={2: "height"})
 
 
-def test_guessed_axes_are_given_up_rather_than_the_export():
+def test_unbind_removes_an_axis_whose_size_is_a_quotient():
     model = nn.Sequential(nn.Conv2d(3, 3, 1, stride=32), Rows()).eval()
+
+    report = freezecli.export_onnx(save(model, "script", []))
+
+    assert report.output.conditions[0] == "(input_dim2 + 31) // 32 == 7"
+    assert_behaves_like(model, "model.onnx", [(rand(17, 3, 200, 64),)])
+
+
+def test_guessed_axes_are_given_up_rather_than_the_export():
+    model = nn.Sequential(nn.Conv2d(3, 3, 1, stride=(1, 32)), Rows()).eval()
 
     report = freezecli.export_onnx(save(model, "script", []))
 

@@ -31,6 +31,13 @@ def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
     return [torch.ops.aten.slice(x, dim, index * width, (index + 1) * width) for index in range(count)]
 
 
+def _unbind(x: Tensor, dim: int = 0) -> Any:
+    """On a free axis the library makes a sequence. How many pieces there are is a condition of the recording."""
+    if is_fixed(x.shape[dim]):
+        return NotImplemented
+    return [x.select(dim, index) for index in range(len(being_traced().node.meta["val"]))]
+
+
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """The library multiplies with a mask and adds, which spreads NaN and rounds large integers."""
     matrices = x.movedim((dim1, dim2), (-2, -1))
@@ -132,6 +139,7 @@ FORMS = {
     **dict.fromkeys(("squeeze.dim", "squeeze.dims", "squeeze_copy.dim", "squeeze_copy.dims"), _squeeze),
     **dict.fromkeys(("diagonal.default", "diagonal_copy.default"), _diagonal),
     **dict.fromkeys(("chunk", "unsafe_chunk"), _chunk),
+    "unbind.int": _unbind,
     "copy.default": _copy,
     "roll": _roll,
     "meshgrid": _meshgrid,

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from freezecli.base.errors import UnsupportedError
-from freezecli.base.names import join, unused
+from freezecli.base.names import join, listing, unused
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.weights import Weight, add_weight
 from freezecli.formats.torchscript.lift import bodies, branches, caches, values
@@ -85,7 +85,9 @@ class Heap:
                     each.owner.fields[each.name] = fresh
             return [forward()]
 
-        site = branches.Site("the first call", False, lambda why: _refusal(f"first and later calls disagree: {why}"))
+        state = listing([f"'{path}'" for path in self._plan.variables])
+        problem = f"first and later calls disagree on the state in {state}"
+        site = branches.Site("the first call", False, lambda why: _refusal(f"{problem}: {why}"))
         arms = (lambda: [forward()], first_call)
         condition = self._builder.number_in(flag)
         [result] = branches.branch(self._builder, values.World([self.root]), condition, arms, site)
