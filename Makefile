@@ -40,7 +40,7 @@ bench: $(READY)
 	$(BIN)/python scripts/bench.py $(BENCH)
 
 # torch goes in first and pinned, so that resolving the rest does not pick another release.
-$(READY): pyproject.toml
+$(READY): pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet --editable '.[dev]'

@@ -37,6 +37,8 @@ class Options(TypedDict, total=False):
     rtol: float
     atol: float
     opset: int
+    runtime: str
+    quantize: str
     report: Sequence[PathLike]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from freezecli.cli import options as shared
-from freezecli.cli.options import FILE, Decorator, dtype_option, given, offering_from_model, with_options
+from freezecli.cli.options import FILE, Decorator, dtype_option, given, offering, offering_from_model, with_options
 from freezecli.cli.terminal import debug_option, running
 from freezecli.jobs.runs import run_job
 
@@ -23,7 +23,7 @@ PRECISION: list[Decorator] = [
         multiple=True,
         metavar="MODULE",
         shell_complete=offering_from_model(lambda facts: facts.modules),
-        help="Leave this module out of --dtype. Globs allowed.",
+        help="Leave this module out of --dtype and --quantize. Globs allowed.",
     ),
 ]
 TUNE: Decorator = click.option("--tune", is_flag=True, help="Time candidate rewrites; keep those that win and verify.")
@@ -52,6 +52,18 @@ ONNX: list[Decorator] = [
         help="Keep these modules as functions: a class or a path glob.",
     ),
     click.option("--opset", type=int, help="ONNX opset. [default: 20]"),
+    click.option(
+        "--runtime",
+        metavar="onnxruntime",
+        shell_complete=offering("onnxruntime"),
+        help="Allow that runtime's own operators.",
+    ),
+    click.option(
+        "--quantize",
+        metavar="int8|int8-static|int4",
+        shell_complete=offering("int8", "int8-static", "int4"),
+        help="Store weights as integers. Layers that would break the accuracy gate stay wider.",
+    ),
 ]
 
 
@@ -70,11 +82,11 @@ def freeze(**options: Any) -> None:
 
 
 @click.command("export-onnx")
-@job_options(METHOD, *ONNX, *PRESERVING, *PRECISION)
+@job_options(METHOD, *ONNX, *PRESERVING, *PRECISION, TUNE)
 def export_onnx(**options: Any) -> None:
     """Export to ONNX, with chosen modules as functions.
 
-    MODEL is a TorchScript or torch.export file, or a flat ONNX file to extract functions from.
+    MODEL is a TorchScript or torch.export file, or a flat ONNX file to clean, quantize or extract functions from.
     """
     _run("export-onnx", **options)
 

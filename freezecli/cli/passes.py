@@ -10,7 +10,8 @@ def passes() -> None:
 
     titles = {
         Kind.EXACT: "Passes, in their default order",
-        Kind.TUNING: "Passes that `freeze --tune` tries, which are not run by default",
+        Kind.FUSION: "Fusions, which follow them where --opset or --runtime has the operator",
+        Kind.TUNING: "Passes that --tune tries, which are not run by default",
         Kind.LOSSY: "Passes that change results, which only their flag adds",
     }
     formatter = click.HelpFormatter()

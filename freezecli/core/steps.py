@@ -94,6 +94,8 @@ class Context:
     scratch: Path
     # The steps have run once, and now run again for blame or for a further comparison.
     is_replay: bool = False
+    # For a long step, to say how far it is.
+    progress: Callable[[str], None] = lambda _: None
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 
 from freezecli.base.archives import as_text
 from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.file_formats import Format
-from freezecli.base.names import listing, matching
+from freezecli.base.names import lies_in, listing, matching
 from freezecli.core.model import Source
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported.draft import ProgramDraft
@@ -24,8 +25,11 @@ from freezecli.formats.onnx.checking.check import Checker, WrongForm
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.functions.attributes import attached_values
 from freezecli.formats.onnx.functions.extract import extract_functions
+from freezecli.formats.onnx.functions.scopes import assign_scopes
 from freezecli.formats.onnx.functions.selection import Selection
-from freezecli.formats.onnx.model import translate_program
+from freezecli.formats.onnx.model import IS_LIVE, translate_program
+from freezecli.formats.onnx.passes.editing import RUNTIME
+from freezecli.formats.onnx.passes.reading import opset_of
 from freezecli.formats.onnx.sizes import localize_sizes
 from freezecli.formats.torchscript.freeze.selection import select
 from freezecli.formats.torchscript.source import ScriptSource
@@ -36,6 +40,7 @@ from freezecli.recipe.schema import FunctionRule, Recipe
 from freezecli.report.data import Blame
 
 OLDEST_OPSET = 13
+INT4_OPSET = 21
 
 
 def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
@@ -43,6 +48,9 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
     if isinstance(source, ExportedSource) and "functions" not in recipe.model_fields_set:
         rules = [FunctionRule(module=cls) for cls in marked_classes(source.exported.graph_module)]
     selection = Selection(rules, source.module_classes(), source.path)
+    if recipe.quantize == "int4" and not recipe.runtime and "opset" not in recipe.model_fields_set:
+        recipe = recipe.model_copy(update={"opset": INT4_OPSET})
+    _check_quantizing(recipe, recipe.opset)
     if recipe.dtype == "bfloat16":
         raise UsageError("ONNX files cannot be verified in bfloat16: onnxruntime lacks the kernels", "Use float16.")
     if not OLDEST_OPSET <= recipe.opset <= (newest := onnx.defs.onnx_opset_version()):
@@ -63,29 +71,54 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
         _extracting(selection),
     ]
     warnings = [f"not preserved, since ONNX keeps only tensors: {listing(lost)}"] if lost else []
-    return Job(source, recipe, Format.ONNX, outline, warnings=warnings)
+    return Job(source, recipe, Format.ONNX, outline, may_tune=True, warnings=warnings)
 
 
 def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
-    has_own_passes = any(wanted.level is Level.ONNX for wanted in recipe.passes)
-    if not (recipe.functions or has_own_passes):
-        raise UsageError(f"{source.path} is ONNX already", "Add --functions to say which modules to extract.")
+    selection = Selection(recipe.functions, source.module_classes(), source.path)
     outline: list[Step | Level] = [
-        Step("read_onnx", "reading the graph", _read_onnx),
+        Step("read_onnx", "reading the graph", partial(_read_onnx, selection)),
         Level.ONNX,
-        _extracting(Selection(recipe.functions, source.module_classes(), source.path)),
+        _extracting(selection),
     ]
-    ignored = {"dtype", "opset", "passes", "preserve", "preserve_parameters"} & recipe.model_fields_set
-    if has_own_passes:
-        ignored.discard("passes")
-    warning = f"{', '.join(sorted(ignored))}: not applied, since an ONNX source only has functions extracted"
-    return Job(source, recipe, Format.ONNX, outline, may_cast=False, warnings=[warning] if ignored else [])
+    _check_quantizing(recipe, opset_of(source.model))
+    ignored = {"dtype", "opset"} & recipe.model_fields_set
+    warning = f"{', '.join(sorted(ignored))}: not applied, since an ONNX source is not translated"
+    warnings = [warning] if ignored else []
+    return Job(source, recipe, Format.ONNX, outline, may_tune=True, may_cast=False, warnings=warnings)
 
 
-def _read_onnx(source: flat.OnnxSource, context: Context) -> OnnxDraft:
-    model = source.load()
+def _check_quantizing(recipe: Recipe, opset: int) -> None:
+    if not recipe.quantize:
+        return
+    if recipe.dtype not in (None, "float32"):
+        raise UsageError(f"--quantize cannot go with --dtype {recipe.dtype}", "Choose one of them.")
+    if recipe.quantize == "int8-static" and not recipe.input_files:
+        hint = "Give some with --input-file. Or use --quantize int8, which needs no calibration."
+        raise UsageError("--quantize int8-static needs real inputs to calibrate on", hint)
+    if opset < OLDEST_OPSET:
+        raise UsageError(
+            f"--quantize needs opset {OLDEST_OPSET}, and the file has {opset}", "Export it again with that."
+        )
+    if recipe.quantize == "int4" and not recipe.runtime and opset < INT4_OPSET:
+        hint = "Export with that --opset, or allow onnxruntime's own operator with --runtime onnxruntime."
+        raise UsageError(f"standard int4 operators need opset {INT4_OPSET}, and this file has {opset}", hint)
+
+
+def _read_onnx(selection: Selection, source: flat.OnnxSource, context: Context) -> OnnxDraft:
+    model, recipe = source.load(), context.recipe
     flat.prepare(model)
+    for name, value in model.graph.initializers.items():
+        is_preserved = recipe.preserve_parameters or lies_in(name, recipe.preserve)
+        value.meta[IS_LIVE] = is_preserved and not flat.is_literal(value)
+    _ready_for_passes(model, selection, recipe)
     return OnnxDraft(model, source.state, source.device, context.scratch)
+
+
+def _ready_for_passes(model: ir.Model, selection: Selection, recipe: Recipe) -> None:
+    """Passes need to know where functions will be cut, and which operators they may use."""
+    assign_scopes(model.graph, selection)
+    model.meta[RUNTIME] = recipe.runtime
 
 
 def _mark_functions(selection: Selection, draft: ProgramDraft, _: Context) -> ProgramDraft:
@@ -103,6 +136,7 @@ def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> O
         localize_sizes(module.graph, lambda node: selection.within(scope_of(node)))
     translation = translate_program(program, context.inputs.free_axes, context.recipe.opset, context.report.warn)
     translation.model.metadata_props.update(as_text(draft.extra_files))
+    _ready_for_passes(translation.model, selection, context.recipe)
     return OnnxDraft(
         translation.model,
         translation.state,

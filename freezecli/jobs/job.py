@@ -10,7 +10,7 @@ from freezecli.base.mapping import reclaim_memory
 from freezecli.core.model import Source
 from freezecli.core.steps import Context, Draft, Step
 from freezecli.passes.runner import pass_step
-from freezecli.recipe.pass_table import PRECISION_PASS, TUNING_PASSES, Level
+from freezecli.recipe.pass_table import FUSION_PASSES, PASSES, PRECISION_PASS, TUNING_PASSES, Level
 from freezecli.recipe.schema import PassStep, Recipe
 from freezecli.report.data import StepRecord
 
@@ -36,6 +36,22 @@ class Job:
         return self.may_tune and self.recipe.tune
 
     @property
+    def tunable_passes(self) -> list[str]:
+        """The fusions and tuning passes for the graph that this job writes."""
+        names = [*FUSION_PASSES, *TUNING_PASSES] if self.may_tune else []
+        return [name for name in names if self.levels[-1] in PASSES[name].modules]
+
+    @property
+    def idle_passes(self) -> list[str]:
+        """The recipe's tuning passes that are for another job's kernels."""
+        names = [wanted.name for wanted in self.recipe.passes]
+        return [name for name in names if name in TUNING_PASSES and name not in self.tunable_passes]
+
+    @property
+    def quantizes(self) -> bool:
+        return self.output_format is Format.ONNX and self.recipe.quantize is not None
+
+    @property
     def dtype(self) -> str | None:
         """The precision that this job gives to the output's layers."""
         return self.recipe.dtype if self.may_cast else None
@@ -59,7 +75,7 @@ class Job:
 
     def _passes(self) -> list[PassStep]:
         """The recipe's passes that apply. A change of precision goes after the folds and before the tuning."""
-        passes = [wanted for wanted in self.recipe.passes if self.may_tune or wanted.name not in TUNING_PASSES]
+        passes = [wanted for wanted in self.recipe.passes if wanted.name not in self.idle_passes]
         if self.dtype:
             # In ONNX, attention is spelt out, and its softmax would be in half precision too.
             casts_attention = self.output_format is not Format.ONNX

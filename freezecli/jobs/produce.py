@@ -15,7 +15,7 @@ from freezecli.jobs.gates import check_output, check_verified
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning.search import tune
 from freezecli.jobs.verification import ROUNDING_CAN_REACH, is_needed_to_verify, verify_output
-from freezecli.recipe.pass_table import PRECISION_PASS, TUNING_PASSES
+from freezecli.recipe.pass_table import PRECISION_PASS
 from freezecli.report.data import FileRecord, Report
 from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, why_no_inputs, with_fewer_free_axes
 from freezecli.verify.inputs.samples import Trial
@@ -51,16 +51,17 @@ def produce(job: Job, stamp: Stamp, output: Path, report: Report, progress: Prog
 
 
 def _check_settings(job: Job, report: Report) -> None:
-    tuning = [wanted.name for wanted in job.recipe.passes if wanted.name in TUNING_PASSES]
-    if job.recipe.tune:
-        tuning.insert(0, "tune")
-    if tuning and not job.may_tune:
-        report.warn(f"{listing(tuning)}: not applied, since only `freeze` tunes for torch's kernels")
+    if job.recipe.tune and not job.may_tune:
+        report.warn("tune: not applied, since only `freeze` and `export-onnx` tune")
+    if job.idle_passes:
+        report.warn(f"{listing(job.idle_passes)}: not applied, since they tune for another command's runtime")
+    if job.recipe.quantize and not job.quantizes:
+        report.warn("quantize: not applied, since only ONNX files are quantized")
     if job.recipe.method and not job.records_on_inputs:
         report.warn("method: not applied, since `freeze` keeps `forward` and whatever --preserve names")
     for warning in job.warnings:
         report.warn(warning)
-    if not job.dtype:
+    if not (job.dtype or job.quantizes):
         return
     paths = [path for path in job.source.module_classes() if path]
     for pattern in job.recipe.keep_float32:
@@ -70,7 +71,7 @@ def _check_settings(job: Job, report: Report) -> None:
 
 
 def _find_inputs(job: Job) -> Inputs | None:
-    is_required = job.records_on_inputs or job.tunes
+    is_required = job.records_on_inputs or job.tunes or job.quantizes
     if not (is_required or job.recipe.verify):
         return None
     arguments = job.source.signature(job.methods[0])
@@ -85,7 +86,7 @@ def _find_inputs(job: Job) -> Inputs | None:
 
 def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report: Report, progress: Progress) -> None:
     with staged(output) as stage:
-        context = Context(job.source, job.recipe, inputs, report, scratch=stage.parent)
+        context = Context(job.source, job.recipe, inputs, report, scratch=stage.parent, progress=progress)
         if job.tunes:
             job, report.tuning = tune(job, context, stage, progress)
         drafts = run_steps(job.steps(), context, progress)
@@ -96,12 +97,19 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
         in_torch = drafts[0] if is_needed_to_verify(job, drafts[0]) else None
         del drafts
         job.reclaim_memory()
+        if job.quantizes:
+            from freezecli.jobs.quantizing.job import write_quantized  # only this job needs ONNX's libraries
+
+            progress("verifying the file without quantization")
+            verify_output(job, context, written, in_torch)
+            written = write_quantized(job, context, stage, written)
         others = [path for path in companions(stage, job.output_format) if path.exists()]
         report.after = written.summary
         report.after.bytes = sum(path.stat().st_size for path in [stage, *others])
         check_output(job.recipe.gates, report.after, report.warn)
-        progress("verifying")
-        verify_output(job, context, written, in_torch)
+        if not job.quantizes:
+            progress("verifying")
+            verify_output(job, context, written, in_torch)
         check_verified(job.recipe.gates, report.verification)
         if stamp_of(job.source.path) != stamp:
             # Weights are read from the file as needed, so the output and its reference may both mix two models.

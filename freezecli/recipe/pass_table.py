@@ -21,6 +21,7 @@ class Level(enum.StrEnum):
 
 class Kind(enum.Enum):
     EXACT = enum.auto()  # runs by default, in the table's order
+    FUSION = enum.auto()  # runs by default where the opset or the runtime has the operator; --tune times it first
     LOSSY = enum.auto()  # changes results, so only its own flag adds it, and the tolerance follows that flag
     TUNING = enum.auto()  # exact, but whether it helps depends on the device and the inputs
 
@@ -70,6 +71,10 @@ def _for_each_format(torchscript: str, program: str) -> dict[Level, str]:
     }
 
 
+def _onnx(module: str) -> dict[Level, str]:
+    return {Level.ONNX: f"formats.onnx.passes.{module}"}
+
+
 _REMOVAL = _for_each_format("simplify", "removal")
 _CONSTANTS = _for_each_format("constants", "constants")
 _LAYERS = _for_each_format("layers", "layers")
@@ -83,6 +88,20 @@ _ROWS = [
     Pass("fold_arithmetic", Kind.EXACT, _LAYERS,
          "Fold a constant add, subtract, multiply or divide into the layer before it."),
     Pass("remove_dead_code", Kind.EXACT, _REMOVAL, "Remove work whose result nothing reads."),
+    Pass("remove_onnx_no_ops", Kind.EXACT, _onnx("no_ops"),
+         "Remove casts, slices and transposes that change nothing, and join those that follow each other."),
+    Pass("simplify_shapes", Kind.EXACT, _onnx("shapes"),
+         "Fold arithmetic on sizes, and remove reshapes and expansions that keep the shape."),
+    Pass("fold_onnx_constants", Kind.EXACT, _onnx("constants"),
+         "Compute what depends on constants alone, unless the file would grow.", FoldOptions),
+    Pass("transpose_weights", Kind.EXACT, _onnx("weights"), "Store a linear layer's weight transposed, unless tied."),
+    Pass("fold_onnx_batch_norm", Kind.EXACT, _onnx("batch_norm"), "Fold batch norm into the layer before it."),
+    Pass("merge_duplicates", Kind.EXACT, _onnx("duplicates"), "Compute once what one function computes twice."),
+    Pass("fuse_rotary", Kind.FUSION, _onnx("rotary"), "Apply rotary position embeddings in one operator."),
+    Pass("fuse_attention", Kind.FUSION, _onnx("attention"), "Compute attention in one operator."),
+    Pass("fuse_rms_norm", Kind.FUSION, _onnx("norms"), "Compute an RMS norm in one operator."),
+    Pass("fuse_skip_norm", Kind.FUSION, _onnx("norms"), "Compute a residual sum and its norm in one operator."),
+    Pass("fuse_gelu", Kind.FUSION, _onnx("gelu"), "Compute GELU in one operator."),
     Pass("set_precision", Kind.LOSSY, _shared("precision"),
          "With --dtype: compute convolutions and matrix products in that precision.", PrecisionOptions),
     Pass("fold_padding", Kind.TUNING, _shared("convolutions"),
@@ -93,11 +112,16 @@ _ROWS = [
          "Compute a convolution, a residual sum and an activation in one call of oneDNN or cuDNN.",
          partner="channels_last"),
     Pass("merge_linears", Kind.TUNING, _shared("linears"), "Compute linear layers that read one input as one."),
+    Pass("fuse_linear_activation", Kind.TUNING, _shared("linear_fusion"),
+         "Compute a linear layer, and the activation after it, in one call of oneDNN.", partner="merge_linears"),
     Pass("reuse_memory", Kind.TUNING, _shared("reuse"),
          "Let an activation overwrite an input that nothing else reads."),
+    Pass("avoid_skip_norm", Kind.TUNING, _onnx("norms"),
+         "Keep onnxruntime from fusing a residual sum with its norm, which is slower on many CPUs."),
 ]
 # fmt: on
 PASSES = {row.name: row for row in _ROWS}
-BUILT_IN_PASSES = [row.name for row in _ROWS if row.kind is Kind.EXACT]
+BUILT_IN_PASSES = [row.name for row in _ROWS if row.kind in (Kind.EXACT, Kind.FUSION)]
+FUSION_PASSES = [row.name for row in _ROWS if row.kind is Kind.FUSION]
 TUNING_PASSES = [row.name for row in _ROWS if row.kind is Kind.TUNING]
 PRECISION_PASS = "set_precision"

@@ -67,6 +67,7 @@ Several = Annotated[list[Item], BeforeValidator(_as_list)]
 File = Annotated[Path, AfterValidator(_path)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Settings(BaseModel):
@@ -154,6 +155,9 @@ class Gates(Settings):
         default=None, description="With companion files, as in 50MB."
     )
     forbid_operators: Several[str] = Field(default=[], description="Names or globs, as the report lists operators.")
+    min_cosine: Share | None = Field(default=None, description="For quantize. With int8, 0.99 by default.")
+    min_top1: Share | None = Field(default=None, description="For quantize: how often the largest score must agree.")
+    max_kl: Tolerance | None = Field(default=None, description="For quantize: the KL divergence from the source.")
     require_verification: bool = Field(default=False, description="Fail rather than write a file that is NOT VERIFIED.")
 
 
@@ -186,12 +190,18 @@ class Target(Settings):
     dtype: Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)] = Field(
         default=None, description="The precision of convolutions and matrix products. By default, the source's."
     )
-    keep_float32: Several[str] = Field(default=[], description="Modules that dtype leaves alone. Globs allowed.")
+    keep_float32: Several[str] = Field(
+        default=[], description="Modules that dtype and quantize leave alone. Globs allowed."
+    )
     tune: bool = Field(default=False, description="Time candidate rewrites, and keep those that win and verify.")
     verify: bool = Field(default=True, description="Compare the output with the source before publishing it.")
     rtol: Tolerance | None = Field(default=None, description="Relative tolerance.")
     atol: Tolerance | None = Field(default=None, description="Tolerance as a share of the output's typical size.")
     opset: Annotated[int, Field(ge=1)] = Field(default=20, description="The ONNX opset.")
+    runtime: Literal["onnxruntime"] | None = Field(default=None, description="Allow that runtime's own operators.")
+    quantize: Literal["int8", "int8-static", "int4"] | None = Field(
+        default=None, description="For ONNX: store weights as integers, within the limits that the gates set."
+    )
     trust: bool = Field(
         default=False, description="Allow a .pt2 that loads only by unpickling objects or evaluating text."
     )

@@ -172,6 +172,45 @@ class Tuning:
 
 
 @dataclass
+class OutputMetrics:
+    """How close one output of a lossy file is to the source's. A metric that does not fit the output is None."""
+
+    name: str
+    cosine: float | None = None
+    top1: float | None = None  # for integers, the share that are equal
+    kl: float | None = None
+
+    @property
+    def closeness(self) -> float:
+        return (self.top1 or 0.0) if self.cosine is None else self.cosine
+
+
+@dataclass
+class WiderLayer:
+    module: str
+    weight: str
+    form: str
+    harm: float  # the loss when it alone is quantized in its narrowest form
+
+
+@dataclass
+class Quantization:
+    """The sizes and times are those of the file with and without quantization, on the first held-out input."""
+
+    mode: str
+    measured_on: str
+    gates: dict[str, float]
+    outputs: list[OutputMetrics] = field(default_factory=list)
+    layers: dict[str, int] = field(default_factory=dict)  # how many have each form
+    wider: list[WiderLayer] = field(default_factory=list)
+    blamed: list[str] = field(default_factory=list)  # if a gate cannot hold
+    float_bytes: int | None = None
+    bytes: int | None = None
+    float_milliseconds: float | None = None
+    milliseconds: float | None = None
+
+
+@dataclass
 class ErrorRecord:
     exit_code: int
     message: str
@@ -199,6 +238,7 @@ class Report:
     target: str | None = None
     stale_reason: str | None = None
     steps: list[StepRecord] = field(default_factory=list)
+    quantization: Quantization | None = None
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

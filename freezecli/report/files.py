@@ -39,6 +39,8 @@ def markdown(report: Report) -> str:
 def _target_row(target: Report) -> tuple[object, ...]:
     size = decimal(target.output.total_bytes) if target.output else ""
     verdict = "" if target.status == "stale" else phrases.VERDICTS[phrases.shown_status(target.verification)]
+    if target.quantization and target.quantization.outputs:
+        verdict += f" ({phrases.verdict_lines(target)[0]})"
     return target.target, phrases.outcome(target), size, verdict
 
 
@@ -47,8 +49,13 @@ def _job(report: Report, heading: str) -> str:
     blocks = [f"{heading} {plain(phrases.headline(report))}"]
     if report.error:
         blocks.append(f"**Error:** {plain(report.error.message)}. {plain(report.error.hint)}")
-    blocks.append(f"**{verdict}:** {plain(phrases.figures(report.verification))}")
-    blocks.append("\n".join(f"- {plain(note)}" for note in phrases.notes(report.verification, report.warnings)))
+    figures, *evidence = phrases.verdict_lines(report)
+    notes = [*evidence, *phrases.quantization(report), *(f"warning: {warning}" for warning in report.warnings)]
+    blocks.append(f"**{verdict}:** {plain(figures)}")
+    blocks.append("\n".join(f"- {plain(note)}" for note in notes))
+    if report.quantization:
+        wider = [(each.module or each.weight, each.form, f"{each.harm:.1e}") for each in report.quantization.wider]
+        blocks.append(table(["layer left wider", "form", "harm when narrowest"], wider))
     blocks.append(table(["condition on the inputs"], [(text,) for text in phrases.conditions(report)]))
     blocks.append(table(["", "before", "after"], [*phrases.totals(report), *phrases.changed_operators(report)]))
     functions = [(each.name, each.domain, each.calls, each.variant_reason or "") for each in report.functions]

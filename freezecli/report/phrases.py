@@ -61,6 +61,37 @@ def figures(verification: Verification) -> str:
     return f"{_error_of(worst)}, in '{worst.name}'"
 
 
+def verdict_lines(report: Report) -> list[str]:
+    """The figures behind the verdict, and then how it is known. A lossy file's metric comes first."""
+    own, record = figures(report.verification), report.quantization
+    if record is None or not record.outputs:
+        return [own, *evidence(report.verification)]
+    worst = min(record.outputs, key=lambda output: output.closeness)
+    metrics = {"cosine": worst.cosine, "top-1": worst.top1, "KL": worst.kl}
+    shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if value is not None)
+    gates = ", ".join(f"{gate} {limit:g}" for gate, limit in record.gates.items()) or "no gate"
+    return [
+        f"lossy: {shown}, in '{worst.name}' ({gates})",
+        f"measured on {record.measured_on}, which calibration did not use",
+        f"without quantization: {own}",
+        *evidence(report.verification),
+    ]
+
+
+def quantization(report: Report) -> list[str]:
+    record = report.quantization
+    if record is None or not (
+        record.bytes and record.float_bytes and record.milliseconds and record.float_milliseconds
+    ):
+        return []
+    times = f"{record.float_milliseconds:.3g} -> {record.milliseconds:.3g} ms"
+    speed = f"{times}, {record.float_milliseconds / record.milliseconds:.2f}x"
+    return [
+        f"{record.bytes / record.float_bytes:.2f} of the float file's size; {speed}",
+        "; ".join(f"{counted(count, 'layer')} {form}" for form, count in record.layers.items()),
+    ]
+
+
 def _error_of(output: OutputRecord) -> str:
     return output.mismatch or f"worst error {output.error:.1e} of {output.allowed:.1e} allowed"
 

@@ -99,12 +99,14 @@ def _section_lines(report: Report) -> Iterator[tuple[str, str, list[str]]]:
     if report.tuning:
         timings = [f"{' + '.join(each.passes)}: {phrases.timing(each)}" for each in report.tuning.candidates]
         yield "tuning", "bold", [f"on {report.tuning.device}", *timings]
+    yield "quantized", "bold", phrases.quantization(report)
+    if report.quantization and report.quantization.wider:
+        yield "left wider", "bold", [listing([each.module or each.weight for each in report.quantization.wider], 3)]
     yield "conditions", "bold", _cut(phrases.conditions(report), MOST_CONDITIONS)
     for warning in report.warnings:
         yield "warning", "yellow", [warning]
     status = phrases.shown_status(report.verification)
-    lines = [phrases.figures(report.verification), *phrases.evidence(report.verification)]
-    yield phrases.VERDICTS[status], VERDICT_STYLES[status], lines
+    yield phrases.VERDICTS[status], VERDICT_STYLES[status], phrases.verdict_lines(report)
 
 
 def _cut(lines: list[str], most: int) -> list[str]:

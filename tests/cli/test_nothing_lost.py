@@ -76,7 +76,7 @@ def test_a_native_crash_names_the_stage_and_is_reported(earlier, fault, cause):
 
 def crash_in_onnxruntime():
     without_core_files()
-    files.onnxruntime.InferenceSession.run = lambda *_: ctypes.string_at(0)
+    files.sessions.onnxruntime.InferenceSession.run = lambda *_: ctypes.string_at(0)
 
 
 def test_a_crash_while_the_staged_file_runs(earlier):

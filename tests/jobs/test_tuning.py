@@ -244,3 +244,26 @@ def test_tuning_needs_inputs_and_is_for_freeze_alone():
     report = run_job("onnx", nn.Conv2d(3, 3, 1), "export", IMAGE, tune=True, passes=["channels_last"])
 
     assert report.warnings == ["tune, channels_last: not applied, since only `freeze` tunes for torch's kernels"]
+
+
+class FeedForward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
+        self.up, self.gate, self.down = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 4)
+
+    def forward(self, x: Tensor):
+        hidden = functional.gelu(self.up(self.query(x) * self.key(x)), approximate="tanh")
+        return self.down(functional.silu(self.gate(hidden), inplace=True)).relu()
+
+
+@needs_onednn
+@pytest.mark.parametrize("kind", KINDS)
+def test_linear_layers_run_in_onednn_with_their_activations(kind):
+    model, extra = FeedForward(), ["merge_linears", "fuse_linear_activation"]
+
+    report, changed = with_passes(model, kind, X, extra=extra, unseen=[(X * float("nan"),)])
+
+    assert changed == [2, 4]
+    assert not {"linear", "gelu", "silu_"} & report.after.operators.keys()
+    assert report.after.parameters <= report.before.parameters + 4

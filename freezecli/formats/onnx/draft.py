@@ -36,8 +36,13 @@ class OnnxDraft:
 
     def __post_init__(self) -> None:
         self._signature = _signature(self.model)
+        # The checker is slow, and sees the file anyway. Between passes it is run only after a user's own.
+        self._is_unchecked = False
 
     def apply(self, loaded: LoadedPass) -> int:
+        if not loaded.is_custom:
+            return int(loaded.function(self.model))
+        self._is_unchecked = True
         tidy(self.model)  # the library's passes need unique names
         before = _wiring(self.model)
         result = loaded.function(self.model)
@@ -56,8 +61,10 @@ class OnnxDraft:
     def problems(self) -> list[str]:
         problems = []
         try:
-            tidy(self.model)
-            common.CheckerPass()(self.model)
+            if self._is_unchecked:
+                self._is_unchecked = False
+                tidy(self.model)
+                common.CheckerPass()(self.model)
         except Exception as error:
             problems.append(f"the graph is malformed: {cause_of(error)}")
         if (signature := _signature(self.model)) != self._signature:
@@ -65,7 +72,7 @@ class OnnxDraft:
             self._signature = signature
         return problems
 
-    def runner(self) -> Runner:
+    def runner(self) -> files.OnnxRunner:
         tidy(self.model)
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as folder:
             files.write_model(self.model, self.state, Path(folder, "draft.onnx"))

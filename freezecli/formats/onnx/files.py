@@ -1,23 +1,23 @@
 """Write an ONNX model with its companion files, check it, and run it."""
 
 import collections
+import functools
 import io
-import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy
 import onnx
 import onnx_ir as ir
-import onnxruntime
 import torch
 
 from freezecli.base.archives import DAMAGE, FETCH_AGAIN, checked_entries
 from freezecli.base.errors import UnsupportedError, UsageError, VerificationError, cause_of
 from freezecli.base.file_formats import data_path, state_path
 from freezecli.core.model import Results, Sample
+from freezecli.formats.onnx import sessions
 from freezecli.formats.onnx.copying import subgraphs
 from freezecli.formats.onnx.model import NEXT_STATE, STATE
 from freezecli.report.data import Summary
@@ -68,10 +68,18 @@ def summarize(model: ir.Model) -> Summary:
                 operators += count(body)
         return operators
 
-    weights = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
-    return Summary(
-        count(model.graph), sum(math.prod(each.shape.numpy()) for each in weights if each.dtype.is_floating_point())
-    )
+    return Summary(count(model.graph), sum(map(_parameters_in, model.graph.initializers.values())))
+
+
+def _parameters_in(weight: ir.Value) -> int:
+    """Integers count only where they are a quantized weight."""
+    tensor = weight.const_value
+    if tensor is None:
+        return 0
+    if tensor.dtype.is_floating_point() or tensor.dtype in (ir.DataType.INT8, ir.DataType.INT4, ir.DataType.UINT4):
+        return tensor.size
+    is_packed = tensor.dtype is ir.DataType.UINT8 and str(weight.name).endswith("_int4")
+    return 2 * tensor.size * is_packed
 
 
 def _as_array(value: Any) -> Any:
@@ -82,23 +90,25 @@ class OnnxRunner:
     """Feeds each call's `next_state.*` outputs to the following call."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        providers: list[Any] = ["CPUExecutionProvider"]
-        if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers)
+            self._session = sessions.file_session(path, device)
         except Exception as error:
             hint = "If it lacks an operator for a dtype, convert the model to float32. Or try another --opset."
             raise UnsupportedError(f"onnxruntime cannot load {path.name}: {cause_of(error)}", hint) from error
-        self.uses_cuda = "CUDAExecutionProvider" in self._session.get_providers()
+        self.uses_cuda = sessions.CUDA in self._session.get_providers()
         self._inputs = [each.name for each in self._session.get_inputs()]
-        self._state = read_state(path)
+        self._state = self._first_state = read_state(path)
+
+    def reset(self) -> None:
+        self._state = self._first_state
+
+    def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
+        """A call without any of our work in it, for timing."""
+        feeds = {name: _as_array(value) for name, value in (sample | self._state).items() if name in self._inputs}
+        return functools.partial(self._session.run, None, feeds)
 
     def call(self, method: str, sample: Sample) -> Results:
-        feeds = {name: _as_array(value) for name, value in (sample | self._state).items() if name in self._inputs}
-        arrays = self._session.run(None, feeds)
+        arrays = self.prepare(method, sample)()
         results = {each.name: array for each, array in zip(self._session.get_outputs(), arrays, strict=True)}
         self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
         return Results({name: torch.from_numpy(array) for name, array in results.items()})

@@ -20,12 +20,15 @@ from freezecli.formats.onnx.files import OnnxRunner, read_state, summarize
 from freezecli.formats.onnx.loading import as_torch, load_model
 from freezecli.formats.onnx.model import IR_VERSION, LARGEST_LITERAL
 from freezecli.formats.onnx.randomness import RandomRunner, random_outputs
+from freezecli.formats.onnx.tidy import tidy
 from freezecli.report.data import Summary
 from freezecli.verify.inputs.samples import axis_symbol
 
 # Sizes to try for the free axes of an input: the first, then the others.
 EXAMPLE_SIZES = ((2, 8), (2, 32), (1, 224), (1, 16000), (1, 1))
 IMAGE_SIZES = (2, 224)
+# Key in the metadata of a model whose shapes come from ONNX's inference, which a simpler graph lets go further.
+HAS_INFERRED_SHAPES = "has_inferred_shapes"
 Scope = tuple[ModuleCall, ...]
 
 
@@ -118,7 +121,10 @@ def prepare(model: ir.Model) -> None:
     common.IdentityEliminationPass()(model)
     common.LiftSubgraphInitializersToMainGraphPass()(model)
     common.RemoveUnusedNodesPass()(model)
-    common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    # Shapes that a file notes for its inner values are often stale, as after its batch axis was freed by hand.
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs if not value.is_graph_output()):
+        value.shape = None
+    infer_shapes(model)
     model.ir_version = max(model.ir_version, IR_VERSION)
     for value in model.graph.initializers.values():
         is_small = value.const_value is not None and value.const_value.size <= LARGEST_LITERAL
@@ -133,6 +139,12 @@ def prepare(model: ir.Model) -> None:
         node.doc_string = None
         for key in [key for key in node.metadata_props if key == "namespace" or key.startswith("pkg.torch.")]:
             del node.metadata_props[key]
+
+
+def infer_shapes(model: ir.Model) -> None:
+    tidy(model)  # the library finds values by name
+    common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+    model.meta[HAS_INFERRED_SHAPES] = True
 
 
 SIZE_OPERATORS = {"Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Concat", "Cast", "Add", "Sub", "Mul", "Div"}

@@ -23,6 +23,22 @@ ARITHMETIC = {"add": "Add", "sub": "Sub", "mul": "Mul", "pow": "Pow", "min": "Mi
 COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 LOGIC = {"and": "And", "or": "Or", "not": "Not"}
 ROUNDINGS = {"math.floor": "Floor", "math.ceil": "Ceil", "round": "Round"}
+# Begins the name of each node that fails on a broken condition.
+REQUIRES = "requires "
+
+
+def nodes_of_checks(graph: ir.Graph) -> set[ir.Node]:
+    """The checks, the sizes that they read, and the reshapes that wait for them."""
+    pending = [node for node in graph if (node.name or "").startswith(REQUIRES)]
+    targets = [reader for node in pending for reader in node.successors() if reader.op_type == "Add"]
+    found = {*targets, *(reader for node in targets for reader in node.successors() if reader.op_type == "Reshape")}
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node not in seen and len(node.outputs[0].shape or ()) < 2:
+            seen.add(node)
+            pending += () if node.op_type in ("Shape", "Size") else node.predecessors()
+    return found | seen
 
 
 class Checks:
@@ -46,7 +62,7 @@ class Checks:
         table = self._constant(torch.tensor([0]))
         if self._zero is not None:
             table = self._emit("Add", INT, table, self._zero, shape=[1])
-        self._zero = self._emit("Gather", INT, table, index, name=f"requires {text}")
+        self._zero = self._emit("Gather", INT, table, index, name=REQUIRES + text)
 
     def put_before(self, graph: ir.Graph, inputs: Sequence[ir.Value]) -> None:
         """Let whatever reads these inputs wait for the checks."""

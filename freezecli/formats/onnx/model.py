@@ -27,6 +27,8 @@ from freezecli.passes.memory import view_key
 IR_VERSION = 10
 # A constant that the author never named is written into the graph if it is this small, not stored as a weight.
 LARGEST_LITERAL = 64
+# Key in the metadata of a weight that is preserved: no pass may fold or rearrange it.
+IS_LIVE = "is_live"
 STATE, NEXT_STATE = "state.", "next_state."
 
 
@@ -131,6 +133,7 @@ def _weights(
                 value = ir.Value(name=name, const_value=as_onnx_tensor(tensor, name))
                 initializers[view_key(tensor)] = translator.describe(value, tensor)
             values[node] = initializers[view_key(tensor)]
+            values[node].meta[IS_LIVE] = weight.live or values[node].meta.get(IS_LIVE)
     return state, list(initializers.values())
 
 

@@ -18,6 +18,8 @@ from freezecli.core.results import fresh_copy
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Function, Module, Type
 
+# Those that `_convolution` has before its switches for cuDNN.
+CONVOLUTION_ARGUMENTS = 9
 UNKNOWN_NAME = re.compile(r"Unknown (?:builtin op: |type name '__torch__\.torch\.classes\.)(\w+)(?:::|\.)(\w+)")
 
 
@@ -31,6 +33,8 @@ class Loaded:
 def load(path: Path, device: torch.device) -> Loaded:
     module, functions = _with_libraries(path, device)
     _move_device_constants(functions, device)
+    if device.type == "cuda":
+        follow_precision_settings(functions)
     training = [each for each in _modules(module) if each.hasattr("training") and each.getattr("training")]
     for each in training:
         each.setattr("training", False)
@@ -72,6 +76,18 @@ def _move_device_constants(functions: Mapping[str, Function], device: torch.devi
             for node in function.graph.findAllNodes("aten::cuda"):
                 node.output().replaceAllUsesWith(node.input())
                 node.destroy()
+
+
+def follow_precision_settings(functions: Mapping[str, Function]) -> None:
+    """A traced `_convolution` carries the `allow_tf32` of the day. `convolution` asks torch's settings in each call."""
+    for function in functions.values():
+        for node in function.graph.findAllNodes("aten::_convolution"):
+            with function.graph.insert_point_guard(node):
+                result = function.graph.insert("aten::convolution", list(node.inputs())[:CONVOLUTION_ARGUMENTS])
+            result.node().copyMetadata(node)
+            result.setType(node.output().type())
+            node.output().replaceAllUsesWith(result)
+            node.destroy()
 
 
 def find_method(module: Module, dotted: str) -> Function | None:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from freezecli.base.errors import cause_of, is_out_of_memory
+from freezecli.base.file_formats import Format
 from freezecli.core.steps import Context, Written
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning import timing
 from freezecli.jobs.verification import tolerance_for, verifier_for
-from freezecli.recipe.pass_table import PASSES, TUNING_PASSES
+from freezecli.recipe.pass_table import FUSION_PASSES, PASSES
 from freezecli.recipe.schema import PassStep
 from freezecli.report.data import Candidate, Report, Tuning
 from freezecli.verify.inputs.samples import describe
@@ -32,13 +33,18 @@ def tune(job: Job, context: Context, scratch: Path, progress: Callable[[str], No
     tuning = Tuning(f"{device} ({hardware})", describe(context.inputs.samples[0], {}))
     progress("tuning: the model without candidates")
     try:
-        search = _Search(job, context, scratch, progress)
+        search = _Search(_without_default_fusions(job), context, scratch, progress)
     except _Rejected:
         pass  # even the untuned model fails, which verification will go on to explain
     else:
         tuning.candidates = search.run()
         job = search.best
-    tuning.recipe = ["tune: false", f"passes: [{', '.join(map(_as_yaml, job.recipe.passes))}]"]
+    used = [wanted for wanted in job.recipe.passes if wanted.is_custom or set(wanted.levels) & set(job.levels)]
+    tuning.recipe = ["tune: false", f"passes: [{', '.join(map(_as_yaml, used))}]"]
+    if job.output_format is Format.ONNX:
+        # They decide which operators the fusions use.
+        target = job.recipe.model_dump(include={"opset", "runtime"}, exclude_defaults=True)
+        tuning.recipe += [f"{key}: {value}" for key, value in target.items()]
     return job, tuning
 
 
@@ -55,9 +61,7 @@ class _Search:
 
     def run(self) -> list[Candidate]:
         candidates = []
-        for row in map(PASSES.__getitem__, TUNING_PASSES):
-            if not any(level in row.modules for level in self.best.levels):
-                continue
+        for row in map(PASSES.__getitem__, self.best.tunable_passes):
             if self._missing([row.name]):
                 candidates.append(self._attempt([row.name]))
             if row.partner and self._missing([row.partner]) and candidates[-1].nodes_changed:
@@ -92,7 +96,7 @@ class _Search:
     def _write(self, job: Job, candidate: Candidate) -> Written:
         report = Report("tune")
         job.reclaim_memory()
-        drafts = run_steps(job.steps(), dataclasses.replace(self._context, report=report))
+        drafts = run_steps(job.steps(), dataclasses.replace(self._context, report=report, is_replay=True))
         candidate.nodes_changed = sum(each.nodes_changed for each in report.passes if each.name in candidate.passes)
         if candidate.passes and not candidate.nodes_changed:
             raise _Rejected("nothing to change")
@@ -111,10 +115,19 @@ class _Search:
         return call
 
 
+def _without_default_fusions(job: Job) -> Job:
+    """They have to win like any candidate. Those that a recipe lists stay."""
+    if "passes" in job.recipe.model_fields_set:
+        return job
+    passes = [wanted for wanted in job.recipe.passes if wanted.name not in FUSION_PASSES]
+    return dataclasses.replace(job, recipe=job.recipe.model_copy(update={"passes": passes}))
+
+
 def _with_passes(job: Job, names: Sequence[str]) -> Job:
     """Tuning passes go last, in the order of the table."""
     passes = [*job.recipe.passes, *(PassStep(name=name) for name in names)]
-    passes.sort(key=lambda wanted: TUNING_PASSES.index(wanted.name) if wanted.name in TUNING_PASSES else -1)
+    order = job.tunable_passes
+    passes.sort(key=lambda wanted: order.index(wanted.name) if wanted.name in order else -1)
     return dataclasses.replace(job, recipe=job.recipe.model_copy(update={"passes": passes}))
 
 

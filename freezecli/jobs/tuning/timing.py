@@ -51,17 +51,17 @@ class Race:
 def race(before: Callable[[], Any], after: Callable[[], Any], device: torch.device) -> Race:
     """The two take turns at going first, so that neither drift nor a warm cache favours one."""
     with torch.no_grad():
-        warm = [[_seconds(call, 1, device) for _ in range(WARM_UP_CALLS)][-1] for call in (before, after)]
+        warm = [[seconds_per_call(call, 1, device) for _ in range(WARM_UP_CALLS)][-1] for call in (before, after)]
         repeats = math.ceil(SHORTEST_TIMING / max(*warm, 1e-6))
         rounds = min(max(int(SECONDS_FOR_ROUNDS / (sum(warm) * repeats)), FEWEST_ROUNDS), MOST_ROUNDS)
         timings: tuple[list[float], list[float]] = [], []
         for number in range(rounds):
             for side in (0, 1) if number % 2 else (1, 0):
-                timings[side].append(_seconds((before, after)[side], repeats, device))
+                timings[side].append(seconds_per_call((before, after)[side], repeats, device))
     return Race(*timings)
 
 
-def _seconds(call: Callable[[], Any], repeats: int, device: torch.device) -> float:
+def seconds_per_call(call: Callable[[], Any], repeats: int, device: torch.device) -> float:
     _wait_for(device)
     started = time.perf_counter()
     for _ in range(repeats):

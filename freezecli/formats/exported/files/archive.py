@@ -18,6 +18,7 @@ from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cau
 from freezecli.base.mapping import data_offset, map_privately, release_pages
 from freezecli.base.operator_libraries import UnknownOperator, import_known
 from freezecli.formats.exported.files import _torch, screening
+from freezecli.formats.exported.files.devices import move_devices
 from freezecli.formats.exported.files.document import Document, Json, graphs_in
 from freezecli.formats.exported.files.structure import register_missing_types
 
@@ -33,6 +34,7 @@ class Archive:
     def __init__(self, path: Path, device: torch.device, *, trust: bool = False) -> None:
         self.path = path
         self.device = device
+        self._was_on_a_gpu = False
         self.document = Document(path)
         self.has_unread_examples = False
         self._trust = trust
@@ -53,7 +55,8 @@ class Archive:
                 self._is_as_saved = _provenance(program) == provenance
             register_missing_types(program)
             import_known(_namespaces(program))
-            self._is_as_saved &= not _move_devices(program, self.device)
+            self._was_on_a_gpu = move_devices(program, self.device)
+            self._is_as_saved &= not self._was_on_a_gpu
         try:
             tensors = self.tensors(torch.device("cpu"), stays_unchanged=True)
             return _torch.deserialize(program, *tensors, self._example_inputs())
@@ -99,7 +102,7 @@ class Archive:
         config = self._payloads[folder]
         if config is None:
             return dict(self._unpickle(f"data/{folder}/{self.document.name}.pt", f"its {folder}", device))
-        flat = functools.cache(lambda record, dtype: self._flat(record, dtype, mapping, device))
+        flat = functools.cache(lambda record, dtype, place: self._flat(record, dtype, mapping, place))
         tensors = {}
         for name, entry in config.items():
             record, meta = f"data/{folder}/{entry['path_name']}", entry["tensor_meta"]
@@ -110,7 +113,9 @@ class Archive:
                 tensors[name] = self._unpickle(record, f"'{name}'", device)
                 continue
             sizes, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
-            buffer = flat(record, _torch.dtype_from_code(meta["dtype"]))
+            is_meant_for_cpu = self._was_on_a_gpu and meta["device"]["type"] == "cpu"
+            place = torch.device("cpu") if is_meant_for_cpu else device
+            buffer = flat(record, _torch.dtype_from_code(meta["dtype"]), place)
             if 0 in sizes:
                 tensor = buffer.new_empty(sizes)
             else:
@@ -168,16 +173,3 @@ def _provenance(program: Json) -> int:
     """How many nodes say which function they were traced from."""
     graphs = graphs_in(program["graph_module"]["graph"])
     return sum("source_fn_stack" in node["metadata"] for graph in graphs for node in graph["nodes"])
-
-
-def _move_devices(program: Json, device: torch.device) -> bool:
-    """Move what was on the model's own device, and say if any was not a CPU. Deliberate CPU tensors stay."""
-    devices = []
-    for graph in graphs_in(program["graph_module"]["graph"]):
-        devices += [tensor["device"] for tensor in graph["tensor_values"].values()]
-        arguments = (argument["arg"] for node in graph["nodes"] for argument in node["inputs"])
-        devices += [argument["as_device"] for argument in arguments if "as_device" in argument]
-    elsewhere = [each for each in devices if each["type"] != "cpu"]
-    for saved in elsewhere or devices:
-        saved.update(type=device.type, index=device.index)
-    return bool(elsewhere)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy
 import onnx_ir as ir
-import onnxruntime
 import torch
 from torch import Tensor, fx
 
@@ -16,6 +15,7 @@ from freezecli.formats.onnx.checking.operands import Operands
 from freezecli.formats.onnx.lowering import Lowering
 from freezecli.formats.onnx.model import IR_VERSION
 from freezecli.formats.onnx.numbers import dtype_of_number
+from freezecli.formats.onnx.sessions import small_session
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.formats.onnx.translate import Translator
 
@@ -70,10 +70,7 @@ class OnnxForm:
         )
         model = ir.Model(graph, ir_version=IR_VERSION)
         tidy(model)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        serialized = ir.to_proto(model).SerializeToString()
-        self._session = onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
+        self._session = small_session(model)
 
     def run(self, operands: Operands) -> Sequence[Tensor]:
         feeds = {name: _as_tensor(operands[operand]).numpy(force=True) for operand, name in self._names.items()}

@@ -15,15 +15,51 @@ from freezecli.formats.onnx.operators.sorting import search_sorted
 
 
 def _scaled_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *settings: Any, **named: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Any:
-    """A query that may see no key gives zeros. They are put in afterwards, so that runtimes still fuse the rest."""
-    if attn_mask is None or any(each.dim() != 4 for each in (query, key, value)):
+    """A query that may see no key gives zeros.
+
+    Such a row is let see every key, and its result is multiplied by zero. So the scores need no further pass over them,
+    and the graph is the one that runtimes fuse.
+    """
+    if dropout_p or any(each.dim() != 4 for each in (query, key, value)):
         return NotImplemented
-    operands = (query, key, value, attn_mask, *settings)
-    result = _torch.as_one_call(torch.ops.aten.scaled_dot_product_attention.default, *operands, **named)
-    is_visible = attn_mask if attn_mask.dtype is torch.bool else attn_mask != -math.inf
-    return torch.where(is_visible.any(-1, keepdim=True), result, 0)
+    if enable_gqa:
+        key, value = (_with_heads(each, query.shape[1]) for each in (key, value))
+    scores = _product(query * (query.shape[-1] ** -0.5 if scale is None else scale), key.transpose(-1, -2))
+    if is_causal:
+        queries, keys = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        is_earlier = keys <= queries[:, None]
+        if attn_mask is None:
+            return _product((scores + _as_bias(is_earlier, scores)).softmax(-1), value)
+        attn_mask = torch.where(is_earlier, attn_mask, False if attn_mask.dtype is torch.bool else -math.inf)
+    if attn_mask is None:
+        return _product(scores.softmax(-1), value)
+    mask = attn_mask[(None,) * (4 - attn_mask.dim())]
+    sees_any = (mask if mask.dtype is torch.bool else mask != -math.inf).any(-1, keepdim=True)
+    bias = _as_bias(mask | ~sees_any, scores) if mask.dtype is torch.bool else torch.where(sees_any, mask, 0)
+    return _product((scores + bias.to(scores.dtype)).softmax(-1), value) * sees_any.to(scores.dtype)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """One MatMul. torch would flatten the leading axes around it."""
+    return _torch.as_one_call(torch.ops.aten.matmul.default, left, right)
+
+
+def _as_bias(is_visible: Tensor, scores: Tensor) -> Tensor:
+    return torch.where(is_visible, 0.0, -math.inf).to(scores.dtype)
+
+
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    batch, own, length, width = x.shape
+    return x.unsqueeze(2).expand(batch, own, heads // own, length, width).reshape(batch, heads, length, width)
 
 
 def _attention(

@@ -1,0 +1,113 @@
+"""A job's second half under `--quantize`: the float file has been verified, and the lossy one takes its place."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from freezecli.base.destination import companions
+from freezecli.base.errors import UsageError, VerificationError, cause_of
+from freezecli.core.model import Runner, Sample
+from freezecli.core.results import Results
+from freezecli.core.steps import Context, Step, Written
+from freezecli.jobs.job import Job, run_steps
+from freezecli.jobs.quantizing.limits import Limits
+from freezecli.jobs.quantizing.search import quantize
+from freezecli.jobs.tuning import timing
+from freezecli.report.data import Report
+from freezecli.verify.calling import make_call
+from freezecli.verify.inputs.holdout import Split, split_inputs
+from freezecli.verify.metrics import measure
+from freezecli.verify.plan import Call
+
+SECONDS_FOR_TIMING = 1.0
+FEWEST_TIMINGS = 3
+
+
+def write_quantized(job: Job, context: Context, stage: Path, unquantized: Written) -> Written:
+    """Replace the staged float file. Raises unless the gates hold."""
+    report, float_runner = context.report, unquantized.open()
+    split = _split(job, context, float_runner)
+    float_bytes = sum(path.stat().st_size for path in _files(job, stage))
+    float_seconds = _seconds(float_runner, split.held_out[0], job)
+    del float_runner
+    for path in _files(job, stage):
+        path.unlink()
+    job.reclaim_memory()
+    *first, extraction = job.steps()
+    steps = [*first, Step("quantize", "quantizing", functools.partial(quantize, split)), extraction]
+    own = Report("quantize", verification=report.verification)
+    try:
+        draft = run_steps(steps, dataclasses.replace(context, report=own, is_replay=True), context.progress)[-1]
+    finally:
+        report.quantization = record = own.quantization
+    assert record is not None
+    report.functions = own.functions
+    report.steps += own.steps[-2:-1]
+    written = draft.write(stage, report.warn)
+    del draft
+    context.progress("measuring the quantized file")
+    runner = written.open()
+    actual = _answers(runner, split.held_out, "the quantized file")
+    record.float_bytes, record.bytes = float_bytes, sum(path.stat().st_size for path in _files(job, stage))
+    record.float_milliseconds = round(1000 * float_seconds, 4)
+    record.milliseconds = round(1000 * _seconds(runner, split.held_out[0], job), 4)
+    del runner
+    job.reclaim_memory()
+    record.outputs = measure(_answers(job.source.reference(), split.held_out, "the source"), actual)
+    _check_gates(job, report)
+    return dataclasses.replace(written, conditions=unquantized.conditions)
+
+
+def _files(job: Job, stage: Path) -> list[Path]:
+    return [path for path in [stage, *companions(stage, job.output_format)] if path.exists()]
+
+
+def _split(job: Job, context: Context, runner: Runner) -> Split:
+    def accepts(sample: Sample) -> bool:
+        try:
+            runner.call("forward", sample)
+        except Exception:
+            return False
+        return True
+
+    assert context.inputs is not None
+    split = split_inputs(context.inputs, accepts)
+    if split.is_calibration_made_up and job.recipe.quantize == "int8-static":
+        hint = "Some calibrate the file and others judge it. Add an --input-file, or put several along the first axis."
+        raise UsageError("--quantize int8-static needs at least two real examples", hint)
+    if not job.recipe.input_files:
+        origin = context.inputs.origin
+        context.report.warn(f"accuracy was measured on inputs {origin}; give real ones with --input-file")
+    return split
+
+
+def _seconds(runner: Any, sample: Sample, job: Job) -> float:
+    runner.reset()
+    call: Callable[[], Any] = runner.prepare("forward", sample)
+    call()
+    timings = list[float]()
+    while len(timings) < FEWEST_TIMINGS or (sum(timings) < SECONDS_FOR_TIMING and len(timings) < timing.MOST_ROUNDS):
+        timings.append(timing.seconds_per_call(call, 1, job.source.device))
+    return statistics.median(timings)
+
+
+def _answers(runner: Runner, samples: list[Sample], whose: str) -> list[Results]:
+    try:
+        return [make_call(runner, Call("forward", sample, "a held-out input")).results for sample in samples]
+    except Exception as error:
+        hint = "Give each example an --input-file of its own, so that none has to be cut out of a batch."
+        raise VerificationError(f"{whose} fails on the held-out inputs: {cause_of(error)}", hint) from error
+
+
+def _check_gates(job: Job, report: Report) -> None:
+    record, verification = report.quantization, report.verification
+    assert record is not None
+    if not record.outputs:
+        verification.status, verification.reason = "skipped", "every output is empty on the held-out inputs"
+    elif (worst := Limits(job.recipe).worst(record.outputs)) and worst.severity > 1:
+        error = VerificationError(f"gate {worst.gate} failed: the file reaches {worst}", "Ease the gate a little.")
+        verification.status, verification.reason = "failed", error.message
+        raise error

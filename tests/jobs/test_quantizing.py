@@ -1,0 +1,254 @@
+"""--quantize: the files, their gates and their reports."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy
+import onnx
+import onnxruntime
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import freezecli
+from freezecli.core.model import Inputs
+from freezecli.core.results import Results
+from freezecli.formats.onnx.quantizing import rounding
+from freezecli.verify.inputs.holdout import split_inputs
+from freezecli.verify.metrics import measure
+from tests.cli.test_errors import refusal
+from tests.formats.onnx.transformers_by_hand import FREE, Decoder, tokens
+from tests.support import JOBS, cli, input_options, load, rand, save, trained
+
+MODES = ("int8", "int8-static", "int4")
+
+
+def quantized(model, sample, mode, free=None, kind="export", **options):
+    path = save(model.eval(), kind, [sample], free)
+    given = input_options(model, [[sample]], None if kind == "export" else free)
+    return JOBS["onnx"](path, quantize=mode, **given, **options)
+
+
+def cosine(model, sample, path="model.onnx"):
+    with torch.no_grad():
+        return float(torch.cosine_similarity(load(path)(sample)[0], model(sample), dim=-1).mean())
+
+
+def as_run(path="model.onnx"):
+    """The operators that onnxruntime makes of the file."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = "as_run.onnx"
+    onnxruntime.InferenceSession(path, options)
+    return [node.op_type for node in onnx.load("as_run.onnx").graph.node]
+
+
+def perceptron(*widths):
+    layers = [nn.Linear(inputs, outputs) for inputs, outputs in zip(widths, widths[1:], strict=False)]  # noqa: RUF007
+    return nn.Sequential(*(part for layer in layers for part in (nn.GELU(), layer)))[1:]
+
+
+@pytest.mark.parametrize(("mode", "runtime"), [*((mode, None) for mode in MODES), ("int4", "onnxruntime")])
+def test_a_decoder_with_functions_and_a_tied_head(mode, runtime):
+    model = Decoder()
+
+    report = quantized(model, tokens(8, 12), mode, FREE, functions=["DecoderLayer"], runtime=runtime)
+
+    assert cosine(model, tokens(3, 20, padding=2, seed=5)) > 0.99
+    assert [each.calls for each in report.functions] == [2]
+    assert report.quantization.layers[mode] >= 12
+    stored = onnx.load("model.onnx").graph.initializer
+    assert [each.data_type for each in stored if list(each.dims) in ([50, 32], [32, 50])] == [onnx.TensorProto.INT8]
+    assert ("com.microsoft" in {each.domain for each in onnx.load("model.onnx").opset_import}) == bool(runtime)
+    integer = ("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+    assert sum(name in integer for name in as_run()) >= 12
+
+
+@pytest.mark.parametrize(("mode", "share"), [("int8", 0.3), ("int4", 0.2)])
+@pytest.mark.parametrize("kind", ["script", "export"])
+def test_the_file_is_small_and_the_report_says_how_close(kind, mode, share):
+    model = perceptron(200, 256, 100)
+
+    report = quantized(model, rand(16, 200), mode, {0: "batch"}, kind)
+
+    record = report.quantization
+    assert record.bytes == Path("model.onnx").stat().st_size < share * record.float_bytes
+    assert record.outputs[0].cosine == pytest.approx(cosine(model, rand(16, 200)[12:]), abs=1e-5)
+    assert record.measured_on == "the last 4 of 16 examples"
+    assert report.after.parameters >= report.before.parameters
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.deep = nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=16)
+        self.norm = nn.BatchNorm2d(16)
+
+    def forward(self, x):
+        return (x + self.norm(self.deep(self.wide(x).relu()))).relu()
+
+
+def convolutional():
+    stem = [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2)]
+    return trained(
+        nn.Sequential(*stem, Residual(), Residual(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 8))
+    )
+
+
+@pytest.mark.parametrize("free", [{0: "batch"}, None], ids=["free batch", "fixed batch"])
+def test_static_convolutions_run_in_integers_from_end_to_end(free):
+    model = convolutional()
+
+    report = quantized(model, rand(8, 3, 12, 12), "int8-static", free, functions=["Residual"])
+
+    assert cosine(model, rand(8, 3, 12, 12, seed=7)) > 0.999
+    assert [each.calls for each in report.functions] == [2]
+    operators = as_run()
+    assert (operators.count("QLinearConv"), operators.count("QLinearAdd"), operators.count("Relu")) == (5, 2, 0)
+
+
+def test_an_exempt_convolution_stays_in_floats_when_it_is_loaded():
+    quantized(convolutional(), rand(8, 3, 12, 12), "int8-static", keep_float32=["3.wide"])
+
+    assert as_run().count("QLinearConv") == 4
+
+
+class WithLoudRows(nn.Module):
+    """The second layer's inputs differ in size from row to row, which one scale for a call cannot serve."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.harmed, self.last = nn.Linear(32, 32), nn.Linear(32, 32, bias=False), nn.Linear(32, 32)
+
+    def forward(self, x):
+        loud = self.first(x) * (5 * x[..., :1]).exp()
+        return self.last(nn.functional.normalize(self.harmed(loud), dim=-1, eps=1e-30) * 8)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int8-static"])
+def test_the_harmful_layer_is_widened_until_the_gate_holds(mode):
+    model = WithLoudRows()
+
+    report = quantized(model, rand(8, 40, 32), mode, {0: "batch"})
+
+    assert [each.module for each in report.quantization.wider] == ["harmed"]
+    assert cosine(model, rand(8, 40, 32, seed=3)) > 0.99
+
+
+def test_outliers_in_a_channel_are_moved_into_the_weights():
+    model, sizes = nn.Linear(64, 64), torch.ones(64).index_fill(0, torch.tensor([3, 9]), 300)
+    model.weight.data /= sizes
+
+    report = quantized(model, rand(8, 30, 64) * sizes, "int8", {0: "batch"})
+
+    assert report.quantization.layers == {"int8": 1}
+    assert cosine(model, rand(4, 30, 64, seed=3) * sizes) > 0.999
+
+
+@pytest.mark.parametrize("gate", [{"min_cosine": 1 - 1e-12}, {"max_kl": 1e-15}], ids=["cosine", "kl"])
+def test_a_gate_that_cannot_hold_writes_nothing_and_names_the_layers(gate):
+    save(perceptron(32, 32, 32, 32).eval(), "export", [rand(8, 32)])
+    Path("freezecli.yaml").write_text(json.dumps({"quantize": "int8", "gates": gate}))
+
+    done = cli("export-onnx", "--report", "report.json")
+
+    report = json.loads(Path("report.json").read_text())
+    assert (done.exit_code, Path("model.onnx").exists(), report["verification"]["status"]) == (1, False, "failed")
+    assert f"gate {next(iter(gate))} failed" in done.stderr and "the best is" in done.stderr
+    assert f"module '{report['quantization']['blamed'][0]}'" in done.stderr
+
+
+def test_the_verdict_never_stands_without_its_metric():
+    save(perceptron(32, 32).eval(), "export", [rand(8, 32)])
+
+    done = cli("export-onnx", "--quantize", "int4", "--report", "report.md")
+
+    assert "VERIFIED    lossy: cosine 0.9" in done.stdout
+    assert "**VERIFIED:** lossy: cosine 0.9" in Path("report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--quantize", "int8-static"], "needs real inputs"),
+        (["--quantize", "int8-static", "--input-file", "one.npz"], "at least two real examples"),
+        (["--quantize", "int4", "--opset", "20"], "need opset 21"),
+        (["--quantize", "int8", "--dtype", "float16"], "cannot go with"),
+        (["--quantize", "int8", "--keep-float32", "1"], "no layer to quantize"),
+        (["--quantize", "int9"], "int8"),
+    ],
+)
+def test_settings_that_cannot_work(arguments, message):
+    save(perceptron(32, 32).eval(), "export", [rand(1, 32)])
+    numpy.savez("one.npz", input=rand(1, 32))
+
+    assert message in refusal(2, "export-onnx", *arguments)
+
+
+def test_each_target_has_its_own_mode_and_the_bytes_repeat():
+    save(perceptron(32, 32).eval(), "export", [rand(1, 32)])
+    targets = [{"output": "a.onnx"}, {"output": "b.onnx"}, {"output": "c.onnx", "quantize": "int4"}, "d.pt2"]
+    Path("freezecli.yaml").write_text(json.dumps({"model": "model.pt2", "quantize": "int8", "targets": targets}))
+
+    first, second, third, frozen = freezecli.build_targets().targets
+
+    assert first.output.sha256 == second.output.sha256
+    assert (first.quantization.mode, third.quantization.mode, frozen.quantization) == ("int8", "int4", None)
+    assert "only ONNX files are quantized" in frozen.warnings[0]
+    assert freezecli.build_targets().targets[0].quantization.outputs == first.quantization.outputs
+
+
+def test_an_onnx_source_with_a_recurrent_layer():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.recurrent, self.head = nn.LSTM(32, 64, batch_first=True), nn.Linear(64, 8)
+
+        def forward(self, x):
+            return self.head(self.recurrent(x)[0])
+
+    model = Tagger().eval()
+    freezecli.export_onnx(save(model, "export", [rand(4, 6, 32)]))
+
+    report = freezecli.export_onnx("model.onnx", "small.onnx", quantize="int8", gates={"min_cosine": 0.99999})
+
+    assert report.after.bytes < 0.45 * report.before.bytes
+    assert cosine(model, rand(4, 6, 32, seed=2), "small.onnx") > 0.9999
+
+
+@pytest.mark.parametrize("files", [1, 2, 5])
+def test_no_example_both_calibrates_and_judges(files):
+    samples = [{"x": rand(6, 3, seed=seed), "rate": 2} for seed in range(files)]
+
+    split = split_inputs(Inputs(samples, {}, "given"), lambda sample: len(sample["x"]) == 6)
+
+    seen, held = ({float(row[0]) for each in part for row in each["x"]} for part in (split.calibration, split.held_out))
+    assert seen and held and not seen & held and len(seen | held) == 6 * files
+
+
+def test_the_metrics():
+    wanted, found = torch.tensor([[0.5, 0.5], [1.0, 0.0]]), torch.tensor([[0.25, 0.75], [1.0, 0.0]])
+    source, file = Results({"p": wanted, "n": torch.tensor([1, 2])}), Results({"p": found, "n": torch.tensor([1, 3])})
+
+    probabilities, labels = measure([source], [file])
+
+    assert probabilities.cosine == pytest.approx((2 / math.sqrt(5) + 1) / 2)
+    assert probabilities.kl == pytest.approx(math.log(4 / 3) / 4)
+    assert (probabilities.top1, labels.top1, labels.cosine) == (0.5, 0.5, None)
+    assert measure([source], [Results({"p": found * math.nan, "n": torch.ones(3)})])[0].cosine == 0
+
+
+@given(st.integers(40, 200), st.integers(0, 1000), st.booleans())
+def test_codes_fitted_to_correlated_inputs_beat_plain_rounding(width, seed, in_blocks):
+    weight = rand(width, 16, seed=seed)
+    inputs = rand(600, 10, seed=seed + 1) @ rand(10, width, seed=seed + 2) + rand(600, width, seed=seed + 3)
+    grid = rounding.block_grid(weight) if in_blocks else rounding.channel_grid(weight, 64)
+
+    fitted, plain = rounding.encode_for(inputs[:500], weight, grid), grid.encode(weight)
+
+    errors = [(inputs[500:] @ (grid.decode(codes) - weight)).norm() for codes in (fitted, plain)]
+    assert errors[0] < errors[1]
+    assert grid.lowest <= fitted.min() and fitted.max() <= grid.highest
