@@ -4,7 +4,6 @@ import contextlib
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -12,6 +11,7 @@ from freezecli.base._torch import Interceptor, unoptimized
 from freezecli.core.model import Runner
 from freezecli.core.results import Results
 from freezecli.passes.memory import storage_key
+from freezecli.verify.full_precision import full_precision
 from freezecli.verify.plan import Call, Kind
 
 # Large enough to show at any sensible tolerance, small enough to keep a deep network in its working range.
@@ -38,29 +38,11 @@ def make_call(runner: Runner, call: Call, mode: Interceptor | None = None) -> An
 @contextlib.contextmanager
 def repeatable(seed: int) -> Iterator[None]:
     """Seeded and in full precision: TF32 alone moves a network's output by more than the tolerance."""
-    with contextlib.ExitStack() as restore, torch.random.fork_rng(_gpus_in_use()), torch.no_grad():
-        for kernels in _kernel_settings():
-            if kernels.fp32_precision not in ("none", "ieee"):
-                restore.callback(_restore_precision, kernels, kernels.fp32_precision)
-                kernels.fp32_precision = "ieee"
+    with full_precision(), torch.random.fork_rng(_gpus_in_use()), torch.no_grad():
         torch.default_generator.manual_seed(seed)
         if _gpus_in_use():
             torch.cuda.manual_seed_all(seed)
         yield
-
-
-def _kernel_settings() -> list[Any]:
-    """The older `allow_tf32` flags cannot be read once a program has used these."""
-    backends: Any = torch.backends
-    cudnn, onednn = backends.cudnn, backends.mkldnn
-    return [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn]
-
-
-def _restore_precision(kernels: Any, precision: str) -> None:
-    """A setting that was inherited goes on following its parent."""
-    kernels.fp32_precision = "none"
-    if kernels.fp32_precision != precision:
-        kernels.fp32_precision = precision
 
 
 def _gpus_in_use() -> range:

@@ -1,15 +1,15 @@
 """What a CPU can show of the paths for a GPU. The meta device stands in for one."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
 from torch import nn
 
-import freezecli
 from freezecli.formats.exported.graph import all_calls, operator_name
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.torchscript import loading
-from freezecli.verify.calling import repeatable
 from tests.support import IMAGE, Net, X, assert_close, save, trained
 
 
@@ -25,17 +25,34 @@ def test_a_traced_convolution_follows_the_precision_settings():
     assert_close(runner.call("forward", {"image": IMAGE}).values, model(IMAGE).detach())
 
 
-def test_precision_settings_are_off_while_verifying_and_come_back(monkeypatch):
-    backends = torch.backends
-    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
-    for each, precision in zip(kernels, ["tf32", "ieee", "tf32", "bf16"], strict=True):
-        monkeypatch.setattr(each, "fp32_precision", precision)
+PRECISION_SCRIPT = """
+import torch
+from torch.backends import cuda, cudnn, mkldnn
+from freezecli.verify.full_precision import full_precision
 
-    with repeatable(0):
-        assert {each.fp32_precision for each in kernels} == {"ieee"}
-    freezecli.freeze(save(nn.Linear(4, 4).eval(), "export", [X]))
+def settings():
+    return [each.fp32_precision for each in (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul)]
 
-    assert [each.fp32_precision for each in kernels] == ["tf32", "ieee", "tf32", "bf16"]
+for choice in [
+    "pass",
+    "cuda.matmul.allow_tf32 = True",
+    "torch.set_float32_matmul_precision('medium')",
+    "cudnn.conv.fp32_precision = 'ieee'",
+    "cuda.matmul.fp32_precision = 'none'; torch.backends.fp32_precision = 'tf32'",
+]:
+    exec(choice)
+    before = settings()
+    with full_precision():
+        assert set(settings()) <= {"ieee", "none"}, choice
+    assert settings() == before, choice
+torch.backends.fp32_precision = "ieee"
+print(cuda.matmul.fp32_precision)
+"""
+
+
+def test_precision_settings_are_off_while_verifying_and_come_back():
+    """In a process of its own, since mixed settings make torch.export fail."""
+    assert subprocess.check_output([sys.executable, "-c", PRECISION_SCRIPT], text=True).strip() == "ieee"
 
 
 class Placed(nn.Module):

@@ -38,6 +38,7 @@ class _Folder:
     def __init__(self, opset: int, max_growth: float) -> None:
         self._opset = opset
         self._max_growth = max_growth
+        self._is_cut_up: dict[ir.Value, bool] = {}
         self._results: dict[Hashable, Array | None] = {}
 
     def fold(self, node: ir.Node) -> Change | None:
@@ -48,7 +49,7 @@ class _Folder:
         weights = [value for value in operands if value.is_initializer() and not is_literal(value)]
         if sum(sizes.values()) > MOST_OPERAND_BYTES or (weights and node.op_type == "Transpose"):
             return None
-        allowed = self._max_growth + sum(size for value, size in sizes.items() if set(value.consumers()) == {node})
+        allowed = self._max_growth + sum(size for value, size in sizes.items() if self._frees(node, value))
         expected = _bytes_of(node.outputs[0])
         if (node.op_type in GROWING if expected is None else expected > allowed) or node.outputs[0].is_graph_output():
             return None
@@ -59,10 +60,23 @@ class _Folder:
         def change(edit: Edit) -> ir.Value:
             if not weights and array.size <= LARGEST_LITERAL:
                 return edit.constant(array)
-            name = f"{weights[0].name}_{node.op_type.lower()}" if weights else f"folded_{node.op_type.lower()}"
-            return edit.weight(name, ir.Tensor(array))
+            origin = str(weights[0].name).partition("_folded")[0] if weights else node.op_type.lower()
+            return edit.weight(f"{origin}_folded", ir.Tensor(array))
 
         return change
+
+    def _frees(self, node: ir.Node, value: ir.Value) -> bool:
+        """It is the only reader, or one of several slices that together are no larger, as of a recurrent weight."""
+        readers, tensor = value.consumers(), fixed_tensor(value)
+        if set(readers) == {node}:
+            return True
+        if tensor is None or any(each.op_type != "Slice" or None in map(fixed_tensor, each.inputs) for each in readers):
+            return False
+        if value not in self._is_cut_up:
+            pieces = [self._run(reader) for reader in readers] if value.is_initializer() else [None]
+            sizes = [math.inf if piece is None else piece.nbytes for piece in pieces]
+            self._is_cut_up[value] = sum(sizes) <= tensor.nbytes
+        return self._is_cut_up[value]
 
     def _compute(self, node: ir.Node) -> Array | None:
         literals = [literal(value) for value in node.inputs]

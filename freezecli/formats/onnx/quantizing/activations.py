@@ -14,6 +14,9 @@ from freezecli.formats.onnx.passes.reading import made_by, only_reader, operand
 from freezecli.formats.onnx.quantizing.ranges import Range
 from freezecli.formats.onnx.quantizing.writing import Writer
 
+# onnxruntime moves a rounding across these.
+KEEP_ROUNDING = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
+
 
 def after_activation(node: ir.Node) -> ir.Value:
     """Rounding into a range that starts at zero does the work of a ReLU."""
@@ -64,6 +67,10 @@ def with_pooling_ranges(values: Collection[ir.Value], ranges: Mapping[str, Range
 def shield_float_layers(model: ir.Model, rounded: set[ir.Value]) -> None:
     """onnxruntime quantizes a float layer between rounded values as it loads the file, with one scale for all."""
     for node in list(model.graph):
-        is_layer = node.op_type in ("Conv", "ConvTranspose", "Gemm") and node.inputs[0] in rounded
-        if is_layer and not made_by(node.inputs[1], "DequantizeLinear"):
+        if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or made_by(node.inputs[1], "DequantizeLinear"):
+            continue
+        source = operand(node)
+        while step := made_by(source, *KEEP_ROUNDING):
+            source = operand(step)
+        if source in rounded:
             node.replace_input_with(0, Edit(model, node).add("Sum", node.inputs[0]))

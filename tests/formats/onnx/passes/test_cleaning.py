@@ -191,9 +191,10 @@ STEPS = {
 
 @given(st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=6))
 def test_any_chain_of_rearrangements_equals_eager(names):
-    def chain(x):
-        for name in names:
-            x = STEPS[name](x)
-        return x + 1
+    class Chain(nn.Module):
+        def forward(self, x):
+            for name in names:
+                x = STEPS[name](x)
+            return x + 1
 
-    run_job("onnx", Function(chain), "export", rand(3, 3, 2), free=FREE, unseen=[(rand(2, 5, 2),), (rand(4, 2, 2),)])
+    run_job("onnx", Chain(), "trace", rand(3, 3, 2), free=FREE, unseen=[(rand(1, 5, 2),), (rand(6, 2, 2),)])

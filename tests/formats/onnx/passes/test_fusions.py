@@ -152,7 +152,8 @@ def test_sessions_keep_to_the_limit_on_threads():
     run_job("onnx", nn.Tanh(), "export", rand(2))
     script = (
         "import pathlib, torch; from freezecli.formats.onnx.sessions import file_session;"
-        "print(file_session(pathlib.Path('model.onnx'), torch.device('cpu')).get_session_options().intra_op_num_threads)"
+        "session = file_session(pathlib.Path('model.onnx'), torch.device('cpu'));"
+        "print(session.get_session_options().intra_op_num_threads)"
     )
 
     printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"OMP_NUM_THREADS": "1"})
