@@ -39,7 +39,8 @@ class Job:
     def tunable_passes(self) -> list[str]:
         """The fusions and tuning passes for the graph that this job writes."""
         names = [*FUSION_PASSES, *TUNING_PASSES] if self.may_tune else []
-        return [name for name in names if self.levels[-1] in PASSES[name].modules]
+        rows = [PASSES[name] for name in names if self.levels[-1] in PASSES[name].modules]
+        return [row.name for row in rows if not (row.hides_layers and self.quantizes)]
 
     @property
     def idle_passes(self) -> list[str]:

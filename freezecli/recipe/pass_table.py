@@ -53,6 +53,8 @@ class Pass:
     options: type[Options] = Options
     # For a tuning pass: an earlier one to try it with, if that one loses alone.
     partner: str | None = None
+    # Its operator holds weights that --quantize cannot reach.
+    hides_layers: bool = False
 
     @property
     def takes_editor(self) -> bool:
@@ -116,6 +118,9 @@ _ROWS = [
          "Compute a linear layer, and the activation after it, in one call of oneDNN.", partner="merge_linears"),
     Pass("reuse_memory", Kind.TUNING, _shared("reuse"),
          "Let an activation overwrite an input that nothing else reads."),
+    Pass("pack_attention", Kind.TUNING, _onnx("packing"),
+         "With --runtime: compute self-attention and its query, key and value layers in one operator.",
+         hides_layers=True),
     Pass("avoid_skip_norm", Kind.TUNING, _onnx("norms"),
          "Keep onnxruntime from fusing a residual sum with its norm, which is slower on many CPUs."),
 ]

@@ -110,6 +110,17 @@ def test_static_convolutions_run_in_integers_from_end_to_end(free):
     assert (operators.count("QLinearConv"), operators.count("QLinearAdd"), operators.count("Relu")) == (5, 2, 0)
 
 
+def test_quiet_channels_between_convolutions_keep_their_precision():
+    first, second, sizes = nn.Conv2d(4, 16, 3), nn.Conv2d(16, 8, 3), torch.tensor([60.0] + [1.0] * 15)
+    first.weight.data *= sizes[:, None, None, None]
+    second.weight.data /= sizes[:, None, None]
+    model = nn.Sequential(first, nn.ReLU(), second)
+
+    report = quantized(model, rand(8, 4, 16, 16), "int8-static", {0: "batch"})
+
+    assert (report.quantization.wider, report.quantization.outputs[0].cosine > 0.999) == ([], True)
+
+
 def test_an_exempt_convolution_stays_in_floats_when_it_is_loaded():
     quantized(convolutional(), rand(8, 3, 12, 12), "int8-static", keep_float32=["3.wide"])
 

@@ -16,7 +16,7 @@ FEWEST_ROUNDS, MOST_ROUNDS = 11, 41
 SECONDS_FOR_ROUNDS = 12
 # The chance that a rewrite which changes nothing seems to win.
 FALSE_WIN = 0.01
-LEAST_GAIN = 1.02
+LEAST_GAIN = 1.01
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class _Folder:
 
     def fold(self, node: ir.Node) -> Change | None:
         operands = [value for value in node.inputs if value is not None]
-        if len(node.outputs) != 1 or not operands or any(fixed_tensor(value) is None for value in operands):
+        if node.domain or len(node.outputs) != 1 or not operands or None in map(fixed_tensor, operands):
             return None
         sizes = {value: tensor.nbytes for value in operands if (tensor := fixed_tensor(value)) is not None}
         weights = [value for value in operands if value.is_initializer() and not is_literal(value)]

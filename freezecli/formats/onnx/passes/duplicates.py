@@ -24,7 +24,7 @@ def merge_duplicates(model: ir.Model) -> int:
     position = {node: index for index, node in enumerate(model.graph.all_nodes())}
 
     def duplicate(node: ir.Node) -> Change | None:
-        if len(node.outputs) != 1 or node.outputs[0].is_graph_output():
+        if node.domain or len(node.outputs) != 1 or node.outputs[0].is_graph_output():
             return None
         earlier = first.setdefault(_key(node), node)
         is_usable = earlier.graph is not None and position[earlier] < position[node]

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from freezecli.base.names import unused
 from freezecli.formats.exported.graph import ARGUMENT_OF, RESULT_OF
 from freezecli.formats.onnx.copying import constant_node, subgraphs, with_nested
-from freezecli.formats.onnx.passes.reading import Array, Size, region
+from freezecli.formats.onnx.passes.reading import Array, Size, operator_of, region
 
 RUNTIME_DOMAIN = "com.microsoft"
 # Key in a model's metadata: the runtime whose own operators the file may hold.
@@ -118,11 +118,11 @@ def can_be_output(new: ir.Value, old: ir.Value) -> bool:
 
 
 def rewrite(model: ir.Model, rules_for: Callable[[str], Sequence[Rule] | None]) -> int:
-    """Give each standard node to the first rule for its operator that takes it and all its twins."""
+    """Give each node to the first rule for its operator that takes it and all its twins."""
     changed = 0
     for group in twins(model.graph):
-        rules = rules_for(group[0].op_type) or ()
-        nodes = [node for node in group if node.graph is not None and not node.domain] if rules else []
+        rules = rules_for(operator_of(group[0])) or ()
+        nodes = [node for node in group if node.graph is not None]
         for rule in rules:
             if changes := _changes_for_all(rule, nodes):
                 for node, change in changes.items():
@@ -156,14 +156,14 @@ def twins(graph: ir.Graph) -> list[list[ir.Node]]:
     for node in nodes:
         if node.meta.get("calls"):
             counts = operators[region(node)]
-            counts[node.op_type] += 1
-            places[node] = counts, counts[node.op_type]
+            counts[operator_of(node)] += 1
+            places[node] = counts, counts[operator_of(node)]
     variants = {id(counts): frozenset(counts.items()) for counts in operators.values()}
     groups: dict[Hashable, list[ir.Node]] = collections.defaultdict(list)
     for node in nodes:
         if node in places:
             counts, ordinal = places[node]
-            groups[node.meta["calls"][-1].cls, variants[id(counts)], node.op_type, ordinal].append(node)
+            groups[node.meta["calls"][-1].cls, variants[id(counts)], operator_of(node), ordinal].append(node)
         else:
             groups[node].append(node)
     return list(groups.values())

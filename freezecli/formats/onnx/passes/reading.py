@@ -65,6 +65,11 @@ def rank_of(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
 
+def operator_of(node: ir.Node) -> str:
+    """With its domain in front, unless it is a standard one."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
 def region(node: ir.Node) -> Hashable:
     """Equal for nodes that will lie in one graph and one call of a function."""
     return node.graph, node.meta.get("calls", ())

@@ -68,6 +68,19 @@ def calibrate(
     return Calibration(seen, {name: histogram.best_range() for name, histogram in histograms.items()})
 
 
+def channel_peaks(draft: OnnxDraft, values: Sequence[ir.Value], samples: Sequence[Sample]) -> dict[ir.Value, Tensor]:
+    """The largest magnitude in each channel of each of these activations."""
+    model, copies = _with_outputs(draft.model, [str(value.name) for value in values])
+    runner, peaks = dataclasses.replace(draft, model=model).runner(), dict[ir.Value, Tensor]()
+    for sample in samples:
+        results = runner.call("forward", sample).values
+        for value in values:
+            sizes = results[copies[str(value.name)]].nan_to_num(0, 0, 0).abs().transpose(0, 1).flatten(1)
+            earlier = peaks.get(value, sizes.new_zeros(len(sizes)))
+            peaks[value] = torch.cat([earlier[:, None], sizes], 1).amax(1)
+    return peaks
+
+
 def _with_outputs(original: ir.Model, names: Sequence[str]) -> tuple[ir.Model, dict[str, str]]:
     model = original.clone()
     values = ir.convenience.create_value_mapping(model.graph)

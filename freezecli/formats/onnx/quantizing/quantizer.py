@@ -13,8 +13,8 @@ from freezecli.formats.onnx.copying import with_nested
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.passes.editing import Edit
 from freezecli.formats.onnx.passes.reading import operand
-from freezecli.formats.onnx.quantizing import activations, schemes
-from freezecli.formats.onnx.quantizing.calibration import calibrate
+from freezecli.formats.onnx.quantizing import activations, balancing, schemes
+from freezecli.formats.onnx.quantizing.calibration import calibrate, channel_peaks
 from freezecli.formats.onnx.quantizing.layers import Kind, Layer
 from freezecli.formats.onnx.quantizing.schemes import Form, Scheme
 from freezecli.formats.onnx.quantizing.writing import Writer
@@ -39,8 +39,14 @@ class Quantizer:
         self._progress = progress
         self._schemes: dict[tuple[Layer, Form], Scheme] = {}
         is_static = mode == "int8-static"
-        convolutions = [each.node for each in layers if is_static and each.kind is Kind.CONVOLUTION and each.is_watched]
-        ranged = activations.rounded_values(draft.model.graph, convolutions)
+        convolutions = [each for each in layers if is_static and each.kind is Kind.CONVOLUTION and each.is_watched]
+        ranged = activations.rounded_values(draft.model.graph, [each.node for each in convolutions])
+        if streams := balancing.find_streams(convolutions):
+            progress("quantizing: evening out channels")
+            peaks = channel_peaks(draft, ranged, samples)
+            for stream in streams:
+                own = torch.stack([peaks[value] for value in stream.values if value in peaks])
+                balancing.balance(draft.model, stream, own.amax(0))
         self._calibration = calibrate(draft, layers, ranged, samples, progress)
         self._calibration.ranges = activations.with_pooling_ranges(ranged, self._calibration.ranges)
         self.ladders = {layer: schemes.ladder(layer, mode, self._calibration) for layer in layers}

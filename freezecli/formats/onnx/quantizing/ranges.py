@@ -9,7 +9,7 @@ LEVELS = 255
 BINS = 2048
 CLIPPINGS = torch.linspace(1, 0.2, 33).tolist()
 # Above 2, since a network suffers more from the few numbers that are clipped than their squared error says.
-ERROR_EXPONENT = 2.5
+ERROR_EXPONENT = 3
 
 
 @dataclass(frozen=True)

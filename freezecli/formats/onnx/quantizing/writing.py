@@ -47,8 +47,7 @@ class Writer:
 
     def rounded(self, edit: Edit, value: ir.Value, name: str, limits: Range) -> ir.Value:
         """The pair of nodes by which a runtime knows that it may keep this value in 8 bits."""
-        scale = edit.weight(f"{name}_scale", ir.Tensor(numpy.array(limits.scale, numpy.float32)))
-        zero = edit.weight(f"{name}_zero", ir.Tensor(numpy.array(limits.zero, numpy.uint8)))
+        scale, zero = _stored_range(edit, name, limits)
         codes = edit.add("QuantizeLinear", value, scale, zero, dtype=UINT8)
         return edit.add("DequantizeLinear", codes, scale, zero, dtype=FLOAT)
 
@@ -80,7 +79,7 @@ class Writer:
     def _dequantized(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
         zeros = self._store(edit, layer, "zero", scheme.grid.zeros[0].to(torch.int8))
         operands = (self._codes(edit, layer, scheme), self._scales(edit, layer, scheme), zeros)
-        return edit.add("DequantizeLinear", *operands, axis=int(layer.kind is Kind.LINEAR), dtype=FLOAT)
+        return edit.add("DequantizeLinear", *operands, axis=0, dtype=FLOAT)
 
     def _integer_bias(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
         assert scheme.input_range is not None
@@ -108,21 +107,24 @@ class Writer:
             factors = torch.ones(len(scheme.codes)) if scheme.smoothing is None else 1 / scheme.smoothing
             x = edit.add("Mul", x, self._store(edit, layer, "smoothing", factors), dtype=FLOAT)
         if scheme.input_range is not None:
-            x = self.rounded(edit, x, f"{layer.weight.name}_input", scheme.input_range)
-            return edit.add("MatMul", x, self._dequantized(edit, layer, scheme))
+            # Not as a product of dequantized values: with a bias after it, onnxruntime would run that in floats.
+            scale, zero = _stored_range(edit, f"{layer.weight.name}_input", scheme.input_range)
+            codes = edit.add("QuantizeLinear", x, scale, zero, dtype=UINT8)
+            return self._in_integers(edit, layer, scheme, codes, scale, zero)
         if scheme.form is Form.INT8:
-            return self._in_integers(edit, layer, scheme, x)
+            return self._in_integers(edit, layer, scheme, *_quantized_now(edit, x))
         sizes = edit.add("Abs", x, dtype=FLOAT)
         if opset_of(self._model) >= AXES_AS_INPUT_OPSET:
             peaks = edit.add("ReduceMax", sizes, [-1])
         else:
             peaks = edit.add("ReduceMax", sizes, axes=[-1])
         peaks = edit.add("Max", peaks, edit.constant(TINY))
-        return edit.add("Mul", self._in_integers(edit, layer, scheme, edit.add("Div", x, peaks, dtype=FLOAT)), peaks)
+        operands = _quantized_now(edit, edit.add("Div", x, peaks, dtype=FLOAT))
+        return edit.add("Mul", self._in_integers(edit, layer, scheme, *operands), peaks)
 
-    def _in_integers(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
-        codes, scale, zero = edit.add_node("DynamicQuantizeLinear", [x], {}, count=3).outputs
-        codes.dtype, scale.dtype, zero.dtype = UINT8, FLOAT, UINT8
+    def _in_integers(
+        self, edit: Edit, layer: Layer, scheme: Scheme, codes: ir.Value, scale: ir.Value, zero: ir.Value
+    ) -> ir.Value:
         sums = edit.add("MatMulInteger", codes, self._codes(edit, layer, scheme), zero, dtype=INT32)
         widened = edit.add("Cast", sums, to=FLOAT, dtype=FLOAT)
         return edit.add("Mul", widened, edit.add("Mul", scale, self._scales(edit, layer, scheme)))
@@ -147,6 +149,17 @@ class Writer:
         return edit.add_node(
             f"{RUNTIME_DOMAIN}.MatMulNBits", [x, *operands], settings | {"accuracy_level": INT8_ARITHMETIC}
         ).outputs[0]
+
+
+def _stored_range(edit: Edit, name: str, limits: Range) -> tuple[ir.Value, ir.Value]:
+    scale = edit.weight(f"{name}_scale", ir.Tensor(numpy.array(limits.scale, numpy.float32)))
+    return scale, edit.weight(f"{name}_zero", ir.Tensor(numpy.array(limits.zero, numpy.uint8)))
+
+
+def _quantized_now(edit: Edit, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    codes, scale, zero = edit.add_node("DynamicQuantizeLinear", [x], {}, count=3).outputs
+    codes.dtype, scale.dtype, zero.dtype = UINT8, FLOAT, UINT8
+    return codes, scale, zero
 
 
 def _packed(codes: Tensor, multiple: int) -> Tensor:

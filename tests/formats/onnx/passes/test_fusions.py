@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import freezecli
 from freezecli.jobs.tuning import timing
+from freezecli.recipe.pass_table import BUILT_IN_PASSES
 from tests.formats.onnx.transformers_by_hand import FREE, Decoder, tokens
 from tests.support import Function, assert_behaves_like, rand, run_job, save, trained
 
@@ -132,6 +133,25 @@ def test_gelu_that_is_spelt_out(function, fused, target):
 
 def encoder():
     return trained(nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x):
+        heads = [layer(x).unflatten(-1, (2, 8)).transpose(1, 2) for layer in self.layers]
+        return functional.scaled_dot_product_attention(*heads, x[:, None, None, :, 0] > 0).transpose(1, 2).flatten(2)
+
+
+def test_packed_attention_takes_in_its_three_layers():
+    options = {"passes": [*BUILT_IN_PASSES, "pack_attention"], "unseen": [(-rand(3, 7, 16).abs(),)], **RUNTIME}
+
+    report = run_job("onnx", SelfAttention(), "export", rand(2, 5, 16), free=FREE, **options)
+
+    assert (count(report, "Attention"), count(report, "MatMul")) == (1, 0)
+    assert report.after.parameters == report.before.parameters
 
 
 def test_tuning_keeps_only_winners_and_its_lines_pin_them(monkeypatch):
