@@ -12,11 +12,19 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import growth, sections
+from benchmarks import growth, onnx_files, sections
 
 SECTIONS = {
     each.__name__: each
-    for each in (sections.startup, sections.export, growth.growth, growth.traced, sections.memory, sections.models)
+    for each in (
+        sections.startup,
+        sections.export,
+        growth.growth,
+        growth.traced,
+        sections.memory,
+        sections.models,
+        onnx_files.onnx,
+    )
 }
 
 

@@ -54,7 +54,7 @@ def _check_settings(job: Job, report: Report) -> None:
     if job.recipe.tune and not job.may_tune:
         report.warn("tune: not applied, since only `freeze` and `export-onnx` tune")
     if job.idle_passes:
-        report.warn(f"{listing(job.idle_passes)}: not applied, since they tune another kind of file")
+        report.warn(f"{listing(job.idle_passes)}: not applied, since this kind of file is tuned in other ways")
     if job.recipe.quantize and not job.quantizes:
         report.warn("quantize: not applied, since only ONNX files are quantized")
     if job.recipe.method and not job.records_on_inputs:

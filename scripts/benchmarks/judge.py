@@ -23,7 +23,10 @@ def caller(path: str, inputs: list[Any], device: str) -> Callable[[], Any]:
         import onnxruntime
 
         onnx.checker.check_model(path, full_check=True)
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow down its rival
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         feeds = {each.name: array for each, array in zip(session.get_inputs(), inputs, strict=True)}
         return lambda: torch.from_numpy(session.run(None, feeds)[0])
     model = torch.export.load(path).module() if path.endswith(".pt2") else load(path)

@@ -112,6 +112,9 @@ def build(name: str, batch: int) -> tuple[nn.Module, tuple[Tensor, ...], tuple[T
         return unrepeated(), (torch.randn(2, 3, 16, 16),), (torch.randn(3, 3, 16, 16),)
     if name == "bert-base":
         return Text(transformers.BertModel(transformers.BertConfig())), tokens(batch, 128), tokens(batch, 128)
+    if name == "bert-small":
+        config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+        return Text(transformers.BertModel(config)), tokens(batch, 128), tokens(batch, 128)
     family = {"resnet-50": "ResNet", "mobilenet-v2": "MobileNetV2", "swin-tiny": "Swin"}[name]
     config = getattr(transformers, f"{family}Config")(num_labels=1000)
     return Vision(getattr(transformers, f"{family}ForImageClassification")(config)), images(batch), images(batch)

@@ -63,7 +63,7 @@ def test_a_decoder_with_functions_and_a_tied_head(mode, runtime):
     stored = onnx.load("model.onnx").graph.initializer
     assert [each.data_type for each in stored if list(each.dims) in ([50, 32], [32, 50])] == [onnx.TensorProto.INT8]
     assert ("com.microsoft" in {each.domain for each in onnx.load("model.onnx").opset_import}) == bool(runtime)
-    integer = ("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+    integer = ("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger")
     assert sum(name in integer for name in as_run()) >= 12
 
 

@@ -56,7 +56,8 @@ def test_a_convolutional_network(kind, extra):
     report, changes = with_passes(model, kind, IMAGE, extra=extra, free=free, unseen=[(rand(5, 3, 6, 6),)])
 
     expected = {"fold_padding": 1, "channels_last": 4, "fuse_conv_activation": 3, "merge_linears": 0, "reuse_memory": 1}
-    assert changes == [expected[name] for name in extra]
+    expected["fuse_linear_activation"] = 1
+    assert changes == [expected[name] for name in extra if name in expected]
     assert load(report.output.path)(IMAGE)[1].is_contiguous()
     assert "channels_last" not in extra or report.after.operators["contiguous"] == 2
 
@@ -179,7 +180,7 @@ def made_up_races(monkeypatch, *speedups):
 def test_only_winners_are_kept_and_the_printed_lines_pin_them(kind, monkeypatch):
     model = trained(Residual())
     path = save(model, kind, [IMAGE])
-    made_up_races(monkeypatch, 1.0, 0.8, 1.01, 1.5, 1.0)
+    made_up_races(monkeypatch, 1.0, 0.8, 1.005, 1.5, 1.0, 1.0)
 
     done = cli("freeze", "--tune", "--report", "report.json", "--report", "report.md")
 
@@ -190,6 +191,7 @@ def test_only_winners_are_kept_and_the_printed_lines_pin_them(kind, monkeypatch)
         (["fuse_conv_activation"], "within the noise"),
         (["channels_last", "fuse_conv_activation"], "faster"),
         (["merge_linears"], "nothing to change"),
+        (["fuse_linear_activation"], "within the noise"),
         (["reuse_memory"], "within the noise"),
     ]
     assert "-> 10 ms, 1.5" in done.stdout and tuning["recipe"][1] in Path("report.md").read_text()
@@ -237,13 +239,13 @@ def test_noise_alone_seldom_wins_and_a_clear_gain_does():
     assert wins(1.25) >= 475
 
 
-def test_tuning_needs_inputs_and_is_for_freeze_alone():
+def test_tuning_needs_inputs_and_each_kind_of_file_has_its_own_passes():
     save(NeedsRate().eval(), "script", [])
     assert "--input audio:SIZES" in refusal(2, "freeze", "--tune")
 
     report = run_job("onnx", nn.Conv2d(3, 3, 1), "export", IMAGE, tune=True, passes=["channels_last"])
 
-    assert report.warnings == ["tune, channels_last: not applied, since only `freeze` tunes for torch's kernels"]
+    assert report.warnings == ["channels_last: not applied, since this kind of file is tuned in other ways"]
 
 
 class FeedForward(nn.Module):

@@ -64,7 +64,8 @@ class _Search:
         for row in map(PASSES.__getitem__, self.best.tunable_passes):
             if self._missing([row.name]):
                 candidates.append(self._attempt([row.name]))
-            if row.partner and self._missing([row.partner]) and candidates[-1].nodes_changed:
+            timed = [each.passes for each in candidates if each.nodes_changed]
+            if row.partner and self._missing([row.partner]) and [row.partner] in timed and [row.name] in timed:
                 candidates.append(self._attempt(self._missing([row.partner, row.name])))
         return candidates
 

@@ -30,6 +30,8 @@ def _pack(node: ir.Node) -> Change | None:
     inputs, weights, biases = zip(*layers, strict=True)
 
     def change(edit: Edit) -> ir.Value:
+        for reader in [each for value in node.inputs[:3] if value for each in value.consumers() if each is not node]:
+            reader.replace_input_with(0, inputs[0])
         packed = [edit.weight(f"{each[0].name}_packed", _side_by_side(each)) for each in (weights, biases)]
         operands = [inputs[0], *packed, None, None, optional_input(node, BIAS_POSITION)]
         return edit.add_node(f"{RUNTIME_DOMAIN}.Attention", operands, node.attributes).outputs[0]
@@ -43,11 +45,19 @@ def _layer(reader: ir.Node, result: ir.Value | None) -> tuple[ir.Value, ir.Value
     for side in (0, 1):
         if addition and (product := made_beside(reader, addition.inputs[side], "MatMul")):
             x, weight, bias = operand(product), operand(product, 1), operand(addition, 1 - side)
-            is_private = all(len(each.uses()) == 1 for each in (weight, bias, *product.outputs, *addition.outputs))
+            is_private = all(len(each.uses()) == 1 for each in (weight, bias, *product.outputs))
+            others = [each for each in addition.outputs[0].consumers() if each is not reader]
+            is_private &= all(map(_reads_batch_or_length, others))
             are_fixed = None not in map(fixed_tensor, (weight, bias)) and (rank_of(x), rank_of(weight)) == (3, 2)
             if is_private and are_fixed and list(bias.shape or ()) == list(weight.shape or ())[1:]:
                 return x, weight, bias
     return None
+
+
+def _reads_batch_or_length(node: ir.Node) -> bool:
+    """Which the layer's input has too."""
+    start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end")
+    return node.op_type == "Shape" and start in (0, 1) and end in (1, 2)
 
 
 def _side_by_side(constants: tuple[ir.Value, ...]) -> ir.TensorProtocol:
