@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tests.cli.test_errors import NeedsRate
-from tests.support import IMAGE, Net, X, cli, save, trained
+from tests.support import IMAGE, Net, X, cli, rand, run_job, save, trained
 
 
 def saved(model, name, inputs=(IMAGE,), kind="trace", free=None):
@@ -150,3 +150,11 @@ def test_the_tolerance_decides():
     assert diff(*files, code=1)["weights"]["changed"][0]["note"] is None
     assert diff(*files, "--rtol", "0.01", code=0)["outputs"]["tolerance"]["rtol"] == 0.01
     assert diff(*files, "--dtype", "float16", code=0)["outputs"]["dtype"] == "float16"
+
+
+def test_a_weight_that_onnx_holds_transposed_has_not_changed():
+    run_job("onnx", nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 6)).eval(), "export", rand(2, 3, 4))
+
+    weights = json.loads(cli("diff", "model.pt2", "model.onnx", "--json").stdout)["weights"]
+
+    assert (weights["equal"], weights["changed"]) == (4, [])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from freezecli.base.file_formats import detect_format
+from freezecli.base.file_formats import Format, detect_format
 from freezecli.commands.diff.data import Difference, Side
 from freezecli.commands.diff.outputs import compare_outputs
 from freezecli.commands.diff.weights import compare_weights
@@ -21,7 +21,9 @@ def compare_files(a: Path, b: Path, recipe: Recipe, progress: Callable[[str], No
         sources.append(load_source(path, detect_format(path), recipe))
     progress("comparing weights")
     first, second = sources
-    difference = Difference(_side(first), _side(second), compare_weights(first.weights(), second.weights()))
+    has_onnx = Format.ONNX in (first.format, second.format)
+    weights = compare_weights(first.weights(), second.weights(), has_onnx=has_onnx)
+    difference = Difference(_side(first), _side(second), weights)
     if recipe.verify:
         progress("comparing outputs")
         compare_outputs(first, second, recipe, difference)

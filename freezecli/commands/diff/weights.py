@@ -16,8 +16,11 @@ from freezecli.verify.inputs.samples import dtype_name
 PIECE = 1 << 22
 
 
-def compare_weights(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Weights:
-    """Pair weights by name, then by content, since freezing loses names, and then numbered constants by number."""
+def compare_weights(first: Mapping[str, Tensor], second: Mapping[str, Tensor], *, has_onnx: bool = False) -> Weights:
+    """Pair weights by name, then by content, since freezing loses names, and then numbered constants by number.
+
+    An ONNX file may hold a linear layer's weight transposed, which is no change.
+    """
     only_a = {name: _plain(each) for name, each in first.items() if isinstance(each, Tensor)}
     only_b = {name: _plain(each) for name, each in second.items() if isinstance(each, Tensor)}
     named = [name for name in only_a if name in only_b and not name.startswith(UNNAMED)]
@@ -25,7 +28,7 @@ def compare_weights(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -
     twins = _take_twins(only_a, only_b)
     numbered = [name for name in only_a if name in only_b and only_a[name].shape == only_b[name].shape]
     pairs |= {name: (only_a.pop(name), only_b.pop(name)) for name in numbered}
-    changed = [change for name, (old, new) in pairs.items() if (change := _change(name, old, new))]
+    changed = [change for name, (old, new) in pairs.items() if (change := _change(name, old, new, has_onnx))]
     changed.sort(key=lambda each: -(math.inf if each.relative_change is None else each.relative_change))
     renamed = [[old, new] for old, new in twins.items() if old != new]
     equal = len(pairs) - len(changed) + len(twins) - len(renamed)
@@ -62,7 +65,18 @@ def _content(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.dtype, digest.digest()
 
 
-def _change(name: str, old: Tensor, new: Tensor) -> WeightChange | None:
+def _change(name: str, old: Tensor, new: Tensor, may_be_transposed: bool) -> WeightChange | None:
+    """A matrix that may be transposed is taken the way round that fits better."""
+    change = _change_as_stored(name, old, new)
+    if change is None or not may_be_transposed or old.dim() != 2 or old.shape != new.shape[::-1]:
+        return change
+    turned = _change_as_stored(name, old, new.t())
+    if turned is None or old.shape != new.shape:
+        return turned
+    return min(change, turned, key=lambda each: each.relative_change or 0)
+
+
+def _change_as_stored(name: str, old: Tensor, new: Tensor) -> WeightChange | None:
     if old.shape != new.shape:
         return WeightChange(name, note=f"shape {list(old.shape)} -> {list(new.shape)}")
     notes = []

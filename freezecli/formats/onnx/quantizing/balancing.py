@@ -52,7 +52,7 @@ def _explore(start: ir.Value, layers: Mapping[ir.Node, Layer]) -> tuple[Stream, 
         producer = value.producer()
         neighbours = [node for node in value.consumers() if node not in layers and node.op_type != "Shape"]
         stream.readers += [layers[node] for node in value.consumers() if node in layers]
-        if producer in layers:
+        if producer is not None and producer in layers:
             stream.writers.append(layers[producer])
         elif producer is not None:
             neighbours.append(producer)
