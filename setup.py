@@ -28,6 +28,7 @@ setup(
         "pydantic>=2.7",
         "pyyaml>=6",
         "rich>=13.7",
+        "safetensors>=0.4",
         "sympy>=1.13",
         "torch>=2.11",
     ]

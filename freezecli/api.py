@@ -17,6 +17,10 @@ PathLike = str | os.PathLike[str]
 class Options(TypedDict, total=False):
     """The keys of a recipe, which these override."""
 
+    args: Mapping[str, Any]
+    weights: PathLike
+    task: str
+    rename: Mapping[str, str]
     method: str
     imports: Sequence[str]
     inputs: Sequence[str]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from freezecli.base.errors import UsageError
-from freezecli.base.file_formats import Format, data_path, state_path
+from freezecli.base.file_formats import CAPTURED, Format, data_path, state_path
+from freezecli.base.origins import default_stem
 from freezecli.base.staging import is_same_file
 
 DEFAULT_SUFFIXES = {
@@ -15,6 +16,9 @@ DEFAULT_SUFFIXES = {
     ("export-onnx", Format.TORCHSCRIPT): ".onnx",
     ("export-onnx", Format.EXPORTED): ".onnx",
     ("export-onnx", Format.ONNX): ".functions.onnx",
+    **{("freeze", each): ".frozen.pt2" for each in CAPTURED},
+    **{("convert", each): ".pt2" for each in CAPTURED},
+    **{("export-onnx", each): ".onnx" for each in CAPTURED},
 }
 FORMAT_NAMES = {Format.TORCHSCRIPT: "a TorchScript", Format.EXPORTED: "a torch.export", Format.ONNX: "an ONNX"}
 SUFFIX_FORMATS = {".pt": Format.TORCHSCRIPT, ".pt2": Format.EXPORTED, ".onnx": Format.ONNX}
@@ -23,9 +27,12 @@ SUFFIX_FORMATS = {".pt": Format.TORCHSCRIPT, ".pt2": Format.EXPORTED, ".onnx": F
 def output_path(command: str, model: Path, source_format: Format, named: Path | None) -> Path:
     suffix = DEFAULT_SUFFIXES.get((command, source_format))
     if suffix is None:
-        takes = " or ".join(FORMAT_NAMES[each] for name, each in DEFAULT_SUFFIXES if name == command)
+        takes = " or ".join(
+            FORMAT_NAMES[each] for name, each in DEFAULT_SUFFIXES if name == command and each not in CAPTURED
+        )
         raise UsageError(f"{model} is {FORMAT_NAMES[source_format]} file", f"`{command}` takes {takes} file.")
-    default = model.with_name(model.stem + suffix)
+    stem = default_stem(model)
+    default = stem.with_name(stem.name + suffix)
     if named is None:
         return default
     if named.is_dir():
@@ -37,8 +44,8 @@ def output_path(command: str, model: Path, source_format: Format, named: Path | 
     return named
 
 
-def companions(output: Path, output_format: Format) -> list[Path]:
-    return [data_path(output), state_path(output)] if output_format is Format.ONNX else []
+def companions(output: Path, output_format: str) -> list[Path]:
+    return [data_path(output), state_path(output)] if output_format == Format.ONNX else []
 
 
 def refuse_overwriting(written: Sequence[Path], read: Sequence[Path]) -> None:

@@ -5,27 +5,37 @@ from pathlib import Path
 
 from freezecli.base.archives import FETCH_AGAIN, Records
 from freezecli.base.errors import UsageError
+from freezecli.base.origins import code_name, hub_name
 
 HOW_TO_EXPORT = """Load it where the model's code is, and save a model file:
   program = torch.export.export(model.eval(), (example_input,))
-  torch.export.save(program, "model.pt2")"""
+  torch.export.save(program, "model.pt2")
+Or name its class, as in: freezecli export-onnx net.py:Net --weights FILE --input x:batch=2,8"""
 
 
 class Format(enum.StrEnum):
     TORCHSCRIPT = "torchscript"
     EXPORTED = "exported"
     ONNX = "onnx"
+    PYTHON = "python"
+    HUB = "hub"
+
+
+# These are no saved program. Once captured, their sources have the format EXPORTED.
+CAPTURED = (Format.PYTHON, Format.HUB)
 
 
 def detect_format(path: Path) -> Format:
-    head = _read_head(path)
-    if not head:
-        raise UsageError(f"{path} is empty", FETCH_AGAIN)
-    if head.startswith(b"version https://git-lfs"):
-        raise UsageError(f"{path} is a Git LFS pointer, not the model itself", "Run `git lfs pull` to fetch it.")
+    if hub_name(path) or (path / "config.json").is_file():
+        return Format.HUB
+    if code_name(path):
+        return Format.PYTHON
+    head = read_head(path)
+    if path.suffix == ".py":
+        raise UsageError(f"{path} is Python code", f"Name the model in it, as in {path}:Net.")
     if head.startswith(b"PK"):
         return _archive_format(path)
-    if head[8:10] == b'{"':
+    if is_safetensors(head):
         raise UsageError(f"{path} is a safetensors file: a state_dict, with weights but no program", HOW_TO_EXPORT)
     if head.startswith(b"\x80"):
         raise UsageError(f"{path} is a pickled checkpoint or state_dict, with no program in it", HOW_TO_EXPORT)
@@ -43,12 +53,22 @@ def state_path(onnx_file: Path) -> Path:
     return onnx_file.with_suffix(".state.npz")
 
 
-def _read_head(path: Path) -> bytes:
+def is_safetensors(head: bytes) -> bool:
+    return head[8:10] == b'{"'
+
+
+def read_head(path: Path) -> bytes:
+    """The first bytes of a file that is to hold weights."""
     try:
         with path.open("rb") as file:
-            return file.read(64)
+            head = file.read(64)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}", "Give the path of a saved model.") from error
+    if not head:
+        raise UsageError(f"{path} is empty", FETCH_AGAIN)
+    if head.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer, not the model itself", "Run `git lfs pull` to fetch it.")
+    return head
 
 
 def _archive_format(path: Path) -> Format:

@@ -3,12 +3,13 @@
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
 from freezecli.base.file_formats import Format, detect_format
 from freezecli.base.names import printable
-from freezecli.cli.options import FILE, IMPORT, TRUST, given
+from freezecli.cli.options import FILE, IMPORT, INPUTS, SOURCE, TRUST, given, with_options
 from freezecli.cli.terminal import debug_option, running
 from freezecli.jobs.runs import Run
 
@@ -19,6 +20,7 @@ from freezecli.jobs.runs import Run
 @click.option("--functions", multiple=True, metavar="SELECTOR", help="With --code: show these modules as submodules.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
 @click.option("--recipe", type=FILE, help="Take the model from this recipe.")
+@with_options(*SOURCE, *INPUTS)
 @TRUST
 @IMPORT
 @debug_option
@@ -28,13 +30,12 @@ def inspect(
     functions: tuple[str, ...],
     as_json: bool,
     recipe: Path | None,
-    trust: bool,
-    imports: tuple[str, ...],
     debug: bool,
+    **options: Any,
 ) -> None:
     """Show a model's modules, classes, inputs and attributes.
 
-    MODEL is a TorchScript, torch.export or ONNX file.
+    MODEL is a TorchScript, torch.export or ONNX file, net.py:Net or hf:OWNER/NAME.
     """
     from rich.console import Console
 
@@ -45,7 +46,7 @@ def inspect(
     if functions and not code:
         raise click.UsageError("--functions goes with --code.")
     with running(debug) as progress, (run := Run(progress)).guarded(), contextlib.ExitStack() as stack:
-        flags = given({"model": model, "trust": trust, "imports": imports})
+        flags = given({"model": model, **options})
         settings = gather_settings(recipe, {"functions": functions} | flags)
         path = find_model(settings)
         source_format = detect_format(path)

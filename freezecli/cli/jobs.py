@@ -13,7 +13,7 @@ from freezecli.jobs.runs import run_job
 COMMON: list[Decorator] = [
     click.option("-o", "--output", type=FILE, help="Where to write. By default, beside the model."),
     click.option("--recipe", type=FILE, help="YAML settings, which flags override. [default: freezecli.yaml]"),
-    with_options(*shared.INPUTS, shared.DEVICE, shared.VERIFY, *shared.TOLERANCES),
+    with_options(*shared.SOURCE, *shared.INPUTS, shared.DEVICE, shared.VERIFY, *shared.TOLERANCES),
     with_options(shared.REPORT, shared.TRUST, shared.IMPORT, debug_option),
 ]
 PRECISION: list[Decorator] = [
@@ -51,6 +51,7 @@ ONNX: list[Decorator] = [
         shell_complete=offering_from_model(lambda facts: [each.name for each in facts.classes()]),
         help="Keep these modules as functions: a class or a path glob.",
     ),
+    click.option("--rename", multiple=True, metavar="OLD=NEW", help="Give an input or an output another name."),
     click.option("--opset", type=int, help="ONNX opset. [default: 20]"),
     click.option(
         "--runtime",
@@ -76,7 +77,8 @@ def job_options(*options: Decorator) -> Decorator:
 def freeze(**options: Any) -> None:
     """Make weights constants and fold what can be folded.
 
-    MODEL is a TorchScript or torch.export file; the output has the same format.
+    MODEL is a TorchScript or torch.export file; the output has the same format. Or it is net.py:Net or
+    hf:OWNER/NAME, which become a torch.export file.
     """
     _run("freeze", **options)
 
@@ -86,7 +88,7 @@ def freeze(**options: Any) -> None:
 def export_onnx(**options: Any) -> None:
     """Export to ONNX, with chosen modules as functions.
 
-    MODEL is a TorchScript or torch.export file, or a flat ONNX file to clean, quantize or extract functions from.
+    MODEL is a TorchScript or torch.export file, net.py:Net, hf:OWNER/NAME, a transformers folder, or a flat ONNX file.
     """
     _run("export-onnx", **options)
 

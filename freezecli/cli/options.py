@@ -68,7 +68,7 @@ REPORT: Decorator = click.option(
     "--report", multiple=True, type=FILE, help="Also write the report to a .json or .md file."
 )
 TRUST: Decorator = click.option(
-    "--trust", is_flag=True, help="Allow a .pt2 that loads only by unpickling objects or evaluating text."
+    "--trust", is_flag=True, help="Allow a file that needs unpickling or evaluating, and a hub model's own code."
 )
 IMPORT: Decorator = click.option(
     "--import",
@@ -77,6 +77,11 @@ IMPORT: Decorator = click.option(
     metavar="MODULE",
     help="A module, .py file or shared library that registers the model's operators.",
 )
+SOURCE: list[Decorator] = [
+    click.option("--arg", "args", multiple=True, metavar="NAME=VALUE", help="For net.py:Net: call it with this."),
+    click.option("--weights", type=FILE, help="For net.py:Net: safetensors, a state_dict or a checkpoint."),
+    click.option("--task", metavar="TASK", help="For hf:OWNER/NAME: the head, as in text-classification."),
+]
 
 
 def dtype_option(help_text: str) -> Decorator:

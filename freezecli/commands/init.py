@@ -10,12 +10,13 @@ import sympy
 
 from freezecli.base.destination import DEFAULT_SUFFIXES, relative_path
 from freezecli.base.errors import FreezeError
-from freezecli.base.file_formats import detect_format
+from freezecli.base.file_formats import Format, detect_format
 from freezecli.base.names import ancestors, printable
+from freezecli.base.origins import default_stem, is_a_place
 from freezecli.commands.inspect.facts import Facts
 from freezecli.commands.inspect.loaded import gather_facts
 from freezecli.core.model import FreeAxes, Inputs
-from freezecli.jobs.choose import shared_source
+from freezecli.jobs.choose import shared_sources
 from freezecli.jobs.runs import Run
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Report
@@ -45,7 +46,8 @@ class Starter:
 
 def plan_recipe(model: Path, given: Recipe, run: Run) -> Starter:
     run.enter(f"loading {model}")
-    source = shared_source(model, detect_format(model), given, run.sources)
+    source_format, stem = detect_format(model), default_stem(model).name
+    source = shared_sources(model, source_format, given, run.sources)[0]
     source.check_mode(lambda _: None)
     facts = gather_facts(source)
     methods = ["forward"] if "forward" in facts.methods else list(facts.methods)
@@ -53,7 +55,7 @@ def plan_recipe(model: Path, given: Recipe, run: Run) -> Starter:
     starter = Starter(model, facts, given, given.inputs, preserve, _repeated_classes(facts))
     run.enter("finding inputs")
     inputs = resolve_inputs(source, given, Trial.of(source, methods)) if methods else None
-    onnx = model.stem + DEFAULT_SUFFIXES["export-onnx", source.format]
+    onnx = stem + DEFAULT_SUFFIXES["export-onnx", source.format]
     onnx_problem: str | None = "it needs inputs"
     if inputs:
         starter.has_inputs = True
@@ -63,14 +65,14 @@ def plan_recipe(model: Path, given: Recipe, run: Run) -> Starter:
         missing = flags_to_add(source.signature(methods[0]) or []) if methods else ""
         starter.inputs_note = f"No inputs were found. To `freezecli init`: {missing}"
     if suffix := DEFAULT_SUFFIXES.get(("freeze", source.format)):
-        starter.targets[model.stem + suffix] = _why_not("freeze", model.stem + suffix, starter, run)
+        starter.targets[stem + suffix] = _why_not("freeze", stem + suffix, starter, run)
     starter.targets[onnx] = onnx_problem
     return starter
 
 
 def _try_onnx(name: str, inputs: Inputs, starter: Starter, run: Run) -> str | None:
     """Settle on the inputs with the most free axes that export. If none do, say why and keep every axis free."""
-    if starter.given.inputs or starter.given.input_files:
+    if starter.given.inputs or starter.given.input_files or detect_format(starter.model) is Format.HUB:
         return _why_not("export-onnx", name, starter, run)
     for attempt in with_fewer_free_axes(inputs):
         starter.inputs = _specs(attempt)
@@ -83,7 +85,7 @@ def _try_onnx(name: str, inputs: Inputs, starter: Starter, run: Run) -> str | No
 def _why_not(command: str, name: str, starter: Starter, run: Run) -> str | None:
     if not starter.given.verify:
         return None
-    flags = {key: getattr(starter.given, key) for key in ("input_files", "trust", "imports")}
+    flags = {key: getattr(starter.given, key) for key in ("input_files", "trust", "imports", "args", "weights", "task")}
     keys = flags | {"inputs": starter.inputs, "preserve": starter.preserve, "functions": starter.functions}
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -126,7 +128,7 @@ def recipe_text(starter: Starter, folder: Path) -> str:
         functions_note += f" Also repeated: {', '.join(others)}."
     lines = [
         _comment("`freezecli build` writes the targets. Paths are relative to this file, and flags override its keys."),
-        f"model: {_quoted(relative_path(starter.model, folder))}",
+        *_source_lines(starter, folder),
         "",
         _comment(f"{starter.inputs_note} A named axis stays free, and its number is an example size."),
         *_listed("inputs", starter.inputs, "x:batch=2,3:float32"),
@@ -153,6 +155,18 @@ def recipe_text(starter: Starter, folder: Path) -> str:
             line = f"# {line}"
         lines.append(f"  {line}")
     return "\n".join(lines) + "\n"
+
+
+def _source_lines(starter: Starter, folder: Path) -> list[str]:
+    model, given = starter.model, starter.given
+    lines = [f"model: {_quoted(relative_path(model, folder) if is_a_place(model) else model.as_posix())}"]
+    if given.args:
+        lines.append(f"args: {json.dumps(given.args)}")
+    if given.weights:
+        lines.append(f"weights: {_quoted(relative_path(given.weights, folder))}")
+    if given.task:
+        lines.append(f"task: {_quoted(given.task)}")
+    return lines
 
 
 def _listed(key: str, values: list[str], example: str) -> list[str]:

@@ -38,6 +38,8 @@ class Inputs:
     origin: str  # completes "inputs ..."
     # Free axes that nobody asked for may be given up if the job cannot keep them.
     axes_are_guessed: bool = False
+    # For --quantize, in place of the samples.
+    calibration: list[Sample] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,12 @@ class Hints:
     # For each input, the shapes and dtypes worth trying, the likeliest first.
     candidates: dict[str, list[tuple[tuple[int, ...], torch.dtype]]] = field(default_factory=dict)
     guessed: bool = False
+    # A hub model offers more: samples after the first, where they come from, and others to calibrate on.
+    further: list[Sample] = field(default_factory=list)
+    origin: str = ""
+    calibration: list[Sample] = field(default_factory=list)
+    # Adds the inputs that follow from those that a user gave.
+    complete: Callable[[Sample], Sample] | None = None
 
 
 class Runner(Protocol):

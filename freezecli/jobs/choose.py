@@ -7,18 +7,22 @@ from pathlib import Path
 import torch
 
 from freezecli.base.digests import stamp_of
-from freezecli.base.errors import UsageError
-from freezecli.base.file_formats import Format
+from freezecli.base.errors import UsageError, cause_of
+from freezecli.base.file_formats import CAPTURED, Format
 from freezecli.base.operator_libraries import import_requested
+from freezecli.base.origins import code_name
 from freezecli.core.model import Source
 from freezecli.jobs.job import Job
 from freezecli.recipe.schema import Recipe
 
+# The settings that a capture depends on.
+CAPTURE_KEYS = {"args", "weights", "task", "inputs", "input_files", "quantize", "runtime"}
 # The module and the function that make each job.
 JOBS = {
     ("freeze", Format.TORCHSCRIPT): ("freeze", "freeze_script"),
     ("freeze", Format.EXPORTED): ("freeze", "freeze_exported"),
     ("convert", Format.TORCHSCRIPT): ("programs", "convert"),
+    ("convert", Format.EXPORTED): ("programs", "convert"),  # of a captured model
     ("export-onnx", Format.TORCHSCRIPT): ("export_onnx", "from_torch"),
     ("export-onnx", Format.EXPORTED): ("export_onnx", "from_torch"),
     ("export-onnx", Format.ONNX): ("export_onnx", "from_onnx"),
@@ -40,16 +44,43 @@ def device_named(name: str) -> torch.device:
     return torch.device("cuda", device.index or 0)
 
 
-def shared_source(path: Path, source_format: Format, recipe: Recipe, loaded: dict[Hashable, Source]) -> Source:
-    """Load a source, unless the last job read the same. `loaded` keeps that one."""
-    key = path.resolve(), stamp_of(path), recipe.device, recipe.trust, *recipe.imports
+def shared_sources(
+    path: Path, source_format: Format, recipe: Recipe, loaded: dict[Hashable, list[Source]], *, for_onnx: bool = True
+) -> list[Source]:
+    """Load a source or its parts, unless the last job read the same. `loaded` keeps that one."""
+    key: Hashable = path.resolve(), recipe.device, recipe.trust, *recipe.imports
+    if source_format in CAPTURED:
+        key = key, for_onnx, recipe.model_dump_json(include=CAPTURE_KEYS)
+    else:
+        key = key, stamp_of(path)
     if key not in loaded:
         loaded.clear()
-        loaded[key] = load_source(path, source_format, recipe)
+        is_captured = source_format in CAPTURED
+        loaded[key] = _captured(path, recipe, for_onnx) if is_captured else [load_source(path, source_format, recipe)]
     return loaded[key]
 
 
+def _captured(path: Path, recipe: Recipe, for_onnx: bool) -> list[Source]:
+    from freezecli.formats.python.source import CapturedSource
+
+    device = device_named(recipe.device)
+    import_requested(recipe.imports, recipe.folder)
+    if code := code_name(path):
+        from freezecli.formats.python.user_code import code_blueprint
+
+        return [CapturedSource(code_blueprint(path, code, recipe, for_onnx=for_onnx), device)]
+    try:
+        from freezecli.formats.python.hub.parts import hub_blueprints
+    except ImportError as error:
+        hint = "Install freezecli with its extra, as in `pip install '.[hub]'`."
+        raise UsageError(f"{path} needs a current transformers: {cause_of(error)}", hint) from error
+    return [CapturedSource(blueprint, device) for blueprint in hub_blueprints(path, recipe)]
+
+
 def load_source(path: Path, source_format: Format, recipe: Recipe) -> Source:
+    """Of an encoder and a decoder, the decoder."""
+    if source_format in CAPTURED:
+        return _captured(path, recipe, for_onnx=True)[-1]
     device = device_named(recipe.device)
     import_requested(recipe.imports, recipe.folder)
     if source_format is Format.TORCHSCRIPT:

@@ -28,9 +28,10 @@ from freezecli.formats.onnx.functions.extract import extract_functions
 from freezecli.formats.onnx.functions.scopes import assign_scopes
 from freezecli.formats.onnx.functions.selection import Selection
 from freezecli.formats.onnx.model import IS_LIVE, translate_program
-from freezecli.formats.onnx.passes.editing import RUNTIME
+from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
 from freezecli.formats.onnx.sizes import localize_sizes
+from freezecli.formats.python.source import CapturedSource
 from freezecli.formats.torchscript.freeze.selection import select
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.job import Job
@@ -50,12 +51,12 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
     selection = Selection(rules, source.module_classes(), source.path)
     if recipe.quantize == "int4" and not recipe.runtime and "opset" not in recipe.model_fields_set:
         recipe = recipe.model_copy(update={"opset": INT4_OPSET})
-    _check_quantizing(recipe, recipe.opset)
+    _check_quantizing(source, recipe, recipe.opset)
     if recipe.dtype == "bfloat16":
         raise UsageError("ONNX files cannot be verified in bfloat16: onnxruntime lacks the kernels", "Use float16.")
     if not OLDEST_OPSET <= recipe.opset <= (newest := onnx.defs.onnx_opset_version()):
         raise UsageError(f"opset {recipe.opset} is not supported", f"Choose one from {OLDEST_OPSET} to {newest}.")
-    first, lost = reading(for_onnx=True), []
+    first, lost = reading(source, for_onnx=True), []
     if isinstance(source, ScriptSource):
         _refuse_interfaces(source, recipe)
         first, lost = lifting(for_onnx=True), _patterns_without_tensors(source, recipe)
@@ -81,19 +82,19 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
         Level.ONNX,
         _extracting(selection),
     ]
-    _check_quantizing(recipe, opset_of(source.model))
+    _check_quantizing(source, recipe, opset_of(source.model))
     ignored = {"dtype", "opset"} & recipe.model_fields_set
     warning = f"{', '.join(sorted(ignored))}: not applied, since an ONNX source is not translated"
     warnings = [warning] if ignored else []
     return Job(source, recipe, Format.ONNX, outline, may_tune=True, may_cast=False, warnings=warnings)
 
 
-def _check_quantizing(recipe: Recipe, opset: int) -> None:
+def _check_quantizing(source: Source, recipe: Recipe, opset: int) -> None:
     if not recipe.quantize:
         return
     if recipe.dtype not in (None, "float32"):
         raise UsageError(f"--quantize cannot go with --dtype {recipe.dtype}", "Choose one of them.")
-    if recipe.quantize == "int8-static" and not recipe.input_files:
+    if recipe.quantize == "int8-static" and not (recipe.input_files or source.hints("forward").calibration):
         hint = "Give some with --input-file. Or use --quantize int8, which needs no calibration."
         raise UsageError("--quantize int8-static needs real inputs to calibrate on", hint)
     if opset < OLDEST_OPSET:
@@ -137,6 +138,9 @@ def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> O
     translation = translate_program(program, context.inputs.free_axes, context.recipe.opset, context.report.warn)
     translation.model.metadata_props.update(as_text(draft.extra_files))
     _ready_for_passes(translation.model, selection, context.recipe)
+    translation.model.meta[IS_DECODER] = (
+        isinstance(context.source, CapturedSource) and context.source.blueprint.is_decoder
+    )
     return OnnxDraft(
         translation.model,
         translation.state,
@@ -172,6 +176,8 @@ def _extracting(selection: Selection) -> Step:
         records_all = isinstance(source, ScriptSource) and not source.is_traced
         own_values = attached_values(selection, _plain_attributes(source), records_all, report.warn)
         report.functions = extract_functions(draft.model, selection, own_values, report.warn)
+        draft.conditions = [*draft.conditions, *draft.model.meta.get(CONDITIONS, ())]
+        draft.rename(context.recipe.rename)
         return draft
 
     return Step("extract_functions", "extracting functions", run)

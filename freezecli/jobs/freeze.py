@@ -26,7 +26,7 @@ def freeze_script(source: ScriptSource, recipe: Recipe) -> Job:
 
 def freeze_exported(source: ExportedSource, recipe: Recipe) -> Job:
     outline: list[Step | Level] = [
-        reading(for_onnx=False),
+        reading(source, for_onnx=False),
         freezing(recipe),
         Level.PROGRAM,
         Step("protect_constants", "copying the constants that are returned", _protect_constants),

@@ -7,6 +7,7 @@ from pathlib import Path
 from freezecli.base.destination import companions, refuse_overwriting
 from freezecli.base.digests import stamp_of
 from freezecli.base.errors import UnsupportedError, UsageError, VerificationError
+from freezecli.base.file_formats import Format
 from freezecli.base.names import did_you_mean, listing, matching
 from freezecli.base.staging import publish, staged
 from freezecli.core.model import Inputs
@@ -55,6 +56,8 @@ def _check_settings(job: Job, report: Report) -> None:
         report.warn("tune: not applied, since only `freeze` and `export-onnx` tune")
     if job.idle_passes:
         report.warn(f"{listing(job.idle_passes)}: not applied, since this kind of file is tuned in other ways")
+    if job.recipe.rename and job.output_format is not Format.ONNX:
+        report.warn("rename: not applied, since only ONNX files name their inputs and outputs")
     if job.recipe.quantize and not job.quantizes:
         report.warn("quantize: not applied, since only ONNX files are quantized")
     if job.recipe.method and not job.records_on_inputs:
@@ -111,7 +114,7 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
             progress("verifying")
             verify_output(job, context, written, in_torch)
         check_verified(job.recipe.gates, report.verification)
-        if stamp_of(job.source.path) != stamp:
+        if stamp_of(job.source.files[0]) != stamp:
             # Weights are read from the file as needed, so the output and its reference may both mix two models.
             raise UsageError(f"{job.source.path} changed while it was being read", "Run again once it is complete.")
         progress(f"publishing {output}")

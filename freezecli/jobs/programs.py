@@ -5,6 +5,7 @@ import dataclasses
 import weakref
 
 from freezecli.base.file_formats import Format
+from freezecli.core.model import Source
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported._torch import has_free_sizes, take_guards
 from freezecli.formats.exported.draft import ProgramDraft
@@ -13,6 +14,7 @@ from freezecli.formats.exported.gradients import KEEPS_GRADIENTS
 from freezecli.formats.exported.quantized import unify_quantization
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.weights import weights_of
+from freezecli.formats.python.source import CapturedSource
 from freezecli.formats.torchscript.lift.lifter import lift
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.job import Job
@@ -22,13 +24,14 @@ from freezecli.recipe.schema import Recipe
 _USED_SOURCES: weakref.WeakSet[ExportedSource] = weakref.WeakSet()
 
 
-def convert(source: ScriptSource, recipe: Recipe) -> Job:
+def convert(source: ScriptSource | CapturedSource, recipe: Recipe) -> Job:
     warnings = []
     if recipe.dtype:
         warnings = [
             "dtype: not applied, since `convert` keeps the parameters as they are; freeze the result to apply it"
         ]
-    outline: list[Step | Level] = [lifting(for_onnx=False), Level.PROGRAM]
+    first = lifting(for_onnx=False) if isinstance(source, ScriptSource) else reading(source, for_onnx=False)
+    outline: list[Step | Level] = [first, Level.PROGRAM]
     return Job(source, recipe, Format.EXPORTED, outline, may_cast=False, warnings=warnings)
 
 
@@ -48,7 +51,7 @@ def lifting(*, for_onnx: bool) -> Step:
     return Step("lift", "lifting the TorchScript code", run)
 
 
-def reading(*, for_onnx: bool) -> Step:
+def reading(source: Source, *, for_onnx: bool) -> Step:
     def run(source: ExportedSource, context: Context) -> ProgramDraft:
         may_write = context.recipe.has_custom_passes
         program = _unused(source).program(for_custom_passes=may_write, keeps_gradients=not for_onnx)
@@ -58,6 +61,8 @@ def reading(*, for_onnx: bool) -> Step:
         free_axes = context.inputs.free_axes if context.inputs else source.hints("forward").free_axes
         return ProgramDraft(program, source.device, source.extra_files(), free_axes=free_axes or {})
 
+    if isinstance(source, CapturedSource):
+        return Step("capture", "capturing the model with torch.export", run)
     return Step("read_program", "reading the program", run)
 
 

@@ -1,6 +1,7 @@
 """What surrounds every job: its stages, errors and report files. Importing this loads neither torch nor pydantic."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from freezecli.base.announcements import announce
 from freezecli.base.destination import output_path, refuse_overwriting
 from freezecli.base.digests import forget_digests, stamp_of
-from freezecli.base.errors import FreezeError
-from freezecli.base.file_formats import detect_format
+from freezecli.base.errors import FreezeError, UsageError
+from freezecli.base.file_formats import CAPTURED, Format, detect_format
 from freezecli.base.guard import collector_relaxed, explained, room_for_nesting
 from freezecli.base.staging import check_writable
 from freezecli.report.data import ErrorRecord, FileRecord, Report
@@ -26,7 +27,7 @@ class Run:
     """One command. It may do several jobs, which share the models that it has loaded."""
 
     def __init__(self, progress: Progress = lambda _: None) -> None:
-        self.sources: dict[Hashable, Source] = {}
+        self.sources: dict[Hashable, list[Source]] = {}
         self._progress = progress
         self._stage = "reading the settings"
         forget_digests()
@@ -70,17 +71,37 @@ class Run:
 
     def job(self, recipe: "Recipe", model: Path, report: Report) -> None:
         source_format = detect_format(model)
-        report.source = FileRecord.of(model, source_format)
+        if source_format not in CAPTURED:
+            report.source = FileRecord.of(model, source_format)
         output = output_path(report.command, model, source_format, recipe.output)
         check_writable(output)
+        _check_source_settings(recipe, model, source_format)
         self.enter("importing torch")
-        from freezecli.jobs.choose import new_job, shared_source
+        from freezecli.jobs.choose import new_job, shared_sources
         from freezecli.jobs.produce import produce
 
+        if source_format in CAPTURED:
+            from freezecli.jobs.bundles import produce_bundle
+
+            self.enter(f"capturing {model}")
+            parts: Any = shared_sources(
+                model, source_format, recipe, self.sources, for_onnx=report.command == "export-onnx"
+            )
+            report.source = dataclasses.replace(FileRecord.of(parts[0].files[0], source_format), path=str(model))
+            produce_bundle(parts, recipe, output, report, self.enter)
+            return
         self.enter(f"loading {model}")
         stamp = stamp_of(model)
-        job = new_job(report.command, shared_source(model, source_format, recipe, self.sources), recipe)
-        produce(job, stamp, output, report, self.enter)
+        [source] = shared_sources(model, source_format, recipe, self.sources)
+        produce(new_job(report.command, source, recipe), stamp, output, report, self.enter)
+
+
+def _check_source_settings(recipe: "Recipe", model: Path, source_format: Format) -> None:
+    """Going on without them would write another model than the user has in mind."""
+    if (recipe.args or recipe.weights) and source_format is not Format.PYTHON:
+        raise UsageError(f"--arg and --weights are for Python code, and {model} is none", "Leave them out.")
+    if recipe.task and source_format is not Format.HUB:
+        raise UsageError(f"--task is for a transformers model, and {model} is none", "Leave it out.")
 
 
 def run_job(

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import importlib
 import inspect
-import sys
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from freezecli.base.errors import FreezeError, UsageError, VerificationError, cause_of
 from freezecli.base.names import did_you_mean
+from freezecli.base.user_modules import importable
 from freezecli.core.steps import Context, Draft, LoadedPass, Step
 from freezecli.recipe.pass_table import PASSES, Level
 from freezecli.recipe.schema import PassStep
@@ -36,7 +35,7 @@ def _run(wanted: PassStep, draft: Draft, context: Context) -> Draft:
         context.report.passes.append(PassRecord(wanted.name, 0, 0.0, skipped=reason))
         context.report.warn(f"pass '{wanted.name}' was not run: it {reason}; {WHERE_THEY_RUN[level]}")
         return draft
-    with _importable(context.recipe.folder) if wanted.is_custom else contextlib.nullcontext():
+    with importable(context.recipe.folder) if wanted.is_custom else contextlib.nullcontext():
         loaded = _load_custom(wanted) if wanted.is_custom else _load_built_in(wanted, draft.level)
         started = time.perf_counter()
         changed = _apply(loaded, draft)
@@ -91,17 +90,3 @@ def _check_options(wanted: PassStep, function: Callable[..., Any]) -> None:
         nearest = "".join(did_you_mean(option, known) for option in wanted.options if option not in known)
         hint = f"{nearest}Its options: {', '.join(known) or 'none'}."
         raise UsageError(f"pass '{wanted.name}' cannot take these options: {error}", hint) from error
-
-
-@contextlib.contextmanager
-def _importable(folder: Path) -> Iterator[None]:
-    entry = str(folder.resolve())
-    sys.path.insert(0, entry)
-    # Python takes bytecode as current if the source's size and second agree, which would hide a quick edit.
-    before = sys.dont_write_bytecode
-    sys.dont_write_bytecode = True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = before
-        sys.path.remove(entry)

@@ -3,7 +3,6 @@
 Scalars stay text and the schema decides their type. YAML's own guesses would turn a module named `no` into False.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,10 +14,10 @@ from pydantic import TypeAdapter, ValidationError
 from freezecli.base import limits
 from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean
-from freezecli.recipe.schema import Checks, FunctionRule, Gates, PassStep, Recipe, Settings, Target
+from freezecli.recipe.schema import Checks, FunctionRule, Gates, PassStep, Recipe, Settings, Target, typed_value
 
 Location = tuple[str | int, ...]
-KEY_ALIASES = {"input": "inputs", "input_file": "input_files"}
+KEY_ALIASES = {"input": "inputs", "input_file": "input_files", "arg": "args"}
 NEGATED_KEYS = {"no_verify": "verify", "no_freeze_interfaces": "freeze_interfaces"}
 SECTIONS: dict[str | int, type[Settings]] = {
     "functions": FunctionRule,
@@ -140,7 +139,7 @@ class _Reader:
         if node.tag.endswith(":null"):
             return None
         is_plain = isinstance(node, yaml.ScalarNode) and node.style is None
-        return _option_value(node.value) if is_plain and _is_pass_option(key) else node.value
+        return typed_value(node.value) if is_plain and _is_argument(key) else node.value
 
     def _flattened(self, node: yaml.Node, depth: int) -> list[yaml.Node]:
         self.visited += 1
@@ -159,7 +158,10 @@ class _Reader:
             if key_node.tag.endswith(":merge"):
                 merged = self._merged(value_node, location, depth) | merged
                 continue
-            written = key_node.value.replace("-", "_")
+            within = _within_job(location)
+            # An option's name is a Python name, but the keys inside its value are data.
+            is_data = within == ("rename",) or _is_argument(within)
+            written = key_node.value if is_data else key_node.value.replace("-", "_")
             key = (KEY_ALIASES | NEGATED_KEYS).get(written, written) if is_job else written
             if key in mapping:
                 first = self.lines[(*location, key)]
@@ -196,16 +198,9 @@ def _negated(value: Any) -> Any:
         return value  # the schema reports it, with its line
 
 
-def _is_pass_option(location: Location) -> bool:
-    return len(location) > 3 and location[0] == "passes"
-
-
-def _option_value(text: str) -> Any:
-    """A pass's options have no schema, so numbers and booleans are read as JSON reads them."""
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
-        return text
+def _is_argument(location: Location) -> bool:
+    """Of a pass or of the model. Its type is not known, and its keys are the user's own."""
+    return (len(location) > 3 and location[0] == "passes") or (len(location) > 1 and location[0] == "args")
 
 
 def _syntax_hint(error: yaml.MarkedYAMLError) -> str:

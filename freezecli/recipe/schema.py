@@ -1,5 +1,8 @@
 """The settings of a job. Flags, recipe keys and API arguments all end up here."""
 
+import ast
+import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -19,11 +22,12 @@ from pydantic import (
 
 from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean
+from freezecli.base.origins import is_a_place
 from freezecli.recipe.input_spec import parse_input_spec
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, PASSES, TUNING_PASSES, Level, Options
 
 Item = TypeVar("Item")
-PATH_KEYS = ("model", "output", "input_files", "report")
+PATH_KEYS = ("model", "output", "input_files", "report", "weights")
 DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
@@ -37,6 +41,34 @@ def _flattened(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return [value]
     return [entry for part in value for entry in _flattened(part)]
+
+
+def _pairs(value: Any) -> Any:
+    """A mapping, or texts such as `NAME=VALUE`, as flags give them."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    pairs: dict[str, str] = {}
+    for text in _as_list(value):
+        name, has_value, rest = str(text).partition("=")
+        if not has_value or name.strip() in pairs:
+            raise ValueError(
+                f"'{text}' is {'given twice' if has_value else 'not NAME=VALUE'}\nGive each name once, as in depth=3."
+            )
+        pairs[name.strip()] = rest.strip()
+    return pairs
+
+
+def _arguments(value: Any) -> Any:
+    pairs = _pairs(value)
+    return pairs if pairs is value else {name: typed_value(text) for name, text in pairs.items()}
+
+
+def typed_value(text: str) -> Any:
+    """For what has no schema: numbers, booleans and lists as JSON or Python writes them, and else the text itself."""
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return read(text)
+    return text
 
 
 def _input_spec(text: str) -> str:
@@ -164,7 +196,17 @@ class Gates(Settings):
 class Target(Settings):
     """The settings of one job."""
 
-    model: File | None = Field(default=None, description="The source: a TorchScript, torch.export or ONNX file.")
+    model: File | None = Field(default=None, description="A saved model, net.py:Net, or hf:OWNER/NAME.")
+    args: Annotated[dict[str, Any], BeforeValidator(_arguments)] = Field(
+        default={}, description="For Python code: what it is called with."
+    )
+    weights: File | None = Field(
+        default=None, description="For Python code: safetensors, a state_dict or a checkpoint."
+    )
+    task: str | None = Field(default=None, description="For a transformers model: the head, as in text-classification.")
+    rename: Annotated[dict[str, Annotated[str, Field(min_length=1)]], BeforeValidator(_pairs)] = Field(
+        default={}, description="New names for ONNX inputs and outputs."
+    )
     output: File | None = Field(default=None, description="Where to write. In a target, its extension picks the job.")
     method: Annotated[str, Field(min_length=1)] | None = Field(
         default=None, description="For ONNX and `convert`: the TorchScript method to write, in place of `forward`."
@@ -220,7 +262,8 @@ class Target(Settings):
         def placed(value: Any) -> Any:
             return list(map(placed, value)) if isinstance(value, list) else folder / os.path.expanduser(value)  # noqa: PTH111 (Path's raises on an unknown user)
 
-        return {key: placed(getattr(self, key)) for key in PATH_KEYS if getattr(self, key)}
+        keys = [key for key in PATH_KEYS if key != "model" or (self.model and is_a_place(self.model))]
+        return {key: placed(getattr(self, key)) for key in keys if getattr(self, key)}
 
 
 class Recipe(Target):

@@ -239,6 +239,8 @@ class Report:
     stale_reason: str | None = None
     steps: list[StepRecord] = field(default_factory=list)
     quantization: Quantization | None = None
+    # For a model that becomes several files: the reports of all but the last, which this one describes.
+    parts: list["Report"] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -30,9 +30,10 @@ def is_markdown(path: Path) -> bool:
 
 def markdown(report: Report) -> str:
     if not report.targets:
-        return _job(report, "###")
+        return "\n".join(_job(each, "###") for each in [*report.parts, report])
     summary = table(["target", "status", "size", "verification"], [_target_row(each) for each in report.targets])
-    jobs = [_job(each, "####").rstrip() for each in report.targets if each.status != "stale"]
+    built = [each for target in report.targets if target.status != "stale" for each in [*target.parts, target]]
+    jobs = [_job(each, "####").rstrip() for each in built]
     return "\n\n".join([f"### {plain(phrases.headline(report))}", summary, *jobs]) + "\n"
 
 

@@ -19,7 +19,8 @@ def headline(report: Report) -> str:
         return f"{report.command}: {', '.join(f'{count} {state}' for state, count in states.items())}"
     if report.output is None:
         return f"{report.command} {source}: nothing written"
-    written = " + ".join(file.path for file in [report.output, *report.output.companions])
+    others = [file.path for file in report.output.companions]
+    written = " + ".join([report.output.path, *(others if len(others) < 3 else [f"{len(others)} files beside it"])])
     return f"{report.command} {source} -> {written}"
 
 

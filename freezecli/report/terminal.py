@@ -18,6 +18,9 @@ VERDICT_STYLES = {"passed": "bold green", "failed": "bold red", "skipped": "bold
 
 
 def print_report(report: Report, console: Console) -> None:
+    for part in report.parts:
+        print_report(part, console)
+        console.print()
     console.print(Text(printable(phrases.headline(report)), style="bold"), soft_wrap=True)
     for block in (_comparison(report), _sections(report)):
         console.print()

@@ -11,6 +11,8 @@ from freezecli.report.data import OutputMetrics
 # From this rank on, a result is taken for pictures, whose last axis is no vector of features.
 PICTURE_RANK = 4
 SMALLEST_PROBABILITY = 1e-12
+# A decoder's keys and values are no answer of its own.
+CACHE = "present."
 
 
 def measure(expected: Sequence[Results], actual: Sequence[Results]) -> list[OutputMetrics]:
@@ -20,7 +22,7 @@ def measure(expected: Sequence[Results], actual: Sequence[Results]) -> list[Outp
         names = source.values if source.values.keys() == file.values.keys() else file.values
         for (name, wanted), own_name in zip(source.values.items(), names, strict=True):
             wanted, found = torch.as_tensor(wanted), torch.as_tensor(file.values[own_name])
-            if wanted.numel() or found.numel():
+            if (wanted.numel() or found.numel()) and not name.startswith(CACHE):
                 pairs.setdefault(name, []).append((wanted, found))
     return [_measure_output(name, own) for name, own in pairs.items()]
 

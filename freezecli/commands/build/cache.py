@@ -21,10 +21,11 @@ from pydantic import BaseModel, ValidationError
 
 from freezecli.base.destination import relative_path
 from freezecli.base.digests import LARGE_FILE_BYTES, sha256_of
-from freezecli.base.file_formats import Format, state_path
+from freezecli.base.file_formats import CAPTURED, Format, state_path
+from freezecli.base.origins import code_name, hub_name, is_a_place
 from freezecli.base.staging import write_text
 from freezecli.commands.build.plan import Target
-from freezecli.recipe.schema import PATH_KEYS, Recipe
+from freezecli.recipe.schema import PATH_KEYS
 from freezecli.report.data import Report
 
 FORMAT_VERSION = 1
@@ -80,22 +81,29 @@ class Cache:
         report = self._entry.report
         for record, path in ((report.source, self._target.model), (report.output, self._target.output)):
             assert record is not None
-            record.path = str(path)
-            for companion in record.companions:
+            is_part = record is report.output and Path(record.path).name != path.name
+            record.path = str(path.with_name(Path(record.path).name) if is_part else path)
+            for companion in record.companions if record.format not in CAPTURED else ():
                 companion.path = str(path.with_name(Path(companion.path).name))
         return report
 
     def inputs_now(self) -> dict[str, FileState]:
         """The inputs' states. Take them before the job, so that a file which changes meanwhile makes it stale."""
-        return self._states([self._target.model, *self._target.recipe.input_files])
+        model, recipe = self._target.model, self._target.recipe
+        if code := code_name(model):
+            own = [code.file, recipe.weights]
+        else:
+            own = [None if hub_name(model) else model / "config.json" if model.is_dir() else model]
+        return self._states([*filter(None, own), *recipe.input_files])
 
     def record(self, inputs: dict[str, FileState], report: Report) -> None:
         assert report.source and report.output
-        found = _pass_files(self._target.recipe) + [Path(each.path) for each in report.source.companions]
+        found = _code_files(self._target) + [Path(each.path) for each in report.source.companions]
         if report.source.format == Format.ONNX:
             found.append(state_path(self._target.model))
-        outputs = self._states(self._target.files)
         files = [report.output, *report.output.companions]
+        own = [] if report.parts else self._target.files
+        outputs = self._states([*own, *(Path(each.path) for each in files)])
         written = {relative_path(Path(each.path), self._folder): each.sha256 for each in files}
         if any(state.sha256 != written.get(name) for name, state in outputs.items()):
             return  # another run has published since, and the record is that run's to write
@@ -112,7 +120,13 @@ class Cache:
     def _settings(self) -> dict[str, Any]:
         recipe = self._target.recipe
         settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={*PATH_KEYS, "targets"})
-        settings["model"] = relative_path(self._target.model, self._folder)
+        model = self._target.model
+        settings["model"] = relative_path(model, self._folder) if is_a_place(model) else model.as_posix()
+        if recipe.weights:
+            settings["weights"] = relative_path(recipe.weights, self._folder)
+        if hub_name(model) or model.is_dir():
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                settings["transformers"] = metadata.version("transformers")
         settings["input_files"] = [relative_path(path, self._folder) for path in recipe.input_files]
         return settings
 
@@ -150,9 +164,12 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _pass_files(recipe: Recipe) -> list[Path]:
-    """The packages of custom passes and operators, and each loaded module that is not installed, which they may use."""
+def _code_files(target: Target) -> list[Path]:
+    """The packages of the model, passes and operators, and each loaded module that is not installed, which they may use."""
+    recipe = target.recipe
     modules = [*(step.name.partition(":")[0] for step in recipe.passes if step.is_custom), *recipe.imports]
+    if code := code_name(target.model):
+        modules.append(code.file.stem if code.file else code.where)
     packages = {module.partition(".")[0] for module in modules}
     if not packages:
         return []

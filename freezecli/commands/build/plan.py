@@ -8,7 +8,7 @@ from typing import Any
 
 from freezecli.base.destination import FORMAT_NAMES, companions
 from freezecli.base.errors import UsageError
-from freezecli.base.file_formats import Format, detect_format
+from freezecli.base.file_formats import CAPTURED, Format, detect_format
 from freezecli.base.names import did_you_mean, matching
 from freezecli.recipe.locate import MODEL_SUFFIXES, find_model
 from freezecli.recipe.reading import with_options
@@ -33,10 +33,14 @@ class Target:
         source, output = detect_format(self.model), OUTPUT_FORMATS[self.output.suffix.lower()]
         if output is Format.ONNX:
             return "export-onnx"
-        if source is output:
+        if source is output or (source in CAPTURED and output is Format.EXPORTED):
             return "freeze"
         if source is Format.TORCHSCRIPT:
             return "convert"
+        if source in CAPTURED:
+            raise UsageError(
+                f"{self.place}: {self.model} cannot become TorchScript", "End the output's name with .pt2 or .onnx."
+            )
         hint = "End the output's name with " + (".onnx." if source is Format.ONNX else ".pt2 or .onnx.")
         raise UsageError(f"{self.place}: {FORMAT_NAMES[source]} file cannot become {FORMAT_NAMES[output]} file", hint)
 
@@ -78,7 +82,7 @@ def _refuse_clashes(targets: Sequence[Target], recipe_path: Path) -> None:
     """Refuse to write what has been read or written before. A target may read what an earlier one writes."""
     taken = {recipe_path.resolve(): "the recipe"}
     for target in targets:
-        for path in [target.model, *target.recipe.input_files]:
+        for path in [target.model, *target.recipe.input_files, *filter(None, [target.recipe.weights])]:
             taken.setdefault(path.resolve(), f"read by the target at {target.place}")
         for path in [*target.files, *target.recipe.report]:
             if path.resolve() in taken:

@@ -1,6 +1,7 @@
 """The facts of a TorchScript or ONNX file, which must be loaded for them."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,7 +46,11 @@ def opened(path: Path, source_format: Format, settings: Recipe) -> Iterator[Sour
 
 def gather_facts(source: Source) -> Facts:
     if source.format is Format.EXPORTED:
-        return exported_facts(source.path)
+        archive = source.archive  # type: ignore[attr-defined]  # a captured model's is a temporary file
+        facts = exported_facts(archive.path)
+        if archive.path == source.path:
+            return facts
+        return dataclasses.replace(facts, path=source.path, methods={"forward": inputs_of(source, "forward")})
     if isinstance(source, ScriptSource):
         names = [name for name in _torch.methods(source.loaded.module) if not name.startswith("__")]
         attributes, functions = list(_script_attributes(source)), []

@@ -12,11 +12,13 @@ import sympy
 import torch
 from onnx_ir.passes import common
 
-from freezecli.base.errors import cause_of
+from freezecli.base.errors import UsageError, cause_of
+from freezecli.base.names import did_you_mean, listing
 from freezecli.core.model import Runner, Sample
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.onnx import files
 from freezecli.formats.onnx.lowering import Lowering
+from freezecli.formats.onnx.model import NEXT_STATE, STATE
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.recipe.pass_table import Level
 
@@ -33,6 +35,7 @@ class OnnxDraft:
     turning_points: Sequence[sympy.Basic] = ()
     lowering: Lowering | None = None  # what the graph was translated with
     level: Level = Level.ONNX
+    renames: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._signature = _signature(self.model)
@@ -58,6 +61,23 @@ class OnnxDraft:
         after = _wiring(self.model)
         return max(len(before - after), len(after - before))
 
+    def rename(self, renames: Mapping[str, str]) -> None:
+        graph = self.model.graph
+        state = {*self.state, *(NEXT_STATE + name.removeprefix(STATE) for name in self.state)}
+        values = {str(each.name): each for each in (*graph.inputs, *graph.outputs) if not each.is_initializer()}
+        names = [name for name in values if name not in state]
+        for old in renames:
+            if old not in names:
+                hint = f"{did_you_mean(old, names)}Those that can be renamed: {listing(names, 12)}."
+                raise UsageError(f"--rename: the file has no input or output '{old}'", hint)
+        taken = [*(renames.get(name, name) for name in values), *graph.initializers]
+        for new in renames.values():
+            if taken.count(new) > 1:
+                raise UsageError(f"--rename: the name '{new}' would be used twice", "Choose another.")
+        for old, new in renames.items():
+            values[old].name = new
+        self.renames, self._signature = renames, _signature(self.model)
+
     def problems(self) -> list[str]:
         problems = []
         try:
@@ -76,7 +96,7 @@ class OnnxDraft:
         tidy(self.model)
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as folder:
             files.write_model(self.model, self.state, Path(folder, "draft.onnx"))
-            return files.OnnxRunner(Path(folder, "draft.onnx"), self.device)
+            return files.OnnxRunner(Path(folder, "draft.onnx"), self.device, self.renames)
 
     def has_branches(self) -> bool:
         """Branches are watched in the program that the graph was translated from."""
@@ -99,12 +119,12 @@ class OnnxDraft:
 
     def write(self, path: Path, warn: Callable[[str], None]) -> Written:
         tidy(self.model)
-        summary, device = files.summarize(self.model), self.device
+        summary, device, renames = files.summarize(self.model), self.device, self.renames
         files.write_model(self.model, self.state, path)
         files.check_model(path)
 
         def open_file() -> Runner:
-            runner = files.OnnxRunner(path, device)
+            runner = files.OnnxRunner(path, device, renames)
             if device.type == "cuda" and not runner.uses_cuda:
                 warn("onnxruntime has no CUDA provider here, so the file was verified on the CPU")
             return runner

@@ -89,7 +89,9 @@ def _as_array(value: Any) -> Any:
 class OnnxRunner:
     """Feeds each call's `next_state.*` outputs to the following call."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, renames: Mapping[str, str] | None = None) -> None:
+        """Samples and results keep the names that they had before `renames`."""
+        self._renames = renames or {}
         try:
             self._session = sessions.file_session(path, device)
         except Exception as error:
@@ -104,14 +106,16 @@ class OnnxRunner:
 
     def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
         """A call without any of our work in it, for timing."""
-        feeds = {name: _as_array(value) for name, value in (sample | self._state).items() if name in self._inputs}
+        named = {self._renames.get(name, name): value for name, value in (sample | self._state).items()}
+        feeds = {name: _as_array(value) for name, value in named.items() if name in self._inputs}
         return functools.partial(self._session.run, None, feeds)
 
     def call(self, method: str, sample: Sample) -> Results:
         arrays = self.prepare(method, sample)()
         results = {each.name: array for each, array in zip(self._session.get_outputs(), arrays, strict=True)}
         self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
-        return Results({name: torch.from_numpy(array) for name, array in results.items()})
+        old_names = {new: old for old, new in self._renames.items()}
+        return Results({old_names.get(name, name): torch.from_numpy(array) for name, array in results.items()})
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return {}

@@ -78,7 +78,7 @@ def _split(job: Job, context: Context, runner: Runner) -> Split:
     if split.is_calibration_made_up and job.recipe.quantize == "int8-static":
         hint = "Some calibrate the file and others judge it. Add an --input-file, or put several along the first axis."
         raise UsageError("--quantize int8-static needs at least two real examples", hint)
-    if not job.recipe.input_files:
+    if not (job.recipe.input_files or context.inputs.calibration):
         origin = context.inputs.origin
         context.report.warn(f"accuracy was measured on inputs {origin}; give real ones with --input-file")
     return split

@@ -28,13 +28,14 @@ class Split:
 
 def split_inputs(inputs: Inputs, accepts: Accepts) -> Split:
     """By file if there are several, and else by example. `accepts` says whether the model takes a sample."""
-    samples = inputs.samples
+    samples = inputs.calibration or inputs.samples
     if len(samples) > 1:
+        kind = "batches of text" if inputs.calibration else "input files"
         held = max(len(samples) // HELD_OUT_SHARE, 1)
         calibration = [
             part for sample in samples[:-held] for part in _in_calls(sample, range(_count(sample)), accepts) or [sample]
         ]
-        return Split(calibration, samples[-held:], f"the last {held} of {len(samples)} input files")
+        return Split(calibration, samples[-held:], f"the last {held} of {len(samples)} {kind}")
     [sample] = samples
     count = _count(sample)
     held = max(count // HELD_OUT_SHARE, 1)

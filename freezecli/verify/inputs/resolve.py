@@ -30,7 +30,7 @@ def resolve_inputs(source: Source, recipe: Recipe, trial: Trial) -> Inputs | Non
     if hints.guessed:
         origin = "guessed"
     if hints.free_axes is not None:
-        return Inputs([sample], hints.free_axes, origin)
+        return Inputs([sample, *hints.further], hints.free_axes, hints.origin or origin, calibration=hints.calibration)
     return Inputs([sample], guess.probe_free_axes(sample, trial), origin, axes_are_guessed=True)
 
 
@@ -87,7 +87,8 @@ def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs
         for name, spec in specs.items():
             if path and name in from_file and isinstance(spec, TensorSpec):
                 given.check_agrees(spec, from_file[name], path)
-        sample = hints.sample | {name: value for name, (value, _) in from_specs.items()} | from_file
+        own = {name: value for name, (value, _) in from_specs.items()} | from_file
+        sample = hints.sample | (hints.complete(own) if hints.complete else own)
         given.check_against_file(sample, arguments)
         sample = _accepted(sample, hints, trial, entry)
         generated = [name for name, (_, is_made_up) in from_specs.items() if is_made_up and name not in from_file]
@@ -96,7 +97,7 @@ def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs
     for sample in samples:
         given.check_named_sizes(sample, free_axes)
     origin = "from " + ", ".join(map(str, recipe.input_files)) if recipe.input_files else "generated from --input"
-    return Inputs(samples, free_axes, origin)
+    return Inputs(samples, free_axes, origin, calibration=[] if recipe.input_files else hints.calibration)
 
 
 def _specs(texts: Sequence[str]) -> dict[str, Spec]:

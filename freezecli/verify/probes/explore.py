@@ -107,7 +107,9 @@ class _Explorer:
             together[symbol] = next(each for each in itertools.count(size + 1) if each not in together.values())
         changes = together if not sizes or self._try_near(together) else self._near_one_by_one()
         self._plan.second_sizes = {str(symbol): size for symbol, size in changes.items()}
-        self._plan.rigid_axes = [str(symbol) for symbol in sizes if symbol not in changes]
+        given = [symbol_sizes(sample, self._plan.inputs.free_axes) for sample in self._plan.inputs.samples]
+        varied = {symbol for own in given for symbol, size in own.items() if size != sizes.get(symbol)}
+        self._plan.rigid_axes = [str(symbol) for symbol in sizes if symbol not in changes.keys() | varied]
         return changes
 
     def _near_one_by_one(self) -> Sizes:

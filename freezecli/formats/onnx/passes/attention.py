@@ -14,8 +14,9 @@ from dataclasses import dataclass
 import numpy
 import onnx_ir as ir
 
-from freezecli.formats.onnx.passes import patterns
-from freezecli.formats.onnx.passes.editing import RUNTIME_DOMAIN, Change, Edit
+from freezecli.formats.onnx.passes import cached_attention, patterns
+from freezecli.formats.onnx.passes.editing import RUNTIME_DOMAIN, Change, Edit, as_shape
+from freezecli.formats.onnx.passes.patterns import heads_merged, heads_split
 from freezecli.formats.onnx.passes.reading import (
     integers,
     literal,
@@ -31,7 +32,6 @@ from freezecli.formats.onnx.passes.reading import (
     sizes_of,
 )
 
-SWAP_HEADS_AND_LENGTH = [0, 2, 1, 3]
 SWAP_LAST_TWO = [0, 1, 3, 2]
 OLDEST_OPSET = 15  # Shape takes a range from here on
 
@@ -145,30 +145,35 @@ def _fits(found: _Attention) -> bool:
 def _build(found: _Attention, is_standard: bool, edit: Edit) -> ir.Value:
     batch, heads, length, _ = sizes_of(found.query) or []
     key, value = _untransposed(edit, found.transposed_key), found.value
-    if is_standard:
-        key, value = _before_repeating(edit, key, value)
-    flat = [_heads_merged(edit, each) for each in (found.query, key, value)]
-    bias, factor = found.bias, found.row_factor
-    if bias is not None:
-        bias = _full_bias(edit, _above_lowest(edit, bias) if is_standard else bias, *flat[:2])
-        if is_standard and not found.zeroes_nan:
-            factor = _with_nan_on_hidden_rows(edit, bias, factor)
     width = (sizes_of(value) or [])[3]
     assert isinstance(heads, int) and isinstance(width, int)
-    merged = [batch, length, heads * width]
-    if is_standard:
-        counts = {"q_num_heads": heads, "kv_num_heads": (sizes_of(key) or [])[1]}
-        result = edit.add("Attention", *flat, bias, sizes=merged, scale=found.scale, **counts)  # type: ignore[arg-type]
+    grouped = _before_repeating(edit, key, value)
+    own_heads, merged = (sizes_of(grouped[0]) or [])[1], [batch, length, heads * width]
+    query, bias, factor = heads_merged(edit, found.query), found.bias, found.row_factor
+    caches = cached_attention.cached(edit, *grouped) if patterns.may_use_runtime(edit.model) else None
+    # A decoder's mask has a row for each query already.
+    if caches and (bias is None or (sizes_of(bias) or [])[2:] == [length, (sizes_of(key) or [])[2]]):
+        flat = [query, *(heads_merged(edit, each.new) for each in caches)]
+        settings = {"scale": found.scale, "num_heads": heads, "kv_num_heads": own_heads}
+        result = cached_attention.attend(edit, flat, caches, bias, **settings)
+    elif is_standard:
+        flat = [query, *(heads_merged(edit, each) for each in grouped)]
+        bias = bias and _full_bias(edit, _above_lowest(edit, bias), *flat[:2])
+        if bias is not None and not found.zeroes_nan:
+            factor = _with_nan_on_hidden_rows(edit, bias, factor)
+        settings = {"scale": found.scale, "q_num_heads": heads, "kv_num_heads": own_heads}
+        result = edit.add_node("Attention", [*flat, bias], settings).outputs[0]
     else:
-        operator = f"{RUNTIME_DOMAIN}.MultiHeadAttention"
-        result = edit.add(operator, *flat, None, None, bias, sizes=merged, scale=found.scale, num_heads=heads)
+        flat = [query, *(heads_merged(edit, each) for each in (key, value))]
+        operands = [*flat, None, None, bias and _full_bias(edit, bias, *flat[:2])]
+        result = edit.add(f"{RUNTIME_DOMAIN}.MultiHeadAttention", *operands, scale=found.scale, num_heads=heads)
+    result.shape = as_shape(merged)
     if found.zeroes_nan:
         is_nan = edit.add("IsNaN", result, dtype=ir.DataType.BOOL)
         result = edit.add("Where", is_nan, edit.number_like(result, 0), result, dtype=result.dtype, sizes=merged)
     if factor is not None and (sizes_of(factor) or [])[1] == 1:
         result, factor = edit.add("Mul", result, edit.add("Squeeze", factor, [1]), sizes=merged), None
-    split = edit.add("Reshape", result, [0, 0, heads, width], sizes=[batch, length, heads, width])
-    result = edit.add("Transpose", split, perm=SWAP_HEADS_AND_LENGTH, sizes=[batch, heads, length, width])
+    result = heads_split(edit, result, [batch, heads, length, width])
     return result if factor is None else edit.add("Mul", result, factor)
 
 
@@ -178,14 +183,6 @@ def _untransposed(edit: Edit, key: ir.Value) -> ir.Value:
         return operand(transpose)
     sizes = sizes_of(key) or []
     return edit.add("Transpose", key, perm=SWAP_LAST_TWO, sizes=[sizes[axis] for axis in SWAP_LAST_TWO])
-
-
-def _heads_merged(edit: Edit, value: ir.Value) -> ir.Value:
-    batch, heads, length, width = sizes_of(value) or []
-    assert isinstance(heads, int) and isinstance(width, int)
-    merged = heads * width
-    swapped = edit.add("Transpose", value, perm=SWAP_HEADS_AND_LENGTH, sizes=[batch, length, heads, width])
-    return edit.add("Reshape", swapped, [0, 0, merged], sizes=[batch, length, merged])
 
 
 def _before_repeating(edit: Edit, key: ir.Value, value: ir.Value) -> tuple[ir.Value, ir.Value]:

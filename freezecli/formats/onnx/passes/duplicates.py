@@ -11,8 +11,9 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from freezecli.formats.onnx.flat import is_literal
+from freezecli.formats.onnx.guards import nodes_of_checks
 from freezecli.formats.onnx.passes.editing import Change, keeping, rewrite
-from freezecli.formats.onnx.passes.reading import literal, region
+from freezecli.formats.onnx.passes.reading import literal, region, sizes_of
 from freezecli.formats.onnx.randomness import RANDOM_OPERATORS
 from freezecli.formats.onnx.tidy import attribute_key
 
@@ -21,16 +22,23 @@ NEVER_MERGED = {*RANDOM_OPERATORS, "Dropout", "If", "Loop", "Scan", "SequenceMap
 
 def merge_duplicates(model: ir.Model) -> int:
     first: dict[Hashable, ir.Node] = {}
+    checks = nodes_of_checks(model.graph)
     position = {node: index for index, node in enumerate(model.graph.all_nodes())}
 
     def duplicate(node: ir.Node) -> Change | None:
         if node.domain or len(node.outputs) != 1 or node.outputs[0].is_graph_output():
             return None
-        earlier = first.setdefault(_key(node), node)
+        earlier = first.setdefault(_size_key(node, checks) or _key(node), node)
         is_usable = earlier.graph is not None and position[earlier] < position[node]
         return keeping(earlier.outputs[0]) if is_usable else None
 
     return rewrite(model, lambda operator: None if operator in NEVER_MERGED else [duplicate])
+
+
+def _size_key(node: ir.Node, checks: set[ir.Node]) -> Hashable:
+    """Equal sizes are equal whichever tensor they are read from, but for a check, which is there to find that out."""
+    sizes = sizes_of(node.inputs[0]) if node.op_type == "Shape" and node not in checks else None
+    return sizes and (region(node), tuple(sizes[node.attributes.get_int("start") : node.attributes.get_int("end")]))
 
 
 def _key(node: ir.Node) -> Hashable:

@@ -14,8 +14,9 @@ from freezecli.formats.onnx.copying import constant_node, subgraphs, with_nested
 from freezecli.formats.onnx.passes.reading import Array, Size, operator_of, region
 
 RUNTIME_DOMAIN = "com.microsoft"
-# Key in a model's metadata: the runtime whose own operators the file may hold.
-RUNTIME = "runtime"
+# Keys in a model's metadata: the runtime whose own operators the file may hold, whether the model is known to be a
+# causal decoder, and the conditions that passes have put on its inputs.
+RUNTIME, IS_DECODER, CONDITIONS = "runtime", "is_decoder", "conditions"
 
 
 @dataclasses.dataclass
@@ -39,7 +40,7 @@ class Edit:
         if dtype is not None:
             result.dtype = dtype
         if sizes is not None:
-            result.shape = ir.Shape([None if isinstance(size, tuple) else size for size in sizes])
+            result.shape = as_shape(sizes)
         return result
 
     def add_node(self, operator: str, inputs: Sequence[Any], attributes: Mapping[str, Any], count: int = 1) -> ir.Node:
@@ -102,6 +103,10 @@ class Edit:
 Change: TypeAlias = Callable[[Edit], ir.Value]
 # Looks at a node without changing anything.
 Rule: TypeAlias = Callable[[ir.Node], Change | None]
+
+
+def as_shape(sizes: Sequence[Size]) -> ir.Shape:
+    return ir.Shape([None if isinstance(size, tuple) else size for size in sizes])
 
 
 def keeping(value: ir.Value) -> Change:

@@ -7,15 +7,16 @@ import onnx_ir as ir
 from onnxscript.rewriter import pattern
 
 from freezecli.formats.onnx.passes.duplicates import merge_duplicates
-from freezecli.formats.onnx.passes.editing import RUNTIME, Rule, rewrite
+from freezecli.formats.onnx.passes.editing import RUNTIME, Edit, Rule, rewrite
 from freezecli.formats.onnx.passes.no_ops import remove_onnx_no_ops
-from freezecli.formats.onnx.passes.reading import region
+from freezecli.formats.onnx.passes.reading import Size, region, sizes_of
 from freezecli.formats.onnx.passes.shapes import simplify_shapes
 
 # onnxruntime has the fused operators for these.
 FUSED_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 # The first opset with Attention, RMSNormalization and RotaryEmbedding.
 TRANSFORMER_OPSET = 23
+SWAP_HEADS_AND_LENGTH = [0, 2, 1, 3]
 
 
 class Shape:
@@ -42,3 +43,18 @@ def fuse(model: ir.Model, rules: Mapping[str, Sequence[Rule]]) -> int:
         for clean in (remove_onnx_no_ops, simplify_shapes, merge_duplicates):
             clean(model)
     return fused
+
+
+def heads_merged(edit: Edit, value: ir.Value) -> ir.Value:
+    batch, heads, length, width = sizes_of(value) or []
+    assert isinstance(heads, int) and isinstance(width, int)
+    merged = heads * width
+    swapped = edit.add("Transpose", value, perm=SWAP_HEADS_AND_LENGTH, sizes=[batch, length, heads, width])
+    return edit.add("Reshape", swapped, [0, 0, merged], sizes=[batch, length, merged])
+
+
+def heads_split(edit: Edit, value: ir.Value, sizes: Sequence[Size]) -> ir.Value:
+    batch, heads, length, width = sizes
+    assert isinstance(heads, int) and isinstance(width, int)
+    split = edit.add("Reshape", value, [0, 0, heads, width], sizes=[batch, length, heads, width])
+    return edit.add("Transpose", split, perm=SWAP_HEADS_AND_LENGTH, sizes=sizes)

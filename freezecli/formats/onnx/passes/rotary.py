@@ -102,16 +102,22 @@ def _has_equal_halves(table: ir.Value) -> bool:
 
 
 def _build(x: ir.Value, cos: ir.Value, sin: ir.Value, is_standard: bool, edit: Edit) -> ir.Value:
-    _, heads, _, width = sizes_of(x) or []
+    """With the heads merged, as the layer before gives them and fused attention takes them."""
+    sizes = sizes_of(x) or []
+    heads, width, x = sizes[1], sizes[3], patterns.heads_merged(edit, x)
     assert isinstance(width, int)
-    batch, length = (edit.add("Shape", x, start=axis, end=axis + 1, dtype=INT64) for axis in (0, 2))
+    batch, length = (edit.add("Shape", x, start=axis, end=axis + 1, dtype=INT64) for axis in (0, 1))
     full = edit.add("Concat", batch, [1], length, [1], axis=0)
     halves = [edit.add("Expand", edit.add("Slice", table, [0], [width // 2], [-1]), full) for table in (cos, sin)]
     if is_standard:
-        return edit.add("RotaryEmbedding", x, *(edit.add("Squeeze", half, [1]) for half in halves))
+        tables = [edit.add("Squeeze", half, [1]) for half in halves]
+        return patterns.heads_split(
+            edit, edit.add("RotaryEmbedding", x, *tables, num_heads=heads, sizes=sizes_of(x)), sizes
+        )
     # onnxruntime's operator looks rows up by position, so each token is given a row of its own.
     rows = [edit.add("Reshape", half, [-1, width // 2]) for half in halves]
     count = edit.add("Squeeze", edit.add("Mul", batch, length))
     numbers = edit.add("Range", numpy.array(0, numpy.int64), count, numpy.array(1, numpy.int64))
     positions = edit.add("Reshape", numbers, edit.add("Concat", batch, length, axis=0), allowzero=1)
-    return edit.add(f"{RUNTIME_DOMAIN}.RotaryEmbedding", x, positions, *rows, num_heads=heads)
+    result = edit.add(f"{RUNTIME_DOMAIN}.RotaryEmbedding", x, positions, *rows, num_heads=heads, sizes=sizes_of(x))
+    return patterns.heads_split(edit, result, sizes)

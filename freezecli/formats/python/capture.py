@@ -1,0 +1,109 @@
+"""Record a module with torch.export, past its traps: axes that a size of 1 fixes, and axes that must agree."""
+
+import functools
+import sysconfig
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from freezecli.base._torch import pytree
+from freezecli.base.errors import FreezeError, UnsupportedError, cause_of, is_out_of_memory
+from freezecli.core.model import FreeAxes, Hints, Sample
+from freezecli.formats.python.eager import call_arguments
+from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
+
+Export = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], ExportedProgram]
+LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
+# By a word in the error's class or text.
+ADVICE = {
+    "DataDependent": "It lets a tensor's values steer Python there. Use torch.where or torch.cond.",
+    "numpy": "It leaves torch there. Write that step with torch's operators.",
+    "Constraint": "It allows only some sizes of a free axis. Give that axis a fixed size in --input.",
+}
+OTHER_ADVICE = "torch.export cannot record that step. Rewrite it, or save the model with torch.jit.script."
+
+
+def _export(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> ExportedProgram:
+    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is known of a model before it is captured."""
+
+    name: Path  # as the user gave it
+    files: list[Path]
+    # A new copy in eval mode, whose results are in plain containers.
+    load: Callable[[], nn.Module]
+    hints: Hints
+    export: Export = _export
+    # Which of a model's several files this is, as in model.encoder.onnx.
+    part: str = ""
+    # Its attention is causal, and its keys and values pass through a cache.
+    is_decoder: bool = False
+    # Writes the files that go beside an output into a folder. It is given the output's name and its renamings.
+    write_sidecars: Callable[[Path, str, Mapping[str, str]], None] | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def capture(blueprint: Blueprint) -> tuple[ExportedProgram, list[str]]:
+    """The program, and the names of its flat inputs. An axis that the model fixes comes out fixed."""
+    module, free_axes = blueprint.load(), blueprint.hints.free_axes or {}
+    example = _general_example(blueprint.hints.sample, free_axes)
+    names = pytree.tree_leaves(call_arguments(module, {name: name for name in example}))
+    args, kwargs = call_arguments(module, example)
+    shapes = torch.export.ShapesCollection()
+    for name, axes in free_axes.items():
+        shapes[example[name]] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+    _tie_axes(module, names, free_axes)
+    try:
+        with torch.no_grad():
+            return blueprint.export(module, args, kwargs, shapes), names
+    except Exception as error:
+        if isinstance(error, FreezeError) or is_out_of_memory(error):
+            raise
+        advice = next((text for word, text in ADVICE.items() if word in f"{type(error)} {error}"), OTHER_ADVICE)
+        raise UnsupportedError(
+            f"cannot capture {blueprint.name}: {cause_of(error)}{place_of(error)}", advice
+        ) from error
+
+
+def place_of(error: BaseException) -> str:
+    """The last line of the model's own code on the way to an error, to follow a message."""
+    standard = (sysconfig.get_path("stdlib"),)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(LIBRARIES if "site-packages" in frame.filename else LIBRARIES + standard)
+    ]
+    return f", at {Path(frames[-1].filename).name}:{frames[-1].lineno}: `{frames[-1].line}`" if frames else ""
+
+
+def _general_example(sample: Sample, free_axes: FreeAxes) -> Sample:
+    """torch takes a size of 0 or 1 to be fixed. It would also take one tensor that is given twice for one input."""
+    sizes = {symbol: max(size, 2) for symbol, size in symbol_sizes(sample, free_axes).items()}
+    return pytree.tree_map_only(torch.Tensor, torch.clone, at_sizes(sample, free_axes, sizes))  # type: ignore[no-any-return]
+
+
+def _tie_axes(module: nn.Module, names: list[str], free_axes: FreeAxes) -> None:
+    """Have `forward` compare the axes that share a name, from which torch learns that they are one."""
+    forward = module.forward
+
+    @functools.wraps(forward)
+    def tied(*args: Any, **kwargs: Any) -> Any:
+        inputs = dict(zip(names, pytree.tree_leaves((args, kwargs)), strict=True))
+        places = [(label, inputs[name].shape[axis]) for name, axes in free_axes.items() for axis, label in axes.items()]
+        sizes = dict(reversed(places))
+        for label, size in places:
+            if size != sum(sizes[term] for term in sympy.Add.make_args(label)):
+                raise ValueError(f"the sizes of the axis '{label}' differ")
+        return forward(*args, **kwargs)
+
+    module.forward = tied

@@ -1,0 +1,72 @@
+"""Call a torch.nn.Module with a sample."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from freezecli.core.model import Results, Sample
+from freezecli.core.results import fresh_copy
+
+
+def nested(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a sample's dotted names stand for: `state.0` is in a list, `features.image` in a dictionary."""
+    groups: dict[str, Any] = {}
+    for name, value in sample.items():
+        head, is_nested, rest = name.partition(".")
+        if is_nested:
+            groups.setdefault(head, _Group())[rest] = value
+        else:
+            groups[name] = value
+    return {name: _container(nested(value)) if isinstance(value, _Group) else value for name, value in groups.items()}
+
+
+class _Group(dict[str, Any]):
+    """The parts of one argument."""
+
+
+def _container(parts: dict[str, Any]) -> Any:
+    return [parts[key] for key in sorted(parts, key=int)] if all(map(str.isdigit, parts)) else parts
+
+
+def call_arguments(module: nn.Module, sample: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """By position as far as `forward` allows, since that is how a captured program must then be called."""
+    named, positional = nested(sample), []
+    for parameter in inspect.signature(module.forward).parameters.values():
+        if parameter.name not in named or parameter.kind is parameter.KEYWORD_ONLY:
+            break
+        value = named.pop(parameter.name)
+        positional += value if parameter.kind is parameter.VAR_POSITIONAL else [value]
+    return tuple(positional), named
+
+
+def in_plain_containers(value: Any, *, keeps_fields: bool) -> Any:
+    """So that a file loads without the author's classes. A named tuple keeps its names or its order, not both."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict() if keeps_fields else tuple(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: in_plain_containers(part, keeps_fields=keeps_fields) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [in_plain_containers(part, keeps_fields=keeps_fields) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    return value
+
+
+class EagerRunner:
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._module = module.to(device)
+        self._device = device
+
+    def call(self, method: str, sample: Sample) -> Results:
+        args, kwargs = call_arguments(self._module, fresh_copy(sample, self._device))
+        with torch.no_grad():
+            return Results.of(self._module(*args, **kwargs))
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        module = self._module
+        return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])

@@ -1,0 +1,1 @@
+"""Models of transformers. Only these modules import it."""

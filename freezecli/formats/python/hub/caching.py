@@ -1,0 +1,91 @@
+"""Give a generating model a `forward` whose cache is plain tensors, and run it for a few tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
+
+from freezecli.core.model import Sample
+from freezecli.formats.python.eager import nested
+
+Forward = Callable[..., dict[str, Tensor]]
+PAST, PRESENT = "past_key_values", "present"
+
+
+def _cache_of(layers: Sequence[dict[str, Tensor]]) -> Any:
+    """It keeps every position, also in a layer with a sliding window, whose mask does the cutting."""
+    cache = transformers.DynamicCache()
+    for index, layer in enumerate(layers):
+        cache.update(layer["key"][:, :, :0], layer["value"][:, :, :0], index)
+        cache.layers[index].keys, cache.layers[index].values = layer["key"], layer["value"]
+    return cache
+
+
+def _named(cache: Any, pattern: str) -> dict[str, Tensor]:
+    return {
+        pattern.format(index, kind): tensor
+        for index, layer in enumerate(cache.layers)
+        for kind, tensor in (("key", layer.keys), ("value", layer.values))
+    }
+
+
+def decoder_forward(forward: Callable[..., Any]) -> Forward:
+    def step(past_key_values: Sequence[dict[str, Tensor]] = (), **inputs: Tensor) -> dict[str, Tensor]:
+        cache = _cache_of(past_key_values)
+        logits = forward(**inputs, past_key_values=cache, use_cache=True, return_dict=True).logits
+        return {"logits": logits, **_named(cache, PRESENT + ".{}.{}")}
+
+    return step
+
+
+def encoder_forward(forward: Callable[..., Any]) -> Forward:
+    """The decoder is run for one token, of which only its keys and values for the encoder's result are kept."""
+
+    def encode(**inputs: Tensor) -> dict[str, Tensor]:
+        first = next(iter(inputs.values()))
+        cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
+        start = first.new_zeros(first.shape[0], 1, dtype=torch.int64)
+        results = forward(**inputs, decoder_input_ids=start, past_key_values=cache, use_cache=True, return_dict=True)
+        crossing = _named(cache.cross_attention_cache, PAST + ".{}.encoder.{}")
+        return {"last_hidden_state": results.encoder_last_hidden_state, **crossing}
+
+    return encode
+
+
+def crossing_decoder_forward(forward: Callable[..., Any], encoder_width: int) -> Forward:
+    def step(
+        input_ids: Tensor, past_key_values: Sequence[dict[str, Any]], encoder_attention_mask: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        own = _cache_of([layer["decoder"] for layer in past_key_values if "decoder" in layer])
+        cache = transformers.EncoderDecoderCache(own, _cache_of([layer["encoder"] for layer in past_key_values]))
+        # With the keys and values at hand, only the shape of the encoder's result is read.
+        key = past_key_values[0]["encoder"]["key"]
+        encoded = BaseModelOutput(last_hidden_state=key.new_zeros(key.shape[0], key.shape[2], encoder_width))
+        masks = {} if encoder_attention_mask is None else {"attention_mask": encoder_attention_mask}
+        settings = {"past_key_values": cache, "use_cache": True, "return_dict": True}
+        logits = forward(encoder_outputs=encoded, decoder_input_ids=input_ids, **masks, **settings).logits
+        return {"logits": logits, **_named(own, PRESENT + ".{}.decoder.{}")}
+
+    return step
+
+
+def positions_of(mask: Tensor, count: int) -> Tensor:
+    return (mask.cumsum(1) - 1).clamp_min(0)[:, mask.shape[1] - count :]
+
+
+def as_past(results: dict[str, Tensor]) -> Sample:
+    return {PAST + name.removeprefix(PRESENT): each for name, each in results.items() if name.startswith(PRESENT)}
+
+
+def generate(step: Forward, sample: Sample, choose: Callable[[Tensor], Tensor]) -> Iterator[tuple[Sample, Tensor]]:
+    """Each call's inputs and its last logits, without end. `choose` picks the next tokens."""
+    while True:
+        results = step(**nested(sample))
+        yield sample, results["logits"][:, -1]
+        sample = sample | as_past(results) | {"input_ids": choose(results["logits"][:, -1])}
+        if "attention_mask" in sample:
+            mask = sample["attention_mask"] = torch.nn.functional.pad(sample["attention_mask"], (0, 1), value=1)
+            sample |= {"position_ids": positions_of(mask, 1)} if "position_ids" in sample else {}

@@ -1,0 +1,123 @@
+"""A captured model may become several files, with others beside them. They are published all or none."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from freezecli.base import ownership
+from freezecli.base.destination import companions
+from freezecli.base.digests import stamp_of
+from freezecli.base.names import listing, matching
+from freezecli.base.staging import is_same_file, publish, staged
+from freezecli.formats.python.source import CapturedSource
+from freezecli.jobs.choose import new_job
+from freezecli.jobs.produce import produce
+from freezecli.recipe.schema import Recipe
+from freezecli.report.data import FileRecord, Report
+
+
+def produce_bundle(
+    sources: Sequence[CapturedSource], recipe: Recipe, output: Path, report: Report, progress: Callable[[str], None]
+) -> None:
+    """`report` describes the last part, and holds the others' reports."""
+    main = sources[-1]
+    assert report.source is not None
+    if len(sources) == 1 and main.blueprint.write_sidecars is None:
+        _produce_part(main, recipe, output, report, progress)
+        return
+    with staged(output) as stage:
+        sidecars = _stage_sidecars(main, recipe, stage, output)
+        report.parts = [Report(report.command, source=dataclasses.replace(report.source)) for _ in sources[:-1]]
+        reports, possible = [*report.parts, report], list[Path]()
+        try:
+            for source, own in zip(sources, reports, strict=True):
+                part = _part_path(output, source.blueprint.part)
+                settings = _settings_for(source, sources, recipe)
+                _produce_part(source, settings, stage.with_name(part.name), own, progress)
+                assert own.output is not None
+                possible += [part, *companions(part, own.output.format)]
+            files = _publish(
+                stage, part, output, [*possible, *(output.with_name(each.name) for each in sidecars)], sidecars
+            )
+        except BaseException:
+            for own in reports:
+                own.output, own.status = None, "failed"
+            raise
+    for record in (each for own in reports if own.output for each in [own.output, *own.output.companions]):
+        record.path = str(output.with_name(Path(record.path).name))
+    assert report.output is not None
+    report.output.companions = files
+    if weakest := next((own for own in report.parts if own.verification.status != "passed"), None):
+        report.verification.status, report.verification.reason = "skipped", weakest.verification.reason
+
+
+def _produce_part(
+    source: CapturedSource, recipe: Recipe, output: Path, report: Report, progress: Callable[[str], None]
+) -> None:
+    if fixed := [name for name in source.fixed_axes() if name in ("batch", "past")]:
+        report.warn(f"the model allows only one size of {listing(fixed)}")
+    produce(new_job(report.command, source, recipe), stamp_of(source.files[0]), output, report, progress)
+
+
+def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], recipe: Recipe) -> Recipe:
+    """The recipe without what names something of another part only. A name that no part has stays, and is refused."""
+    others = [each for each in sources if each is not source]
+
+    def is_anothers(has: Callable[[CapturedSource], object]) -> bool:
+        return not has(source) and any(map(has, others))
+
+    def has_modules(pattern: str) -> Callable[[CapturedSource], object]:
+        def has(each: CapturedSource) -> object:
+            used = {path: cls for path, cls in each.module_classes().items() if cls}
+            return matching(pattern, list(used)) or any(f".{cls}".endswith(f".{pattern}") for cls in used.values())
+
+        return has
+
+    own = {
+        "rename": {
+            old: new
+            for old, new in recipe.rename.items()
+            if not is_anothers(lambda each, old=old: old in each.interface())
+        },  # type: ignore[misc]
+        "functions": [rule for rule in recipe.functions if not is_anothers(has_modules(rule.module))],
+    }
+    if source is not sources[0]:
+        own |= {"inputs": [], "input_files": []}  # they are the encoder's
+    return recipe.model_copy(update=own)
+
+
+def _part_path(output: Path, part: str) -> Path:
+    return output.with_name(f"{output.stem}.{part}{output.suffix}") if part else output
+
+
+def _stage_sidecars(source: CapturedSource, recipe: Recipe, stage: Path, output: Path) -> list[Path]:
+    """First, so that a file which is in the way is known before anybody waits."""
+    if source.blueprint.write_sidecars:
+        source.blueprint.write_sidecars(stage.parent, output.name, recipe.rename)
+    for path in list(stage.parent.iterdir()):
+        if any(is_same_file(output.with_name(path.name), own) for own in source.files):
+            path.unlink()  # the output goes into the model's own folder
+    sidecars = sorted(stage.parent.iterdir())
+    ownership.refuse_replacing_others(output, sidecars)
+    return sidecars
+
+
+def _publish(stage: Path, main: Path, output: Path, possible: list[Path], sidecars: list[Path]) -> list[FileRecord]:
+    """Returns the records of all files but the main one. A sidecar that was there already stays its owner's."""
+    ownership.refuse_replacing_others(output, sidecars)
+    ours, record = ownership.still_ours(output), ownership.record_path(output)
+    others = [path for path in dict.fromkeys(possible) if path != main]
+    staged_files = {path: stage.with_name(path.name) for path in others if stage.with_name(path.name).exists()}
+    records = [
+        dataclasses.replace(FileRecord.of(new, path.suffix[1:]), path=str(path)) for path, new in staged_files.items()
+    ]
+    foreign = [path for path, new in staged_files.items() if new in sidecars and path.exists() and path not in ours]
+    stage.with_name(record.name).write_text(
+        ownership.record_of(new for new in sidecars if output.with_name(new.name) not in foreign)
+    )
+    publish(
+        stage.with_name(main.name),
+        main,
+        [path for path in dict.fromkeys([*others, *ours, record]) if path not in foreign],
+    )
+    return records
