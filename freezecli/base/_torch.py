@@ -96,3 +96,8 @@ class Interceptor(TorchDispatchMode):
                     carried = body(*carried, *operands)
             return tuple(carried)
         return func(*args, **(kwargs or {}))
+
+
+def allow_cudnn_tf32(is_allowed: bool) -> None:
+    """The public flag refuses to be set once a program has called `disable_global_flags`, as test helpers do."""
+    torch._C._set_cudnn_allow_tf32(is_allowed)

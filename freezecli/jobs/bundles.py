@@ -1,6 +1,7 @@
 """A captured model may become several files, with others beside them. They are published all or none."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def produce_bundle(
             for source, own in zip(sources, reports, strict=True):
                 part = _part_path(output, source.blueprint.part)
                 settings = _settings_for(source, sources, recipe)
-                _produce_part(source, settings, stage.with_name(part.name), own, progress)
+                _produce_part(source, settings, stage.with_name(part.name), own, _without_folder(stage, progress))
                 assert own.output is not None
                 possible += [part, *companions(part, own.output.format)]
             files = _publish(
@@ -84,6 +85,10 @@ def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], rec
     if source is not sources[0]:
         own |= {"inputs": [], "input_files": []}  # they are the encoder's
     return recipe.model_copy(update=own)
+
+
+def _without_folder(stage: Path, progress: Callable[[str], None]) -> Callable[[str], None]:
+    return lambda text: progress(text.replace(f"{stage.parent}{os.sep}", ""))
 
 
 def _part_path(output: Path, part: str) -> Path:

@@ -21,13 +21,14 @@ from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.strides import flatten_strided_operands
 from freezecli.formats.exported.wrappers import marked_classes
 from freezecli.formats.onnx import flat
+from freezecli.formats.onnx.bfloat16 import compute_in_float32
 from freezecli.formats.onnx.checking.check import Checker, WrongForm
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.functions.attributes import attached_values
 from freezecli.formats.onnx.functions.extract import extract_functions
 from freezecli.formats.onnx.functions.scopes import assign_scopes
 from freezecli.formats.onnx.functions.selection import Selection
-from freezecli.formats.onnx.model import IS_LIVE, translate_program
+from freezecli.formats.onnx.model import IS_LIVE, NEXT_STATE, STATE, Translation, translate_program
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
 from freezecli.formats.onnx.sizes import localize_sizes
@@ -137,6 +138,7 @@ def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> O
         localize_sizes(module.graph, lambda node: selection.within(scope_of(node)))
     translation = translate_program(program, context.inputs.free_axes, context.recipe.opset, context.report.warn)
     translation.model.metadata_props.update(as_text(draft.extra_files))
+    _widen_bfloat16(translation, context.recipe)
     _ready_for_passes(translation.model, selection, context.recipe)
     translation.model.meta[IS_DECODER] = (
         isinstance(context.source, CapturedSource) and context.source.blueprint.is_decoder
@@ -151,6 +153,16 @@ def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> O
         translation.turning_points,
         translation.lowering,
     )
+
+
+def _widen_bfloat16(translation: Translation, recipe: Recipe) -> None:
+    """State is widened for good, since a .npz cannot hold bfloat16, and so are weights that are to be quantized."""
+    state = translation.state
+    widened = {*state, *(NEXT_STATE + name.removeprefix(STATE) for name in state)}
+    compute_in_float32(
+        translation.model, widened | (translation.model.graph.initializers.keys() if recipe.quantize else set())
+    )
+    state |= {name: tensor.float() for name, tensor in state.items() if tensor.dtype is torch.bfloat16}
 
 
 def _check_operators(draft: OnnxDraft, context: Context) -> OnnxDraft:

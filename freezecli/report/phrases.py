@@ -1,6 +1,7 @@
 """The sentences and rows that the terminal and Markdown views share."""
 
 import collections
+import re
 from collections.abc import Iterator
 
 from rich.filesize import decimal
@@ -106,7 +107,7 @@ def evidence(verification: Verification) -> Iterator[str]:
     yield counted(verification.calls, "call") + (f" at {tolerance}" if tolerance else "") + precision
     if uncast := max(verification.outputs_without_cast, key=lambda output: output.severity, default=None):
         yield f"without the cast: {_error_of(uncast)}"
-    yield f"inputs {verification.inputs_from}: {' '.join(verification.inputs) or 'none'}"
+    yield f"inputs {verification.inputs_from}: {' '.join(_without_repeats(verification.inputs)) or 'none'}"
     if verification.second_sizes:
         yield "second size: " + ", ".join(f"{axis}={size}" for axis, size in verification.second_sizes.items())
     if verification.probes:
@@ -125,9 +126,17 @@ def evidence(verification: Verification) -> Iterator[str]:
         yield f"{counted(check.calls, 'operator call')} checked alone, in {counted(check.runs, 'run')}{unchecked}"
 
 
+def _without_repeats(texts: list[str]) -> list[str]:
+    """Those that differ only in a number in the input's name, as a cache's do, are shown once."""
+    groups = collections.defaultdict(list)
+    for text in texts:
+        groups[re.sub(r"^([^:= ]*?\.)\d+(?=[.:])", r"\1N", text)].append(text)
+    return [text for pattern, own in groups.items() for text in (own if len(own) < 3 else [pattern])]
+
+
 def conditions(report: Report) -> list[str]:
     """What the written file asks of its inputs, beyond its signature."""
-    return report.output.conditions if report.output else []
+    return _without_repeats(report.output.conditions) if report.output else []
 
 
 def notes(verification: Verification, warnings: list[str]) -> list[str]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from freezecli.base._torch import allow_cudnn_tf32
+
 
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
@@ -19,8 +21,8 @@ def full_precision() -> Iterator[None]:
         for each in settings:
             restore.callback(_restore, each, each.fp32_precision)
         with contextlib.suppress(RuntimeError):
-            restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-            cudnn.allow_tf32 = False
+            restore.callback(allow_cudnn_tf32, cudnn.allow_tf32)
+            allow_cudnn_tf32(False)
         with contextlib.suppress(RuntimeError):
             restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")

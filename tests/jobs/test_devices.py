@@ -47,6 +47,10 @@ for choice in [
     assert settings() == before, choice
 torch.backends.fp32_precision = "ieee"
 print(cuda.matmul.fp32_precision)
+cudnn.allow_tf32 = True
+torch.backends.disable_global_flags()
+with full_precision():
+    assert not cudnn.allow_tf32
 """
 
 

@@ -1,7 +1,8 @@
 """Gather the conditions of a program and of its translation, and have the ONNX model check them."""
 
+import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 import sympy
@@ -16,6 +17,8 @@ from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.squeezes import guard_squeezes, matters_in_onnx
 from freezecli.formats.onnx.guards import Checks
 from freezecli.formats.onnx.translate import Values
+
+MOST_CHECKED_APART = 8
 
 
 class Conditions:
@@ -56,12 +59,24 @@ class Conditions:
             if not isinstance(value, str):  # which is no input of the file
                 checks.require(_is_nan(text) if math.isnan(value) else apply("eq", text, value), text)
             listed.append(Condition(text))
-        for formula in self._on_sizes():
-            listed.append(conditions.as_condition(formula, self._variables))
-            checks.require(formula, listed[-1].text)
+        on_sizes = {formula: conditions.as_condition(formula, self._variables) for formula in self._on_sizes()}
+        listed += on_sizes.values()
+        for size, labels in self._many_alike(places).items():
+            first, *_ = [on_sizes.pop(apply("eq", label, size)) for label in labels]
+            checks.require_equal(labels, size, f"{first.text}, and {len(labels) - 1} more like it")
+        for formula, condition in on_sizes.items():
+            checks.require(formula, condition.text)
         inputs = [values[node] for node in self._program.placeholders]
         checks.put_before(graph, [value for value in inputs if isinstance(value, ir.Value)])
         return listed
+
+    def _many_alike(self, places: Mapping[str, tuple[ir.Value, int | None]]) -> dict[Formula, list[str]]:
+        """The sizes that many axes are tied to, each with those axes."""
+        tied = collections.defaultdict(list)
+        for label, size in self._variables.ties().items():
+            if places[label][1] is not None:
+                tied[size].append(label)
+        return {size: labels for size, labels in tied.items() if len(labels) > MOST_CHECKED_APART}
 
     def _check_data(self, graph: ir.Graph, values: Values) -> list[Condition]:
         checks = Checks({})

@@ -1,7 +1,6 @@
 """Write an ONNX model with its companion files, check it, and run it."""
 
 import collections
-import functools
 import io
 import zipfile
 from collections.abc import Callable, Mapping
@@ -42,7 +41,7 @@ def _write_arrays(arrays: Mapping[str, Any], path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             buffer = io.BytesIO()
-            numpy.save(buffer, _as_array(array))
+            numpy.save(buffer, sessions.as_array(array))
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), buffer.getvalue())
 
 
@@ -82,10 +81,6 @@ def _parameters_in(weight: ir.Value) -> int:
     return 2 * tensor.size * is_packed
 
 
-def _as_array(value: Any) -> Any:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else numpy.asarray(value)
-
-
 class OnnxRunner:
     """Feeds each call's `next_state.*` outputs to the following call."""
 
@@ -104,18 +99,17 @@ class OnnxRunner:
     def reset(self) -> None:
         self._state = self._first_state
 
-    def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
+    def prepare(self, method: str, sample: Sample) -> Callable[[], list[torch.Tensor]]:
         """A call without any of our work in it, for timing."""
         named = {self._renames.get(name, name): value for name, value in (sample | self._state).items()}
-        feeds = {name: _as_array(value) for name, value in named.items() if name in self._inputs}
-        return functools.partial(self._session.run, None, feeds)
+        return sessions.prepared(self._session, {name: each for name, each in named.items() if name in self._inputs})
 
     def call(self, method: str, sample: Sample) -> Results:
-        arrays = self.prepare(method, sample)()
-        results = {each.name: array for each, array in zip(self._session.get_outputs(), arrays, strict=True)}
+        tensors = self.prepare(method, sample)()
+        results = {each.name: tensor for each, tensor in zip(self._session.get_outputs(), tensors, strict=True)}
         self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
         old_names = {new: old for old, new in self._renames.items()}
-        return Results({old_names.get(name, name): torch.from_numpy(array) for name, array in results.items()})
+        return Results({old_names.get(name, name): tensor for name, tensor in results.items()})
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return {}

@@ -8,6 +8,7 @@ ONNX has no assertion, but an index out of range fails, and the runtime's error 
 Everything else reads the reshaped inputs, so no optimizer can drop a check and no other node can fail first.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -49,10 +50,22 @@ class Checks:
         self._places = places
         self._nodes: list[ir.Node] = []
         self._computed: dict[str, ir.Value] = {}
+        self._shapes: dict[ir.Value, ir.Value] = {}
         self._zero: ir.Value | None = None
 
     def require(self, formula: Formula, text: str) -> None:
         self.require_value(self._compute(formula), text)
+
+    def require_equal(self, axes: Sequence[str], size: Formula, text: str) -> None:
+        """Many axes in one check, with few nodes for each: a decoder's cache has hundreds, and runs for every token."""
+        shapes = [(self._shape(self._places[label][0]), self._places[label][1] or 0) for label in axes]
+        joined = self._emit("Concat", INT, *(shape for shape, _ in shapes), shape=[None], axis=0)
+        starts = itertools.accumulate((len(self._places[label][0].shape or ()) for label in axes), initial=0)
+        positions = torch.tensor([start + axis for start, (_, axis) in zip(starts, shapes, strict=False)])
+        sizes = self._emit("Gather", INT, joined, self._constant(positions), shape=[len(axes)])
+        are_equal = self._emit("Equal", BOOL, sizes, self._compute(size), shape=[len(axes)])
+        as_numbers = self._emit("Cast", INT, are_equal, shape=[len(axes)], to=int(INT))
+        self.require_value(self._emit("ReduceMin", INT, as_numbers, keepdims=0), text)
 
     def require_value(self, test: ir.Value, text: str) -> None:
         if test.shape is None or len(test.shape):
@@ -120,8 +133,12 @@ class Checks:
     def _variable(self, value: ir.Value, axis: int | None) -> ir.Value:
         if axis is None:
             return value
-        sizes = self._emit("Shape", INT, value, shape=[len(value.shape or ())])
-        return self._emit("Gather", INT, sizes, self._compute(axis))
+        return self._emit("Gather", INT, self._shape(value), self._compute(axis))
+
+    def _shape(self, value: ir.Value) -> ir.Value:
+        if value not in self._shapes:
+            self._shapes[value] = self._emit("Shape", INT, value, shape=[len(value.shape or ())])
+        return self._shapes[value]
 
     def _operation(self, name: str, operands: list[ir.Value]) -> ir.Value:
         if name in LOGIC:

@@ -1,8 +1,11 @@
 """Every onnxruntime session is opened here, so that all keep to the process's limit on threads."""
 
+import ctypes
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy
 import onnx_ir as ir
 import onnxruntime
 import torch
@@ -21,6 +24,35 @@ def file_session(path: Path, device: torch.device) -> onnxruntime.InferenceSessi
 def small_session(model: ir.Model) -> onnxruntime.InferenceSession:
     """For a few nodes, where starting threads would take longer than the work."""
     return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), _options(1), [CPU])
+
+
+def prepared(session: onnxruntime.InferenceSession, feeds: Mapping[str, Any]) -> Callable[[], list[torch.Tensor]]:
+    """A call on tensors, arrays and numbers. numpy has no bfloat16, so with that type the values go as onnxruntime's."""
+    if all(each.type != "tensor(bfloat16)" for each in (*session.get_inputs(), *session.get_outputs())):
+        arrays = {name: as_array(value) for name, value in feeds.items()}
+        return lambda: [torch.from_numpy(numpy.asarray(array)) for array in session.run(None, arrays)]
+    values = {name: _as_value(value) for name, value in feeds.items()}
+    return lambda: list(map(_as_tensor, session.run_with_ort_values(None, values)))
+
+
+def as_array(value: Any) -> Any:
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else numpy.asarray(value)
+
+
+def _as_value(value: Any) -> onnxruntime.OrtValue:
+    if getattr(value, "dtype", None) is not torch.bfloat16:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(numpy.array(as_array(value), order="C"))
+    bits = value.contiguous().view(torch.uint16).numpy(force=True)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(ir.DataType.BFLOAT16))
+
+
+def _as_tensor(value: onnxruntime.OrtValue) -> torch.Tensor:
+    if value.data_type() != "tensor(bfloat16)":
+        return torch.from_numpy(value.numpy().copy())
+    tensor = torch.empty(value.shape(), dtype=torch.bfloat16)
+    if tensor.numel():
+        ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def _options(threads: int) -> onnxruntime.SessionOptions:

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy
 import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
 from freezecli.base.errors import is_out_of_memory
 from freezecli.formats.exported import _torch
+from freezecli.formats.onnx.bfloat16 import compute_in_float32
 from freezecli.formats.onnx.calls import used_results
 from freezecli.formats.onnx.checking.operands import Operands
 from freezecli.formats.onnx.lowering import Lowering
 from freezecli.formats.onnx.model import IR_VERSION
 from freezecli.formats.onnx.numbers import dtype_of_number
-from freezecli.formats.onnx.sessions import small_session
+from freezecli.formats.onnx.sessions import prepared, small_session
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.formats.onnx.translate import Translator
 
@@ -69,12 +69,13 @@ class OnnxForm:
             list(inputs.values()), outputs, nodes=translator.nodes, opset_imports=lowering.opset_imports, name="call"
         )
         model = ir.Model(graph, ir_version=IR_VERSION)
+        compute_in_float32(model)
         tidy(model)
         self._session = small_session(model)
 
     def run(self, operands: Operands) -> Sequence[Tensor]:
-        feeds = {name: _as_tensor(operands[operand]).numpy(force=True) for operand, name in self._names.items()}
-        return [torch.from_numpy(numpy.asarray(array)) for array in self._session.run(None, feeds)]
+        feeds = {name: _as_tensor(operands[operand]) for operand, name in self._names.items()}
+        return prepared(self._session, feeds)()
 
 
 def _fixed_size(size: Any) -> int | None:

@@ -1,5 +1,6 @@
 """Give a generating model a `forward` whose cache is plain tensors, and run it for a few tokens."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,12 @@ def _cache_of(layers: Sequence[dict[str, Tensor]]) -> Any:
     return cache
 
 
+def _with_cache(forward: Callable[..., Any], cache: Any) -> dict[str, Any]:
+    """transformers is renaming the argument."""
+    name = "cache" if "cache" in inspect.signature(forward).parameters else PAST
+    return {name: cache, "use_cache": True, "return_dict": True}
+
+
 def _named(cache: Any, pattern: str) -> dict[str, Tensor]:
     return {
         pattern.format(index, kind): tensor
@@ -35,7 +42,7 @@ def _named(cache: Any, pattern: str) -> dict[str, Tensor]:
 def decoder_forward(forward: Callable[..., Any]) -> Forward:
     def step(past_key_values: Sequence[dict[str, Tensor]] = (), **inputs: Tensor) -> dict[str, Tensor]:
         cache = _cache_of(past_key_values)
-        logits = forward(**inputs, past_key_values=cache, use_cache=True, return_dict=True).logits
+        logits = forward(**inputs, **_with_cache(forward, cache)).logits
         return {"logits": logits, **_named(cache, PRESENT + ".{}.{}")}
 
     return step
@@ -48,7 +55,7 @@ def encoder_forward(forward: Callable[..., Any]) -> Forward:
         first = next(iter(inputs.values()))
         cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
         start = first.new_zeros(first.shape[0], 1, dtype=torch.int64)
-        results = forward(**inputs, decoder_input_ids=start, past_key_values=cache, use_cache=True, return_dict=True)
+        results = forward(**inputs, decoder_input_ids=start, **_with_cache(forward, cache))
         crossing = _named(cache.cross_attention_cache, PAST + ".{}.encoder.{}")
         return {"last_hidden_state": results.encoder_last_hidden_state, **crossing}
 
@@ -65,7 +72,7 @@ def crossing_decoder_forward(forward: Callable[..., Any], encoder_width: int) ->
         key = past_key_values[0]["encoder"]["key"]
         encoded = BaseModelOutput(last_hidden_state=key.new_zeros(key.shape[0], key.shape[2], encoder_width))
         masks = {} if encoder_attention_mask is None else {"attention_mask": encoder_attention_mask}
-        settings = {"past_key_values": cache, "use_cache": True, "return_dict": True}
+        settings = _with_cache(forward, cache)
         logits = forward(encoder_outputs=encoded, decoder_input_ids=input_ids, **masks, **settings).logits
         return {"logits": logits, **_named(own, PRESENT + ".{}.decoder.{}")}
 

@@ -1,0 +1,209 @@
+"""transformers models as the source. They are tiny, and saved on the spot."""
+
+import json
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import numpy
+import onnx
+import onnxruntime
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import freezecli
+from tests.cli.test_errors import refusal
+from tests.support import assert_close, cli
+
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+WORDS = ["<pad>", "<unk>", "</s>", *"the a and to of in on it was by for that".split()]  # noqa: SIM905
+
+
+def saved(cls, folder="tiny", dtype=torch.float32, has_tokenizer=True, **settings):
+    """Save a model, and return it as it is loaded in float32."""
+    cls = getattr(transformers, cls)
+    cls(cls.config_class(**settings)).to(dtype).save_pretrained(folder)
+    if has_tokenizer:
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unk>"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>").save_pretrained(folder)
+    return cls.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def llama(cls="LlamaForCausalLM", **settings):
+    return saved(cls, vocab_size=40, num_key_value_heads=2, tie_word_embeddings=True, **SIZES, **settings)
+
+
+def bert(cls="BertForSequenceClassification", **settings):
+    return saved(cls, vocab_size=40, **SIZES, **settings)
+
+
+def run(path, feeds):
+    session = onnxruntime.InferenceSession(path)
+    arrays = session.run(None, {each.name: numpy.asarray(feeds[each.name]) for each in session.get_inputs()})
+    return {each.name: torch.from_numpy(array) for each, array in zip(session.get_outputs(), arrays, strict=True)}
+
+
+def empty_cache(path, batch):
+    inputs = onnxruntime.InferenceSession(path).get_inputs()
+    return {
+        each.name: torch.zeros(batch, each.shape[1], 0, each.shape[3]) for each in inputs if "past_key" in each.name
+    }
+
+
+def padded_on_the_left():
+    mask = torch.ones(3, 6, dtype=torch.int64)
+    mask[1, :4] = 0
+    return torch.randint(3, 40, (3, 6)), mask
+
+
+def assert_generates_like(model, path, steps=5):
+    (ids, mask), cache = padded_on_the_left(), empty_cache(path, 3)
+    new = ids
+    for _ in range(steps):
+        positions = (mask.cumsum(1) - 1).clamp_min(0)
+        feeds = {"input_ids": new, "attention_mask": mask, "position_ids": positions[:, -new.shape[1] :]}
+        results = run(path, feeds | cache)
+        wanted = model(ids, attention_mask=mask, position_ids=positions).logits[:, -1].detach()
+        assert_close(results["logits"][:, -1], wanted)
+        cache = {name: results[name.replace("past_key_values", "present")] for name in cache}
+        new = wanted.argmax(-1, keepdim=True)
+        ids, mask = torch.cat([ids, new], 1), torch.cat([mask, torch.ones_like(new)], 1)
+
+
+def test_an_encoder_in_bfloat16_needs_no_flag():
+    model = bert(dtype=torch.bfloat16)
+
+    report = freezecli.export_onnx("tiny", functions=["BertLayer"])
+
+    ids, mask = padded_on_the_left()
+    results = run("tiny-exported/model.onnx", {"input_ids": ids, "attention_mask": mask})
+    assert_close(results["logits"], model(ids, mask).logits.detach())
+    assert (report.verification.inputs_from, report.functions[0].modules[0]) == (
+        "from tokenized text",
+        "bert.encoder.layer.0",
+    )
+    assert Path("tiny-exported/tokenizer.json").read_bytes() == Path("tiny/tokenizer.json").read_bytes()
+
+
+def test_an_image_model_frozen():
+    model = saved("ResNetForImageClassification", has_tokenizer=False, hidden_sizes=[8], depths=[1], embedding_size=8)
+
+    report = freezecli.freeze("tiny", "out/model.pt2")
+
+    pictures = torch.randn(3, 3, 40, 56)
+    frozen = torch.export.load(report.output.path).module()
+    assert_close(frozen(pixel_values=pictures)["logits"], model(pictures).logits.detach())
+
+
+def test_the_task_picks_the_head_and_an_untrained_one_is_refused():
+    bert("BertForMaskedLM")
+
+    freezecli.export_onnx("tiny", "model.onnx", task="feature-extraction", verify=False)
+
+    assert [each.name for each in onnx.load("model.onnx").graph.output] == ["last_hidden_state"]
+    assert "lacks" in refusal(2, "export-onnx", "tiny", "--task", "text-classification")
+    assert "Did you mean 'fill-mask'" in refusal(2, "export-onnx", "tiny", "--task", "fill_mask")
+
+
+def test_a_decoder_with_a_sliding_window_generates_through_its_cache():
+    model = llama("MistralForCausalLM", sliding_window=3)
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx", functions=["MistralDecoderLayer"])
+
+    assert_generates_like(model, "out/model.onnx")
+    assert [each.calls for each in report.functions] == [2]
+    assert report.after.parameters <= sum(each.numel() for each in model.parameters()) + 8
+    assert not Path("out/genai_config.json").exists()
+
+
+def test_a_decoder_for_onnxruntime():
+    model = llama()
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx", runtime="onnxruntime")
+
+    assert_generates_like(model, "out/model.onnx")
+    assert report.after.operators["GroupQueryAttention"] == 2
+    assert "batch == 1 or length == 1 or past == 0" in report.output.conditions
+    decoder = json.loads(Path("out/genai_config.json").read_text())["model"]["decoder"]
+    assert (decoder["filename"], decoder["num_key_value_heads"], decoder["head_size"]) == ("model.onnx", 2, 8)
+
+
+def test_a_quantized_decoder_calibrates_on_its_own_text():
+    llama()
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx", runtime="onnxruntime", quantize="int4", verify=False)
+
+    assert [each.name for each in report.quantization.outputs] == ["logits"]
+    assert report.quantization.outputs[0].cosine > 0.98 and "batches of text" in report.quantization.measured_on
+
+
+def test_an_encoder_and_a_decoder_are_built_together_and_cached():
+    model = saved(
+        "T5ForConditionalGeneration",
+        vocab_size=40,
+        d_model=16,
+        d_ff=16,
+        d_kv=8,
+        num_layers=1,
+        num_heads=2,
+        decoder_start_token_id=0,
+    )
+    Path("freezecli.yaml").write_text("model: tiny\nrename: {logits: scores}\ntargets: [out/model.onnx]")
+
+    report = freezecli.build_targets()
+
+    source, mask = padded_on_the_left()
+    encoded = run("out/model.encoder.onnx", {"input_ids": source, "attention_mask": mask})
+    feeds, ids = empty_cache("out/model.decoder.onnx", 3) | encoded, torch.zeros(3, 1, dtype=torch.int64)
+    for _ in range(4):
+        results = run("out/model.decoder.onnx", feeds | {"input_ids": ids[:, -1:], "encoder_attention_mask": mask})
+        wanted = model(source, mask, decoder_input_ids=ids).logits[:, -1].detach()
+        assert_close(results["scores"][:, -1], wanted)
+        feeds |= {name.replace("present", "past_key_values"): each for name, each in results.items()}
+        ids = torch.cat([ids, wanted.argmax(-1, keepdim=True)], 1)
+    assert [each.verification.status for each in (*report.parts, report)] == ["passed"] * 2
+    assert not [
+        each for each in onnx.load("out/model.decoder.onnx").graph.initializer if "EncDecAttention.k" in each.name
+    ]
+    assert freezecli.build_targets().status == "up_to_date"
+    Path("out/model.encoder.onnx").unlink()
+    assert "model.encoder.onnx is missing" in cli("build", "--check").output
+
+
+def test_only_our_own_files_are_replaced():
+    bert()
+    freezecli.export_onnx("tiny", "out/model.onnx", verify=False)
+    bert(num_labels=5, has_tokenizer=False)
+
+    freezecli.export_onnx("tiny", "out/model.onnx", verify=False)
+
+    assert Path("out/config.json").read_bytes() == Path("tiny/config.json").read_bytes()
+    Path("out/config.json").write_text("{}")
+    assert "out/config.json is in the way" in refusal(2, "export-onnx", "tiny", "-o", "out/model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("GatedRepoError", "is gated"),
+        ("RepositoryNotFoundError", "has no model"),
+        ("LocalEntryNotFoundError", "offline"),
+    ],
+)
+def test_what_the_hub_refuses(error, message, monkeypatch):
+    def download(*_, **__):
+        kind = getattr(huggingface_hub.errors, error)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+
+    assert message in refusal(2, "export-onnx", "hf:owner/name@main")
+
+
+def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "freezecli.formats.python.hub.parts", None)
+
+    assert "[hub]" in refusal(2, "export-onnx", "hf:owner/name")
