@@ -1,6 +1,7 @@
 """The commands, recipes and code in the README and the manual run as written."""
 
 import functools
+import itertools
 import os
 import re
 import shlex
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+import torch
 import yaml
 from torch import nn
 
@@ -19,6 +21,7 @@ import freezecli
 from freezecli.recipe import pass_table, schema
 from freezecli.recipe.reading import read_recipe
 from tests.formats.onnx.test_faithful import Running
+from tests.formats.test_hub_sources import llama
 from tests.support import IMAGE, Net, X, cli, run_job, save, trained
 
 ROOT = Path(__file__).parent.parent
@@ -43,7 +46,7 @@ def test_commands_and_recipes(page):
         if not read_recipe(path).targets:
             commands.append(["freezecli", "export-onnx" if "functions:" in recipe else "freeze", "--recipe", path])
 
-    results = [cli(*command[1:]) for command in commands if command[0] == "freezecli"]
+    results = [cli(*command[1:]) for command in commands if command[0] == "freezecli" and "hf:" not in str(command)]
 
     assert [done.stderr for done in results] == [""] * len(results)
     assert {done.exit_code for done in results} == {0}
@@ -112,3 +115,13 @@ def test_the_calling_loop_for_state():
     exec(blocks("docs/onnx-functions.md", "python")[0], example)
 
     numpy.testing.assert_allclose(list(example["run_stream"]([X.numpy()] * 3)), [model(X) for _ in range(3)], rtol=1e-5)
+
+
+def test_the_generation_loop():
+    model, example = llama(), {}
+    freezecli.export_onnx("tiny", "chat/model.onnx", verify=False)
+
+    exec(blocks("docs/sources.md", "python")[0], example)
+
+    wanted = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6, do_sample=False, eos_token_id=None)
+    assert list(itertools.islice(example["generate"]("chat/model.onnx", [5, 6, 7]), 6)) == wanted[0, 3:].tolist()

@@ -62,29 +62,26 @@ def _produce_part(
 
 def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], recipe: Recipe) -> Recipe:
     """The recipe without what names something of another part only. A name that no part has stays, and is refused."""
-    others = [each for each in sources if each is not source]
 
-    def is_anothers(has: Callable[[CapturedSource], object]) -> bool:
-        return not has(source) and any(map(has, others))
-
-    def has_modules(pattern: str) -> Callable[[CapturedSource], object]:
-        def has(each: CapturedSource) -> object:
-            used = {path: cls for path, cls in each.module_classes().items() if cls}
-            return matching(pattern, list(used)) or any(f".{cls}".endswith(f".{pattern}") for cls in used.values())
-
-        return has
+    def is_for_it(name: str, has: Callable[[CapturedSource, str], bool]) -> bool:
+        return has(source, name) or not any(has(each, name) for each in sources)
 
     own = {
-        "rename": {
-            old: new
-            for old, new in recipe.rename.items()
-            if not is_anothers(lambda each, old=old: old in each.interface())
-        },  # type: ignore[misc]
-        "functions": [rule for rule in recipe.functions if not is_anothers(has_modules(rule.module))],
+        "rename": {old: new for old, new in recipe.rename.items() if is_for_it(old, _has_input_or_output)},
+        "functions": [rule for rule in recipe.functions if is_for_it(rule.module, _calls_module)],
     }
     if source is not sources[0]:
         own |= {"inputs": [], "input_files": []}  # they are the encoder's
     return recipe.model_copy(update=own)
+
+
+def _has_input_or_output(source: CapturedSource, name: str) -> bool:
+    return name in source.interface()
+
+
+def _calls_module(source: CapturedSource, selector: str) -> bool:
+    used = {path: cls for path, cls in source.module_classes().items() if cls}
+    return bool(matching(selector, list(used))) or any(f".{cls}".endswith(f".{selector}") for cls in used.values())
 
 
 def _without_folder(stage: Path, progress: Callable[[str], None]) -> Callable[[str], None]:

@@ -161,7 +161,7 @@ class _Reader:
             within = _within_job(location)
             # An option's name is a Python name, but the keys inside its value are data.
             is_data = within == ("rename",) or _is_argument(within)
-            written = key_node.value if is_data else key_node.value.replace("-", "_")
+            written: str = key_node.value if is_data else key_node.value.replace("-", "_")
             key = (KEY_ALIASES | NEGATED_KEYS).get(written, written) if is_job else written
             if key in mapping:
                 first = self.lines[(*location, key)]

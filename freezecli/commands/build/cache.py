@@ -165,7 +165,7 @@ def versions() -> dict[str, str]:
 
 
 def _code_files(target: Target) -> list[Path]:
-    """The packages of the model, passes and operators, and each loaded module that is not installed, which they may use."""
+    """The packages of the model, passes and operators, and the loaded modules that are not installed."""
     recipe = target.recipe
     modules = [*(step.name.partition(":")[0] for step in recipe.passes if step.is_custom), *recipe.imports]
     if code := code_name(target.model):

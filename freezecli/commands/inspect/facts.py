@@ -42,6 +42,12 @@ class Facts:
     modules: dict[str, str]  # each one's qualified class name by its path, or "" where the file does not say
     attributes: list[Attribute]
     functions: list[tuple[str, str]] = field(default_factory=list)  # name and domain
+    # For a captured model, whose `path` is only a name: the files that it is made from.
+    files: list[Path] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files or [self.path])
 
     def parameters_by_module(self) -> collections.Counter[str]:
         counts: collections.Counter[str] = collections.Counter()
@@ -62,7 +68,7 @@ class Facts:
         return {
             "path": str(self.path),
             "format": str(self.format),
-            "bytes": self.path.stat().st_size,
+            "bytes": self.bytes,
             "parameters": self.summary.parameters,
             "nodes": self.summary.nodes,
             "operators": self.summary.operators,

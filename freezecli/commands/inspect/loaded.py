@@ -50,7 +50,9 @@ def gather_facts(source: Source) -> Facts:
         facts = exported_facts(archive.path)
         if archive.path == source.path:
             return facts
-        return dataclasses.replace(facts, path=source.path, methods={"forward": inputs_of(source, "forward")})
+        return dataclasses.replace(
+            facts, path=source.path, files=source.files, methods={"forward": inputs_of(source, "forward")}
+        )
     if isinstance(source, ScriptSource):
         names = [name for name in _torch.methods(source.loaded.module) if not name.startswith("__")]
         attributes, functions = list(_script_attributes(source)), []

@@ -18,7 +18,7 @@ from freezecli.report.terminal import print_trimmed
 
 def print_facts(facts: Facts, console: Console) -> None:
     counts = f"{facts.summary.parameters:,} parameters, {counted(facts.summary.nodes, 'node')}"
-    headline = f"{facts.path}: {facts.format}, {decimal(facts.path.stat().st_size)}, {counts}"
+    headline = f"{facts.path}: {facts.format}, {decimal(facts.bytes)}, {counts}"
     console.print(Text(headline, style="bold"), soft_wrap=True)
     print_table(console, ["method", "input", "type"], list(_method_rows(facts)))
     console.print()

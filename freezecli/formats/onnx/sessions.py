@@ -27,7 +27,7 @@ def small_session(model: ir.Model) -> onnxruntime.InferenceSession:
 
 
 def prepared(session: onnxruntime.InferenceSession, feeds: Mapping[str, Any]) -> Callable[[], list[torch.Tensor]]:
-    """A call on tensors, arrays and numbers. numpy has no bfloat16, so with that type the values go as onnxruntime's."""
+    """A call on tensors, arrays and numbers. numpy has no bfloat16, which therefore goes as an OrtValue."""
     if all(each.type != "tensor(bfloat16)" for each in (*session.get_inputs(), *session.get_outputs())):
         arrays = {name: as_array(value) for name, value in feeds.items()}
         return lambda: [torch.from_numpy(numpy.asarray(array)) for array in session.run(None, arrays)]

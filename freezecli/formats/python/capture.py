@@ -1,6 +1,8 @@
 """Record a module with torch.export, past its traps: axes that a size of 1 fixes, and axes that must agree."""
 
+import contextlib
 import functools
+import io
 import sysconfig
 import traceback
 from collections.abc import Callable, Mapping
@@ -64,7 +66,8 @@ def capture(blueprint: Blueprint) -> tuple[ExportedProgram, list[str]]:
         shapes[example[name]] = dict.fromkeys(axes, torch.export.Dim.AUTO)
     _tie_axes(module, names, free_axes)
     try:
-        with torch.no_grad():
+        # torch prints the graph so far when it fails.
+        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
             return blueprint.export(module, args, kwargs, shapes), names
     except Exception as error:
         if isinstance(error, FreezeError) or is_out_of_memory(error):

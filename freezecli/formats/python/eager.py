@@ -13,7 +13,7 @@ from freezecli.core.results import fresh_copy
 
 
 def nested(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that a sample's dotted names stand for: `state.0` is in a list, `features.image` in a dictionary."""
+    """The arguments that dotted names stand for: `state.0` is in a list, `features.image` in a dictionary."""
     groups: dict[str, Any] = {}
     for name, value in sample.items():
         head, is_nested, rest = name.partition(".")
@@ -34,7 +34,7 @@ def _container(parts: dict[str, Any]) -> Any:
 
 def call_arguments(module: nn.Module, sample: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """By position as far as `forward` allows, since that is how a captured program must then be called."""
-    named, positional = nested(sample), []
+    named, positional = nested(sample), list[Any]()
     for parameter in inspect.signature(module.forward).parameters.values():
         if parameter.name not in named or parameter.kind is parameter.KEYWORD_ONLY:
             break

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -133,13 +134,18 @@ def _find_inputs(name: Path, model: nn.Module, recipe: Recipe) -> Hints:
     arguments = [_argument(each) for each in parameters if each.kind is not each.VAR_KEYWORD]
     if not (recipe.inputs or recipe.input_files) and missing_arguments(arguments, {}):
         raise UsageError(f"cannot capture {name} without inputs", flags_to_add(arguments))
+    untyped = {each.name for each in parameters if each.annotation is each.empty}
+    # What is not annotated may be given as a tensor, as a number, or in parts.
+    arguments = [
+        dataclasses.replace(each, kind="nested") if each.name in untyped and each.kind == "tensor" else each
+        for each in arguments
+    ]
     trial = Trial(EagerRunner(model, torch.device("cpu")), {"forward": arguments})
     inputs = resolve_inputs(cast(Source, _Uncaptured(arguments)), recipe, trial)
     return Hints(inputs.samples[0], inputs.free_axes) if inputs else Hints(free_axes={})
 
 
 def _argument(parameter: inspect.Parameter) -> Argument:
-    """One that is not known to be a plain number may be a tensor, or hold several."""
     stated = type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
     text = getattr(stated, "__name__", str(stated))
     is_required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL

@@ -38,7 +38,9 @@ def merge_duplicates(model: ir.Model) -> int:
 def _size_key(node: ir.Node, checks: set[ir.Node]) -> Hashable:
     """Equal sizes are equal whichever tensor they are read from, but for a check, which is there to find that out."""
     sizes = sizes_of(node.inputs[0]) if node.op_type == "Shape" and node not in checks else None
-    return sizes and (region(node), tuple(sizes[node.attributes.get_int("start") : node.attributes.get_int("end")]))
+    if sizes is None:
+        return None
+    return region(node), tuple(sizes[node.attributes.get_int("start") : node.attributes.get_int("end")])
 
 
 def _key(node: ir.Node) -> Hashable:

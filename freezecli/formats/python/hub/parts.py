@@ -83,7 +83,7 @@ class _HubModel:
         complete = functools.partial(_as_prompt, empty, "position_ids" in examples.accepted)
         # The first prompts differ in length, so one is padded.
         prompts = [examples.tokenized(texts, PROMPT_TOKENS, "left") for texts in (PROSE[:2], PROSE[2:3])]
-        samples = []
+        samples: list[Sample] = []
         for prompt in map(complete, prompts):
             calls, logits = zip(*itertools.islice(caching.generate(step, prompt, _greedy), VERIFIED_STEPS), strict=True)
             ids = torch.cat([call["input_ids"] for call in calls], 1)

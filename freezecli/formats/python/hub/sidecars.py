@@ -1,4 +1,4 @@
-"""The files that go beside a hub model's output: its config, tokenizer and processor, and onnxruntime-genai's config."""
+"""The files that go beside a hub model's output: its config, tokenizer and processor, and genai_config.json."""
 
 import json
 import shutil
