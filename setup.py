@@ -20,10 +20,11 @@ def runtime() -> str:
 setup(
     install_requires=[
         "click>=8.2",
+        "jinja2>=3.1",
         "numpy>=1.26",
-        "onnx>=1.18",
-        "onnx-ir>=1.0",
-        f"{runtime()}>=1.22",
+        "onnx>=1.20",
+        "onnx-ir>=1.2",
+        f"{runtime()}>=1.24",
         "onnxscript>=0.7",
         "pydantic>=2.7",
         "pyyaml>=6",

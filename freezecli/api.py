@@ -36,6 +36,8 @@ class Options(TypedDict, total=False):
     dtype: str
     keep_float32: Sequence[str]
     tune: bool
+    baseline: PathLike
+    bench: bool
     trust: bool
     verify: bool
     rtol: float

@@ -16,6 +16,7 @@ FETCH_AGAIN = "Copy or download it again."
 NOT_ORDINARY = "No ordinary file comes near that limit. Ask its author for another copy."
 # What zipfile raises on a damaged archive. RuntimeError covers encryption and unknown methods.
 DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
+PIECE_BYTES = 1 << 22
 LONGEST_TAIL = (1 << 16) + 128
 
 
@@ -37,6 +38,14 @@ class Records:
             raise UsageError(f"{self.path} is damaged: it lacks the entry {missing[0]}", FETCH_AGAIN)
         with _damage_explained(self.path), zipfile.ZipFile(self.path) as archive:
             return {name: _read_entry(archive, self.entries[name]) for name in names}
+
+    def check_sums(self) -> None:
+        """torch's loader does not notice a flipped bit. It writes a sum of 0 when it is told to skip them."""
+        with _damage_explained(self.path), zipfile.ZipFile(self.path) as archive:
+            for entry in (each for each in self.entries.values() if each.CRC):
+                with archive.open(entry) as file:
+                    while file.read(PIECE_BYTES):
+                        pass
 
     def extra_files(self) -> dict[str, bytes]:
         found = self.read_all([name for name in self.entries if name.startswith("extra/")])

@@ -35,6 +35,11 @@ def detect_format(path: Path) -> Format:
         raise UsageError(f"{path} is Python code", f"Name the model in it, as in {path}:Net.")
     if head.startswith(b"PK"):
         return _archive_format(path)
+    if head[4:8] == b"PTMF":
+        hint = "Name the TorchScript file that it was made from, or save the module again with `module.save(...)`."
+        raise UsageError(f"{path} is a flatbuffer for torch's mobile interpreter, with bytecode and no graph", hint)
+    if head[4:6] == b"ET":
+        raise UsageError(f"{path} is an ExecuTorch program", "Name the .pt2 that it was made from.")
     if is_safetensors(head):
         raise UsageError(f"{path} is a safetensors file: a state_dict, with weights but no program", HOW_TO_EXPORT)
     if head.startswith(b"\x80"):
@@ -81,7 +86,7 @@ def _archive_format(path: Path) -> Format:
     if "serialized_exported_program.json" in archive.full_names:
         raise UsageError(
             f"{path} has the archive layout of torch.export 2.7 and older",
-            f'Save it again with a current torch: torch.export.save(torch.export.load("{path}"), "new.pt2")',
+            f'Export it again, or with torch 2.8: torch.export.save(torch.export.load("{path}"), "new.pt2")',
         )
     if "data.pkl" in records:
         raise UsageError(f"{path} is a state_dict or checkpoint from torch.save, with no program in it", HOW_TO_EXPORT)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import logging
 import os
 import sys
@@ -59,6 +60,11 @@ def room_for_nesting() -> Iterator[None]:
 @contextlib.contextmanager
 def native_output_discarded() -> Iterator[int]:
     """Discard what C++ code and the model itself print. Yields a descriptor for the real standard error."""
+    if sys.platform == "win32":
+        # There, Python's streams hold the console's own handle, which dup2 would close.
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            yield 2
+        return
     sys.stdout.flush()
     sys.stderr.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}

@@ -1,11 +1,15 @@
 """Files with customary names, such as config.json, may be somebody else's. A record says which ones we wrote."""
 
 import json
+import mmap
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from freezecli.base.archives import DAMAGE
 from freezecli.base.digests import sha256_of
 from freezecli.base.errors import UsageError
+from freezecli.base.file_formats import state_path
 
 
 def record_path(output: Path) -> Path:
@@ -37,3 +41,16 @@ def refuse_replacing_others(output: Path, staged: Iterable[Path]) -> None:
 
 def _has(path: Path, digest: object) -> bool:
     return path.is_file() and sha256_of(path) == digest
+
+
+def is_part_of(companion: Path, model: Path) -> bool:
+    """Whether the ONNX file that is there now refers to this data or state file, which then goes with it."""
+    try:
+        names = [companion.name]
+        if companion == state_path(model):
+            with zipfile.ZipFile(companion) as archive:
+                names = [f"next_{name.removesuffix('.npy')}" for name in archive.namelist()]
+        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return bool(names) and all(content.find(name.encode()) >= 0 for name in names)
+    except DAMAGE:
+        return False

@@ -6,12 +6,13 @@ a journal lets whoever finds an unlocked staging folder undo a publication that 
 
 import contextlib
 import errno
+import filecmp
 import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from freezecli.base.announcements import announce
@@ -53,16 +54,19 @@ def check_writable(output: Path) -> None:
         raise _cannot_write(output, PermissionError(errno.EACCES, "the folder is read-only"))
 
 
-def publish(stage: Path, output: Path, companions: Sequence[Path] = ()) -> None:
+def publish(
+    stage: Path, output: Path, companions: Sequence[Path] = (), is_ours: Callable[[Path], bool] = lambda _: True
+) -> None:
     """Rename the staged file into place, with those of the output's companion files that were staged.
 
     An earlier output is moved aside before its companions change, so that it never pairs with this run's.
+    A file of a companion's name that is not ours is never removed or changed.
     """
     folder = stage.parent.parent
     with _locked(output.parent):
         _sweep(output.parent)
         fresh = [path.name for path in companions if stage.with_name(path.name).exists()]
-        stale = [path.name for path in companions if os.path.lexists(path)]
+        stale = [path.name for path in companions if os.path.lexists(path) and _may_go(path, stage, is_ours)]
         if not (fresh or stale):
             stage.replace(output)
             return
@@ -79,6 +83,16 @@ def publish(stage: Path, output: Path, companions: Sequence[Path] = ()) -> None:
                 stage.with_name(name).replace(output.with_name(name))
         finally:
             _undo_unfinished(folder)
+
+
+def _may_go(path: Path, stage: Path, is_ours: Callable[[Path], bool]) -> bool:
+    new = stage.with_name(path.name)
+    if not path.is_file() or is_ours(path):
+        return True
+    if new.exists() and not filecmp.cmp(path, new, shallow=False):
+        hint = "Move it away, or name another output with -o."
+        raise UsageError(f"{path} is in the way, and is no part of an earlier {stage.name}", hint)
+    return new.exists()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -140,7 +154,18 @@ def _failed_writes_explained(folder: Path) -> Iterator[None]:
     """Find the system's reason for a failed write: torch's archive writer reports a full disk as a RuntimeError."""
     try:
         yield
-    except (FreezeError, OSError):
+    except FreezeError:
+        raise
+    except OSError as error:
+        named = [
+            Path(os.fsdecode(each))
+            for each in (error.filename, error.filename2)
+            if isinstance(each, str | bytes | Path)
+        ]
+        if named and not any(
+            each.absolute().is_relative_to(folder.absolute()) or each == folder.parent for each in named
+        ):
+            raise UsageError(f"cannot read {named[0]}: {error.strerror}", "Check that file, and run again.") from error
         raise
     except Exception as error:
         if failure := _failure_to_grow(folder):

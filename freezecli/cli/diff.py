@@ -44,7 +44,7 @@ def diff(
     from freezecli.base.destination import refuse_overwriting
     from freezecli.base.file_formats import detect_format
     from freezecli.base.staging import write_text
-    from freezecli.commands.diff.view import markdown, print_difference
+    from freezecli.commands.diff import markdown, print_difference
     from freezecli.jobs.runs import Run
     from freezecli.recipe.reading import read_recipe, with_options
     from freezecli.recipe.schema import Recipe
@@ -53,10 +53,12 @@ def diff(
     with running(debug) as progress, (run := Run(progress)).guarded():
         settings = with_options(read_recipe(recipe) if recipe else Recipe(), given(options))
         refuse_overwriting(list(map(check_report_path, report)), [a, b])
+        if pages := [path for path in report if path.suffix.lower() == ".html"]:
+            raise UsageError(f"`diff` writes no page such as {pages[0]}", "End its name with .json or .md.")
         for path in (a, b):
             detect_format(path)
         run.enter("importing torch")
-        from freezecli.commands.diff.files import compare_files
+        from freezecli.jobs.comparing.files import compare_files
 
         difference = compare_files(a, b, settings, run.enter)
         data = json.dumps(dataclasses.asdict(difference), indent=2)

@@ -48,7 +48,11 @@ INPUTS: list[Decorator] = [
         help="As in ids:batch=2,9:int64 or sr=16000. Named axes stay free.",
     ),
     click.option(
-        "--input-file", "input_files", multiple=True, type=FILE, help="An .npz file of real inputs, by argument name."
+        "--input-file",
+        "input_files",
+        multiple=True,
+        type=FILE,
+        help="Real inputs, by name or position: .npz, .npy, or saved by torch.",
     ),
 ]
 TOLERANCES: list[Decorator] = [
@@ -65,7 +69,7 @@ VERIFY: Decorator = click.option(
     "--verify/--no-verify", default=True, help="Compare the output with the source before publishing it."
 )
 REPORT: Decorator = click.option(
-    "--report", multiple=True, type=FILE, help="Also write the report to a .json or .md file."
+    "--report", multiple=True, type=FILE, help="Also write the report to a .json, .md or .html file."
 )
 TRUST: Decorator = click.option(
     "--trust", is_flag=True, help="Allow a file that needs unpickling or evaluating, and a hub model's own code."

@@ -1,6 +1,6 @@
 """The steps that a job is made of, and the draft that each hands to the next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ from freezecli.base.errors import UsageError
 from freezecli.core.model import Inputs, Runner, Sample, Source
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
-from freezecli.report.data import Report, Summary
+from freezecli.report.data import Report, Signature, Summary
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Written:
     conditions: Sequence[Condition] = ()
     # Further relations on the free axes at which the file changes course, such as the tests of its branches.
     turning_points: Sequence[sympy.Basic] = ()
+    # Each is None for a format that does not state it.
+    opset: int | None = None
+    signature: Signature | None = None
+    weight_bytes: Mapping[str, int] | None = None
 
 
 @dataclass(frozen=True)

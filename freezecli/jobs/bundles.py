@@ -28,7 +28,10 @@ def produce_bundle(
         return
     with staged(output) as stage:
         sidecars = _stage_sidecars(main, recipe, stage, output)
-        report.parts = [Report(report.command, source=dataclasses.replace(report.source)) for _ in sources[:-1]]
+        report.parts = [
+            Report(report.command, versions=report.versions, source=dataclasses.replace(report.source))
+            for _ in sources[:-1]
+        ]
         reports, possible = [*report.parts, report], list[Path]()
         try:
             for source, own in zip(sources, reports, strict=True):
@@ -66,10 +69,12 @@ def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], rec
     def is_for_it(name: str, has: Callable[[CapturedSource, str], bool]) -> bool:
         return has(source, name) or not any(has(each, name) for each in sources)
 
-    own = {
+    own: dict[str, object] = {
         "rename": {old: new for old, new in recipe.rename.items() if is_for_it(old, _has_input_or_output)},
         "functions": [rule for rule in recipe.functions if is_for_it(rule.module, _calls_module)],
     }
+    if recipe.baseline:
+        own["baseline"] = _part_path(recipe.baseline, source.blueprint.part)
     if source is not sources[0]:
         own |= {"inputs": [], "input_files": []}  # they are the encoder's
     return recipe.model_copy(update=own)
@@ -117,9 +122,11 @@ def _publish(stage: Path, main: Path, output: Path, possible: list[Path], sideca
     stage.with_name(record.name).write_text(
         ownership.record_of(new for new in sidecars if output.with_name(new.name) not in foreign)
     )
-    publish(
-        stage.with_name(main.name),
-        main,
-        [path for path in dict.fromkeys([*others, *ours, record]) if path not in foreign],
-    )
+    models = [path for path in possible if path.suffix == output.suffix]
+
+    def is_ours(path: Path) -> bool:
+        return path in (*ours, record, *models) or any(ownership.is_part_of(path, model) for model in models)
+
+    beside = [path for path in dict.fromkeys([*others, *ours, record]) if path not in foreign]
+    publish(stage.with_name(main.name), main, beside, is_ours)
     return records

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from freezecli.base.archives import Records
 from freezecli.base.digests import stamp_of
 from freezecli.base.errors import UsageError, cause_of
 from freezecli.base.file_formats import CAPTURED, Format
@@ -83,6 +84,8 @@ def load_source(path: Path, source_format: Format, recipe: Recipe) -> Source:
         return _captured(path, recipe, for_onnx=True)[-1]
     device = device_named(recipe.device)
     import_requested(recipe.imports, recipe.folder)
+    if source_format is not Format.ONNX:
+        Records(path).check_sums()
     if source_format is Format.TORCHSCRIPT:
         from freezecli.formats.torchscript.source import ScriptSource
 

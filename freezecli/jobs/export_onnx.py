@@ -31,6 +31,7 @@ from freezecli.formats.onnx.functions.selection import Selection
 from freezecli.formats.onnx.model import IS_LIVE, NEXT_STATE, STATE, Translation, translate_program
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
+from freezecli.formats.onnx.sessions import runs_opset
 from freezecli.formats.onnx.sizes import localize_sizes
 from freezecli.formats.python.source import CapturedSource
 from freezecli.formats.torchscript.freeze.selection import select
@@ -55,8 +56,10 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
     _check_quantizing(source, recipe, recipe.opset)
     if recipe.dtype == "bfloat16":
         raise UsageError("ONNX files cannot be verified in bfloat16: onnxruntime lacks the kernels", "Use float16.")
-    if not OLDEST_OPSET <= recipe.opset <= (newest := onnx.defs.onnx_opset_version()):
-        raise UsageError(f"opset {recipe.opset} is not supported", f"Choose one from {OLDEST_OPSET} to {newest}.")
+    if recipe.opset < OLDEST_OPSET or not runs_opset(recipe.opset):
+        newest = next(filter(runs_opset, range(onnx.defs.onnx_opset_version(), 0, -1)))
+        hint = f"Choose one from {OLDEST_OPSET} to {newest}, which is the newest that this onnxruntime runs."
+        raise UsageError(f"opset {recipe.opset} is not supported", hint)
     first, lost = reading(source, for_onnx=True), []
     if isinstance(source, ScriptSource):
         _refuse_interfaces(source, recipe)

@@ -1,6 +1,9 @@
 """`freeze`, for both formats."""
 
+from collections.abc import Iterator, Sequence
+
 from freezecli.base.file_formats import Format
+from freezecli.base.names import listing
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.freeze import copy_returned_constants
@@ -21,7 +24,21 @@ def freeze_script(source: ScriptSource, recipe: Recipe) -> Job:
         Level.TORCHSCRIPT,
     ]
     methods = select(source, recipe).callable
-    return Job(source, recipe, Format.TORCHSCRIPT, outline, methods, records_on_inputs=False, may_tune=True)
+    warnings = list(_losses(source, methods))
+    return Job(
+        source, recipe, Format.TORCHSCRIPT, outline, methods, records_on_inputs=False, may_tune=True, warnings=warnings
+    )
+
+
+def _losses(source: ScriptSource, kept: Sequence[str]) -> Iterator[str]:
+    """A method that a kept one calls is only a helper."""
+    functions = _torch.methods(source.loaded.module)
+    graphs = [function.graph for function in functions.values()]
+    called = {node.s("name") for graph in graphs for node in graph.findAllNodes("prim::CallMethod")}
+    if dropped := [name for name in functions if name not in {*kept, *called} and not name.startswith("_")]:
+        yield f"methods that the output lacks: {listing(dropped)}. Keep one with --preserve"
+    if source.archive.has_mobile_bytecode:
+        yield "the output has no bytecode for the lite interpreter. Load it and save it for that again"
 
 
 def freeze_exported(source: ExportedSource, recipe: Recipe) -> Job:

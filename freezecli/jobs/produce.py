@@ -9,9 +9,12 @@ from freezecli.base.digests import stamp_of
 from freezecli.base.errors import UnsupportedError, UsageError, VerificationError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import did_you_mean, listing, matching
+from freezecli.base.ownership import is_part_of
 from freezecli.base.staging import publish, staged
 from freezecli.core.model import Inputs
 from freezecli.core.steps import Context
+from freezecli.jobs.baseline import check_gates_have_a_baseline, review
+from freezecli.jobs.describing import module_records
 from freezecli.jobs.gates import check_output, check_verified
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning.search import tune
@@ -30,7 +33,9 @@ def produce(job: Job, stamp: Stamp, output: Path, report: Report, progress: Prog
     source = job.source
     refuse_overwriting([output, *companions(output, job.output_format)], [*source.files, *job.recipe.input_files])
     _check_settings(job, report)
+    check_gates_have_a_baseline(job)
     source.check_mode(report.warn)
+    report.modules = module_records(source, None)
     assert report.source is not None
     report.source.companions = [FileRecord.of(path, path.suffix[1:]) for path in source.files[1:]]
     report.before = source.summary()
@@ -74,7 +79,9 @@ def _check_settings(job: Job, report: Report) -> None:
 
 
 def _find_inputs(job: Job) -> Inputs | None:
-    is_required = job.records_on_inputs or job.tunes or job.quantizes
+    is_required = (
+        job.records_on_inputs or job.tunes or job.quantizes or job.recipe.bench or bool(job.recipe.gates.max_slowdown)
+    )
     if not (is_required or job.recipe.verify):
         return None
     arguments = job.source.signature(job.methods[0])
@@ -104,7 +111,7 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
             from freezecli.jobs.quantizing.job import write_quantized  # only this job needs ONNX's libraries
 
             progress("verifying the file without quantization")
-            verify_output(job, context, written, in_torch)
+            observed = verify_output(job, context, written, in_torch)
             written = write_quantized(job, context, stage, written)
         others = [path for path in companions(stage, job.output_format) if path.exists()]
         report.after = written.summary
@@ -112,8 +119,10 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
         check_output(job.recipe.gates, report.after, report.warn)
         if not job.quantizes:
             progress("verifying")
-            verify_output(job, context, written, in_torch)
+            observed = verify_output(job, context, written, in_torch)
         check_verified(job.recipe.gates, report.verification)
+        report.modules = module_records(job.source, written.weight_bytes)
+        review(job, context, written, stage, output)
         if stamp_of(job.source.files[0]) != stamp:
             # Weights are read from the file as needed, so the output and its reference may both mix two models.
             raise UsageError(f"{job.source.path} changed while it was being read", "Run again once it is complete.")
@@ -121,7 +130,11 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
         record = FileRecord.of(stage, job.output_format)
         record.companions = [FileRecord.of(path, path.suffix[1:]) for path in others]
         record.conditions = [condition.text for condition in written.conditions]
-        publish(stage, output, companions(output, job.output_format))
+        record.opset, record.signature = written.opset, written.signature or observed
+        publish(stage, output, companions(output, job.output_format), lambda path: is_part_of(path, output))
+    for path in companions(output, job.output_format):
+        if path.exists() and path.name not in [each.name for each in others]:
+            report.warn(f"{path} is no part of this output, and was left as it is")
     for each in [record, *record.companions]:
         each.path = str(output.with_name(Path(each.path).name))
     report.output, report.status = record, "written"

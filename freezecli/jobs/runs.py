@@ -14,6 +14,7 @@ from freezecli.base.errors import FreezeError, UsageError
 from freezecli.base.file_formats import CAPTURED, Format, detect_format
 from freezecli.base.guard import collector_relaxed, explained, room_for_nesting
 from freezecli.base.staging import check_writable
+from freezecli.base.versions import library_versions
 from freezecli.report.data import ErrorRecord, FileRecord, Report
 
 if TYPE_CHECKING:
@@ -77,6 +78,9 @@ class Run:
         check_writable(output)
         _check_source_settings(recipe, model, source_format)
         self.enter("importing torch")
+        import torch
+
+        report.versions = library_versions() | {"torch": str(torch.__version__)}
         from freezecli.jobs.choose import new_job, shared_sources
         from freezecli.jobs.produce import produce
 
@@ -114,8 +118,13 @@ def run_job(
         recipe = gather_settings(recipe_path, options)
         model = find_model(recipe)
         report_to([])
-        refuse_overwriting(recipe.report, [model, *filter(None, [recipe_path, recipe.output])])
+        refuse_overwriting(
+            recipe.report,
+            [model, *recipe.input_files, *filter(None, [recipe_path, recipe.output, recipe.weights, recipe.baseline])],
+        )
         report_to(recipe.report)
+        if recipe.note:
+            report.warn(recipe.note)
         run.job(recipe, model, report)
     return report
 

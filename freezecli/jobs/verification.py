@@ -10,11 +10,12 @@ from freezecli.base.file_formats import Format
 from freezecli.base.names import listing, module_label
 from freezecli.core.model import Inputs
 from freezecli.core.steps import Context, Draft, Step, Written
+from freezecli.jobs.describing import observed_signature
 from freezecli.jobs.job import Job, run_steps
 from freezecli.passes.precision import advice_on_overflow
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, PRECISION_PASS
-from freezecli.report.data import Blame, OutputRecord, Report
-from freezecli.verify.blame import find_blame
+from freezecli.report.data import Blame, OutputRecord, Report, Signature
+from freezecli.verify.blame import errors_in_step, find_blame
 from freezecli.verify.calling import repeatable
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.gradients import GRADIENT_OPERATORS, GradientRunner, is_float_tensor
@@ -51,17 +52,20 @@ def _may_hide_overflow(job: Job) -> bool:
     return job.output_format is Format.ONNX and job.dtype == "float16"
 
 
-def verify_output(job: Job, context: Context, written: Written, in_torch: Draft | None) -> None:
-    """Raise unless the file passes. `in_torch` is the draft before any translation, if it is needed."""
+def verify_output(job: Job, context: Context, written: Written, in_torch: Draft | None) -> Signature | None:
+    """Raise unless the file passes. `in_torch` is the draft before any translation, if it is needed.
+
+    Returns the signature as the calls showed it, if there are inputs.
+    """
     report = context.report
     if not job.recipe.verify:
         report.verification.reason = "--no-verify was given"
-        return
+        return None if context.inputs is None else observed_signature(context.inputs, [])
     if context.inputs is None:
         written.open()
         reason = why_no_inputs(job.source, Trial.of(job.source, job.methods))
         report.verification.reason = f"{reason}. {flags_to_add(job.source.signature(job.methods[0]) or [])}"
-        return
+        return None
     verifier, tolerance, steps = verifier_for(job, context.inputs, written), tolerance_for(job), job.steps()
     replay = dataclasses.replace(context, report=Report("replay"), is_replay=True)
     evidence = verifier.check(written.open, tolerance)
@@ -86,13 +90,16 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
         report.warn(warning)
     if evidence.failed_call and verification.worst:
         job.reclaim_memory()
-        verification.blame = find_blame(steps, replay, verifier, evidence.failed_call, tolerance)
+        verification.blame, report.layer_errors = find_blame(steps, replay, verifier, evidence.failed_call, tolerance)
         raise _failure(verification.worst, verification.blame, job.dtype)
     if _should_compare_gradients(job, context):
         _compare_gradients(job, context, written)
     if in_torch and in_torch.has_branches():
         # A probe is no substitute for a real input that takes an arm.
         _record_branches(in_torch, [call for call in evidence.answered if call.must_be_answered], report)
+    if job.dtype and any(path.suffix.lower() == ".html" for path in job.recipe.report):
+        report.layer_errors = errors_in_step(PRECISION_PASS, job.steps(), replay, verifier.plan.calls[0])
+    return observed_signature(context.inputs, verifier.answers_to(job.methods[0]))
 
 
 def _should_compare_gradients(job: Job, context: Context) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format, detect_format
+from freezecli.base.staging import is_same_file
 from freezecli.recipe.reading import read_recipe, with_options
 from freezecli.recipe.schema import Recipe
 
@@ -15,9 +16,12 @@ MODEL_SUFFIXES = {".pt", ".pt2", ".pth", ".jit", ".ts", ".torchscript"}
 
 def gather_settings(recipe_path: Path | None, options: Mapping[str, Any]) -> Recipe:
     """The named recipe, or the one in the current folder, overridden by `options`."""
-    if recipe_path is None and DEFAULT_RECIPE.is_file():
-        recipe_path = DEFAULT_RECIPE
-    return with_options(read_recipe(recipe_path) if recipe_path else Recipe(), options)
+    if recipe_path is not None or not DEFAULT_RECIPE.is_file():
+        return with_options(read_recipe(recipe_path) if recipe_path else Recipe(), options)
+    recipe = read_recipe(DEFAULT_RECIPE)
+    if recipe.model and options.get("model") and not is_same_file(recipe.model, Path(options["model"])):
+        recipe = recipe.for_another_model(f"{DEFAULT_RECIPE} is for {recipe.model}")
+    return with_options(recipe, options)
 
 
 def find_model(recipe: Recipe, folder: Path = Path(), outputs: Sequence[Path] = ()) -> Path:

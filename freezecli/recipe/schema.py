@@ -27,7 +27,8 @@ from freezecli.recipe.input_spec import parse_input_spec
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, PASSES, TUNING_PASSES, Level, Options
 
 Item = TypeVar("Item")
-PATH_KEYS = ("model", "output", "input_files", "report", "weights")
+PATH_KEYS = ("model", "output", "input_files", "report", "weights", "baseline")
+MODELS_OWN_KEYS = ("output", "report", "trust", "args", "weights", "task", "baseline")
 DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
@@ -100,6 +101,7 @@ File = Annotated[Path, AfterValidator(_path)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Settings(BaseModel):
@@ -190,6 +192,9 @@ class Gates(Settings):
     min_cosine: Share | None = Field(default=None, description="For quantize. With int8, 0.99 by default.")
     min_top1: Share | None = Field(default=None, description="For quantize: how often the largest score must agree.")
     max_kl: Tolerance | None = Field(default=None, description="For quantize: the KL divergence from the source.")
+    same_signature: bool = Field(default=False, description="The inputs and results must be those of the baseline.")
+    max_size_ratio: Ratio | None = Field(default=None, description="The output's size over the baseline's.")
+    max_slowdown: Ratio | None = Field(default=None, description="Its time over the baseline's, or else the source's.")
     require_verification: bool = Field(default=False, description="Fail rather than write a file that is NOT VERIFIED.")
 
 
@@ -236,6 +241,8 @@ class Target(Settings):
         default=[], description="Modules that dtype and quantize leave alone. Globs allowed."
     )
     tune: bool = Field(default=False, description="Time candidate rewrites, and keep those that win and verify.")
+    baseline: File | None = Field(default=None, description="An earlier artifact to compare the output with.")
+    bench: bool = Field(default=False, description="Time the source and the output.")
     verify: bool = Field(default=True, description="Compare the output with the source before publishing it.")
     rtol: Tolerance | None = Field(default=None, description="Relative tolerance.")
     atol: Tolerance | None = Field(default=None, description="Tolerance as a share of the output's typical size.")
@@ -247,7 +254,7 @@ class Target(Settings):
     trust: bool = Field(
         default=False, description="Allow a .pt2 that loads only by unpickling objects or evaluating text."
     )
-    report: Several[File] = Field(default=[], description=".json or .md files for the report.")
+    report: Several[File] = Field(default=[], description=".json, .md or .html files for the report.")
 
     @model_validator(mode="before")
     @classmethod
@@ -276,6 +283,19 @@ class Recipe(Target):
     _folder: Path = Path()
     # `file.yaml:LINE` for each target.
     _places: tuple[str, ...] = ()
+    # A warning about how these settings came about.
+    _note: str = ""
+
+    @property
+    def note(self) -> str:
+        return self._note
+
+    def for_another_model(self, note: str) -> "Recipe":
+        """Without the keys that would overwrite its own model's files, or that only hold for that model."""
+        own = self.model_fields_set & set(MODELS_OWN_KEYS)
+        recipe = self.model_copy(update={key: Recipe.model_fields[key].default for key in own})
+        recipe._note = f"{note}, so these keys were not used: {', '.join(sorted(own))}" if own else ""
+        return recipe
 
     @property
     def folder(self) -> Path:

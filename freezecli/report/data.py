@@ -11,6 +11,20 @@ Fate = Literal["folded", "preserved", "kept", "removed"]
 
 
 @dataclass
+class TensorRecord:
+    name: str
+    dtype: str
+    # A free axis has its name, and one whose size is not known has None.
+    shape: list[int | str | None] | None
+
+
+@dataclass
+class Signature:
+    inputs: list[TensorRecord] = field(default_factory=list)
+    outputs: list[TensorRecord] = field(default_factory=list)
+
+
+@dataclass
 class FileRecord:
     path: str
     format: str
@@ -18,6 +32,8 @@ class FileRecord:
     sha256: str
     companions: list["FileRecord"] = field(default_factory=list)
     conditions: list[str] = field(default_factory=list)  # what an output asks of its inputs
+    opset: int | None = None
+    signature: Signature | None = None
 
     @classmethod
     def of(cls, path: Path, format: str) -> "FileRecord":
@@ -211,6 +227,74 @@ class Quantization:
 
 
 @dataclass
+class Side:
+    file: FileRecord
+    summary: Summary
+    inputs: list[str]
+    results: list[str] = field(default_factory=list)
+
+
+@dataclass
+class WeightChange:
+    name: str
+    largest_change: float | None = None
+    # The norm of the difference over that of the first file's weight.
+    relative_change: float | None = None
+    note: str | None = None  # a change of shape, dtype or NaNs
+
+
+@dataclass
+class Weights:
+    equal: int = 0
+    changed: list[WeightChange] = field(default_factory=list)
+    # Pairs of names under which the files hold the same numbers.
+    renamed: list[list[str]] = field(default_factory=list)
+    only_in_a: list[str] = field(default_factory=list)
+    only_in_b: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Difference:
+    """What `diff` finds, and what `--baseline` does."""
+
+    a: Side
+    b: Side
+    weights: Weights
+    outputs: Verification = field(default_factory=Verification)
+    warnings: list[str] = field(default_factory=list)
+    schema_version: int = 1
+
+
+@dataclass
+class Latency:
+    """Medians for one call on the first input. Each speedup is the output's, with where it lies beyond the noise."""
+
+    source_milliseconds: float
+    output_milliseconds: float
+    speedup: float
+    interval: list[float]
+    baseline_milliseconds: float | None = None
+    baseline_speedup: float | None = None
+    baseline_interval: list[float] | None = None
+
+
+@dataclass
+class ModuleRecord:
+    """The sizes are those of its weights, its submodules' included. A frozen TorchScript file has no names for them."""
+
+    path: str
+    cls: str
+    bytes_before: int
+    bytes_after: int | None
+
+
+@dataclass
+class LayerError:
+    module: str
+    error: float  # the norm of the difference in its result, over the norm of that result
+
+
+@dataclass
 class ErrorRecord:
     exit_code: int
     message: str
@@ -241,6 +325,12 @@ class Report:
     quantization: Quantization | None = None
     # For a model that becomes several files: the reports of all but the last, which this one describes.
     parts: list["Report"] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    baseline: Difference | None = None
+    latency: Latency | None = None
+    modules: list[ModuleRecord] = field(default_factory=list)
+    # For a job that is lossy or has failed.
+    layer_errors: list[LayerError] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -2,14 +2,25 @@
 
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.filesize import decimal
 
 from freezecli.base.names import counted, listing
-from freezecli.report.data import AttributeRecord, Candidate, Fate, OutputRecord, Report, Verification
+from freezecli.report.data import (
+    AttributeRecord,
+    Candidate,
+    Difference,
+    Fate,
+    OutputRecord,
+    Report,
+    Signature,
+    TensorRecord,
+    Verification,
+)
 
 FATES: tuple[Fate, ...] = ("preserved", "kept", "folded", "removed")
+SAMENESS = {"passed": "SAME", "failed": "DIFFERENT", "skipped": "NOT COMPARED"}
 VERDICTS = {"passed": "VERIFIED", "failed": "FAILED", "skipped": "NOT VERIFIED"}
 
 
@@ -43,6 +54,85 @@ def changed_operators(report: Report) -> list[tuple[str, int, int]]:
     before, after = report.before.operators, report.after.operators
     rows = [(name, before.get(name, 0), after.get(name, 0)) for name in sorted(before | after)]
     return sorted((row for row in rows if row[1] != row[2]), key=lambda row: -abs(row[1] - row[2]))
+
+
+def operator_table(report: Report) -> tuple[list[str], list[tuple[str, ...]]]:
+    """torch's operators and ONNX's have nothing in common, so a translation shows only the file's own."""
+    if report.after and report.source and report.output and report.output.format == "onnx" != report.source.format:
+        counts = collections.Counter(report.after.operators).most_common()
+        return ["operator", "count"], [(name, f"{count:,}") for name, count in counts]
+    return ["operator", "before", "after"], [(name, f"{a:,}", f"{b:,}") for name, a, b in changed_operators(report)]
+
+
+def signature(report: Report) -> tuple[list[str], list[str]]:
+    """The inputs and the outputs."""
+    found = (report.output and report.output.signature) or Signature()
+    inputs, outputs = (_without_repeats(list(map(_tensor_text, side))) for side in (found.inputs, found.outputs))
+    return inputs, outputs
+
+
+def _tensor_text(tensor: TensorRecord) -> str:
+    sizes = (
+        "" if tensor.shape is None else f"[{', '.join('?' if size is None else str(size) for size in tensor.shape)}]"
+    )
+    return f"{tensor.name}: {tensor.dtype}{sizes}"
+
+
+def made_with(report: Report) -> str:
+    opset = report.output.opset if report.output else None
+    names = ["freezecli", "torch", *(["onnx", "onnxruntime", "onnxruntime-gpu"] if opset else [])]
+    versions = ", ".join(f"{name} {report.versions[name]}" for name in names if name in report.versions)
+    return f"opset {opset}; {versions}" if opset else versions
+
+
+def functions(report: Report) -> list[str]:
+    return [
+        f"{each.name}: {counted(each.calls, 'call')} ({each.variant_reason or each.domain})"
+        for each in report.functions
+    ]
+
+
+def baseline(report: Report) -> list[str]:
+    if (difference := report.baseline) is None:
+        return []
+    old, new, weights = difference.a, difference.b, difference.weights
+    is_same = (old.inputs, old.results) == (new.inputs, new.results)
+    sizes = f"{decimal(old.summary.bytes)} -> {decimal(new.summary.bytes)}"
+    sizes += f", {old.summary.nodes:,} -> {new.summary.nodes:,} nodes"
+    changed = listing([each.name for each in weights.changed], 3)
+    counts = {"equal": weights.equal, "gone": len(weights.only_in_a), "new": len(weights.only_in_b)}
+    parts = [f"{len(weights.changed)} changed" + (f" ({changed})" if changed else "")]
+    parts += [f"{count} {state}" for state, count in counts.items() if count]
+    return [
+        f"{old.file.path}: {'the same signature' if is_same else 'ANOTHER SIGNATURE'}; {sizes}",
+        f"weights: {', '.join(parts)}",
+        f"outputs {SAMENESS[difference.outputs.status]}: {figures(difference.outputs)}",
+    ]
+
+
+def latency(report: Report) -> list[str]:
+    if (own := report.latency) is None:
+        return []
+    races = [("the source", own.source_milliseconds, own.speedup, own.interval)]
+    if own.baseline_milliseconds and own.baseline_speedup and own.baseline_interval:
+        races.append(("the baseline", own.baseline_milliseconds, own.baseline_speedup, own.baseline_interval))
+    return [
+        f"{own.output_milliseconds:.3g} ms, {other} {time:.3g} ms: {speedup:.2f}x ({low:.2f} to {high:.2f})"
+        for other, time, speedup, (low, high) in races
+    ]
+
+
+def with_layers_joined(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """One row for those that differ only in the numbers in their first column's path, as `blocks.N.fc (x12)`."""
+    groups = collections.defaultdict(list)
+    for name, *rest in rows:
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "N", name), *rest].append(name)
+    return [(f"{key[0]} (x{len(own)})" if len(own) > 1 else own[0], *key[1:]) for key, own in groups.items()]
+
+
+def cut(lines: list[str], most: int, rest: str) -> list[str]:
+    """`rest` says where the others are."""
+    return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most} more; {rest}"]
 
 
 def attributes_by_fate(report: Report) -> dict[Fate, list[AttributeRecord]]:
@@ -156,3 +246,12 @@ def outcome(target: Report) -> str:
     """What `build` did about a target, and why."""
     state = target.status.replace("_", " ")
     return f"{state} ({target.stale_reason})" if target.stale_reason else state
+
+
+def weight_changes(difference: Difference) -> list[tuple[str, ...]]:
+    """Each changed weight with its largest and its relative change, and a note."""
+    rows: list[tuple[str, ...]] = []
+    for change in difference.weights.changed:
+        sizes = ("" if each is None else f"{each:.2e}" for each in (change.largest_change, change.relative_change))
+        rows.append((change.name, *sizes, change.note or ""))
+    return rows

@@ -1,12 +1,12 @@
 """The report on one screen. Long lists are cut short here; --report has them whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from freezecli.base.names import counted, listing, printable
+from freezecli.base.names import listing, printable
 from freezecli.report import phrases
 from freezecli.report.data import Report
 
@@ -14,7 +14,11 @@ MOST_OPERATORS = 5
 MOST_REASONS = 2
 MOST_FUNCTIONS = 5
 MOST_CONDITIONS = 3
+MOST_TENSORS = 5
+MOST_PASSES = 5
 VERDICT_STYLES = {"passed": "bold green", "failed": "bold red", "skipped": "bold yellow"}
+# A label, its style, and its lines.
+Section = tuple[str, str, list[str]]
 
 
 def print_report(report: Report, console: Console) -> None:
@@ -22,7 +26,7 @@ def print_report(report: Report, console: Console) -> None:
         print_report(part, console)
         console.print()
     console.print(Text(printable(phrases.headline(report)), style="bold"), soft_wrap=True)
-    for block in (_comparison(report), _sections(report)):
+    for block in (_sections(_answers(report)), _comparison(report), _sections(_details(report))):
         console.print()
         print_trimmed(block, console)
     if report.tuning:
@@ -52,67 +56,72 @@ def print_trimmed(block: RenderableType, console: Console) -> None:
 
 
 def _comparison(report: Report) -> Table:
-    """Totals on the left, the operators that changed most on the right."""
-    changed = phrases.changed_operators(report)
-    operators = [(name, f"{before:,}", f"{after:,}") for name, before, after in changed[:MOST_OPERATORS]]
-    if len(changed) > MOST_OPERATORS:
-        operators.append((f"and {len(changed) - MOST_OPERATORS} more", "", ""))
+    """Totals on the left, and operators on the right."""
+    header, operators = phrases.operator_table(report)
+    if len(operators) > MOST_OPERATORS:
+        operators = [*operators[:MOST_OPERATORS], (f"and {len(operators) - MOST_OPERATORS} more",)]
     grid = Table.grid(padding=(0, 4))
-    tables = [_figures("", phrases.totals(report))]
+    tables = [_figures(["", "before", "after"], phrases.totals(report))]
     if operators:
-        tables.append(_figures("operator", operators))
+        tables.append(_figures(header, operators))
     grid.add_row(*tables)
     return grid
 
 
-def _figures(title: str, rows: list[tuple[str, str, str]]) -> Table:
+def _figures(header: list[str], rows: Sequence[tuple[str, ...]]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column(title, max_width=24, no_wrap=True)
-    table.add_column("before", justify="right", no_wrap=True)
-    table.add_column("after", justify="right", no_wrap=True)
+    table.add_column(header[0], max_width=24, no_wrap=True)
+    for title in header[1:]:
+        table.add_column(title, justify="right", no_wrap=True)
     for row in rows:
         table.add_row(*map(Text, row))
     return table
 
 
-def _sections(report: Report) -> RenderableType:
+def _sections(sections: Iterable[Section]) -> RenderableType:
     table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True, min_width=len("conditions"))
     table.add_column(overflow="fold")
-    for label, style, lines in _section_lines(report):
+    for label, style, lines in sections:
         for index, line in enumerate(lines):
             table.add_row(Text("" if index else label, style=style), Text(line))
     return table
 
 
-def _section_lines(report: Report) -> Iterator[tuple[str, str, list[str]]]:
+def _answers(report: Report) -> Iterator[Section]:
+    """What a reviewer asks first."""
+    status, (inputs, outputs) = phrases.shown_status(report.verification), phrases.signature(report)
+    yield phrases.VERDICTS[status], VERDICT_STYLES[status], phrases.verdict_lines(report)[:1]
+    for warning in report.warnings:
+        yield "warning", "yellow", [warning]
+    yield "inputs", "bold", _cut(inputs, MOST_TENSORS)
+    yield "outputs", "bold", _cut(outputs, MOST_TENSORS)
+    yield "conditions", "bold", _cut(phrases.conditions(report), MOST_CONDITIONS)
+    yield "made with", "bold", list(filter(None, [phrases.made_with(report)]))
+    yield "functions", "bold", _cut(phrases.functions(report), MOST_FUNCTIONS)
+    yield "baseline", "bold", phrases.baseline(report)
+    yield "speed", "bold", phrases.latency(report)
+    yield "quantized", "bold", phrases.quantization(report)
+    if report.quantization and report.quantization.wider:
+        yield "left wider", "bold", [listing([each.module or each.weight for each in report.quantization.wider], 3)]
+
+
+def _details(report: Report) -> Iterator[Section]:
     groups = phrases.attributes_by_fate(report)
     if groups:
         yield "attributes", "bold", [", ".join(f"{len(records)} {fate}" for fate, records in groups.items())]
     if "preserved" in groups:
         yield "preserved", "bold", [listing([record.name for record in groups["preserved"]], 3)]
-    yield "kept", "bold", _cut([f"{each.name}: {each.reason}" for each in groups.get("kept", [])], MOST_REASONS)
-    functions = [
-        f"{each.name}: {counted(each.calls, 'call')} ({each.variant_reason or each.domain})"
-        for each in report.functions
-    ]
-    yield "functions", "bold", _cut(functions, MOST_FUNCTIONS)
-    if steps := [step for step in report.passes if step.nodes_changed]:
-        yield "passes", "bold", [", ".join(f"{step.name} {step.nodes_changed} ({step.seconds:.2f}s)" for step in steps)]
+    kept = phrases.with_layers_joined((each.name, each.reason) for each in groups.get("kept", []))
+    yield "kept", "bold", _cut(list(map(": ".join, kept)), MOST_REASONS)
+    if steps := [f"{step.name} {step.nodes_changed}" for step in report.passes if step.nodes_changed]:
+        yield "passes", "bold", [listing(steps, MOST_PASSES)]
     if report.tuning:
-        timings = [f"{' + '.join(each.passes)}: {phrases.timing(each)}" for each in report.tuning.candidates]
-        yield "tuning", "bold", [f"on {report.tuning.device}", *timings]
-    yield "quantized", "bold", phrases.quantization(report)
-    if report.quantization and report.quantization.wider:
-        yield "left wider", "bold", [listing([each.module or each.weight for each in report.quantization.wider], 3)]
-    yield "conditions", "bold", _cut(phrases.conditions(report), MOST_CONDITIONS)
-    for warning in report.warnings:
-        yield "warning", "yellow", [warning]
-    status = phrases.shown_status(report.verification)
-    yield phrases.VERDICTS[status], VERDICT_STYLES[status], phrases.verdict_lines(report)
+        timed = [each for each in report.tuning.candidates if each.nodes_changed]
+        timings = [f"{' + '.join(each.passes)}: {phrases.timing(each)}" for each in timed]
+        yield "tuning", "bold", [f"on {report.tuning.device}", *(timings or ["nothing to change"])]
+    yield "evidence", "bold", phrases.verdict_lines(report)[1:]
 
 
 def _cut(lines: list[str], most: int) -> list[str]:
-    if len(lines) <= most:
-        return lines
-    return [*lines[:most], f"and {len(lines) - most} more; --report lists all"]
+    return phrases.cut(lines, most, "--report lists all")

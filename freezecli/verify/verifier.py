@@ -11,7 +11,7 @@ from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.base.file_formats import Format
 from freezecli.base.names import listing
 from freezecli.core.model import Runner
-from freezecli.core.results import Results
+from freezecli.core.results import Results, Sample
 from freezecli.report.data import OutputRecord, Verification
 from freezecli.verify.calling import make_call
 from freezecli.verify.compare import Tolerance, compare, is_vacuous, mismatch_in_kind
@@ -68,6 +68,9 @@ class Verifier:
     @property
     def first_results(self) -> Results:
         return self._recording.answers[self.plan.calls[0]].results
+
+    def answers_to(self, method: str) -> list[tuple[Sample, Results]]:
+        return [(call.sample, each.results) for call, each in self._recording.answers.items() if call.method == method]
 
     def check(self, load: Callable[[], Runner], tolerance: Tolerance, up_to: Call | None = None) -> Evidence:
         """Hold a candidate to the reference's answers, or only to one call's and to those that lead to its state."""

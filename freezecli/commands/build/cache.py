@@ -23,14 +23,14 @@ from freezecli.base.destination import relative_path
 from freezecli.base.digests import LARGE_FILE_BYTES, sha256_of
 from freezecli.base.file_formats import CAPTURED, Format, state_path
 from freezecli.base.origins import code_name, hub_name, is_a_place
-from freezecli.base.staging import write_text
+from freezecli.base.staging import is_same_file, write_text
+from freezecli.base.versions import library_versions
 from freezecli.commands.build.plan import Target
 from freezecli.recipe.schema import PATH_KEYS
 from freezecli.report.data import Report
 
 FORMAT_VERSION = 1
 FOLDER = ".freezecli"
-LIBRARIES = ("torch", "numpy", "sympy", "onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu")
 PACKAGE = Path(__file__).parents[2]
 
 
@@ -94,6 +94,8 @@ class Cache:
             own = [code.file, recipe.weights]
         else:
             own = [None if hub_name(model) else model / "config.json" if model.is_dir() else model]
+        if recipe.baseline and not is_same_file(recipe.baseline, self._target.output):
+            own.append(recipe.baseline)
         return self._states([*filter(None, own), *recipe.input_files])
 
     def record(self, inputs: dict[str, FileState], report: Report) -> None:
@@ -102,7 +104,7 @@ class Cache:
         if report.source.format == Format.ONNX:
             found.append(state_path(self._target.model))
         files = [report.output, *report.output.companions]
-        own = [] if report.parts else self._target.files
+        own = [] if report.parts else [path for path in self._target.files if not path.exists()]
         outputs = self._states([*own, *(Path(each.path) for each in files)])
         written = {relative_path(Path(each.path), self._folder): each.sha256 for each in files}
         if any(state.sha256 != written.get(name) for name, state in outputs.items()):
@@ -122,8 +124,9 @@ class Cache:
         settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={*PATH_KEYS, "targets"})
         model = self._target.model
         settings["model"] = relative_path(model, self._folder) if is_a_place(model) else model.as_posix()
-        if recipe.weights:
-            settings["weights"] = relative_path(recipe.weights, self._folder)
+        for key, path in {"weights": recipe.weights, "baseline": recipe.baseline}.items():
+            if path:
+                settings[key] = relative_path(path, self._folder)
         if hub_name(model) or model.is_dir():
             with contextlib.suppress(metadata.PackageNotFoundError):
                 settings["transformers"] = metadata.version("transformers")
@@ -157,11 +160,7 @@ def _is_unchanged(path: Path, state: FileState) -> bool:
 def versions() -> dict[str, str]:
     """What a build depends on. freezecli is known by its code: from git, it has one version for many commits."""
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))))
-    found = {"python": sysconfig.get_python_version(), "freezecli": code.hexdigest()[:16]}
-    for name in LIBRARIES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+    return library_versions() | {"freezecli": code.hexdigest()[:16]}
 
 
 def _code_files(target: Target) -> list[Path]:

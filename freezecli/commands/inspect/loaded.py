@@ -21,9 +21,9 @@ from freezecli.formats.torchscript.freeze.selection import BOOKKEEPING
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.formats.torchscript.tree import tensors_of
 from freezecli.jobs.choose import load_source
+from freezecli.jobs.comparing.files import input_types
 from freezecli.passes.memory import total_bytes
 from freezecli.recipe.schema import Recipe
-from freezecli.verify.inputs.given import wanted_by
 from freezecli.verify.inputs.samples import dtype_name
 
 
@@ -66,14 +66,8 @@ def gather_facts(source: Source) -> Facts:
 
 
 def inputs_of(source: Source, method: str) -> list[Input]:
-    arguments = source.signature(method) or []
-    types = {argument.name: wanted_by(argument) for argument in arguments}
-    if isinstance(source, ScriptSource) and source.is_traced and not (hints := source.hints(method)).guessed:
-        types = {
-            name: f"{dtype_name(dtype)} of shape {list(shape)}" for name, [(shape, dtype)] in hints.candidates.items()
-        }
-    optional = {argument.name for argument in arguments if not argument.required}
-    return [Input(name, text, required=name not in optional) for name, text in types.items()]
+    optional = {argument.name for argument in source.signature(method) or [] if not argument.required}
+    return [Input(name, text, required=name not in optional) for name, text in input_types(source, method).items()]
 
 
 def _script_attributes(source: ScriptSource) -> Iterator[Attribute]:

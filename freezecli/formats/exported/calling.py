@@ -90,6 +90,9 @@ class LiftedRunner:
     def bind(self, method: str, arguments: Sample) -> Callable[[], Any]:
         return lambda: self._run(arguments)
 
+    def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
+        return self.bind(method, fresh_copy(sample, self._device))
+
     def call(self, method: str, sample: Sample) -> Results:
         self._checker.call(method, sample)
         with torch.no_grad():

@@ -129,7 +129,10 @@ class OnnxDraft:
                 warn("onnxruntime has no CUDA provider here, so the file was verified on the CPU")
             return runner
 
-        return Written(summary, open_file, (), self.conditions, self.turning_points)
+        graph = self.model.graph
+        sizes = {name: value.const_value.nbytes for name, value in graph.initializers.items() if value.const_value}
+        described = self.model.opset_imports.get(""), files.signature_of(graph), sizes
+        return Written(summary, open_file, (), self.conditions, self.turning_points, *described)
 
 
 def _is_computed_in(graph: ir.Graph, value: ir.Value) -> bool:

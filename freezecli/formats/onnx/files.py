@@ -3,7 +3,7 @@
 import collections
 import io
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +19,49 @@ from freezecli.core.model import Results, Sample
 from freezecli.formats.onnx import sessions
 from freezecli.formats.onnx.copying import subgraphs
 from freezecli.formats.onnx.model import NEXT_STATE, STATE
-from freezecli.report.data import Summary
+from freezecli.report.data import Signature, Summary, TensorRecord
 
 # Beyond this, weights go to a file of their own, which is written and read without copies in memory.
 MOST_INLINE_BYTES = 128 << 20
 SMALLEST_EXTERNAL_BYTES = 1024
+# A weight can be mapped only from the start of a page.
+PAGE_BYTES = 4096
+# The first with weights that are no inputs, and the first with functions.
+OLDEST_IR_VERSION, FUNCTIONS_IR_VERSION = 4, 8
+# Key in a model's metadata: the IR version of an ONNX source, which may use what came with it.
+OWN_IR_VERSION = "own_ir_version"
 
 
 def write_model(model: ir.Model, state: Mapping[str, Any], path: Path) -> None:
+    model.ir_version = _lowest_ir_version(model)
     weights = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
     if sum(tensor.nbytes for tensor in weights) > MOST_INLINE_BYTES:
-        ir.save(model, path, "protobuf", data_path(path).name, size_threshold_bytes=SMALLEST_EXTERNAL_BYTES)
+        layout = {"size_threshold_bytes": SMALLEST_EXTERNAL_BYTES, "alignment": PAGE_BYTES, "align_threshold": 0}
+        ir.save(model, path, "protobuf", data_path(path).name, **layout)  # type: ignore[arg-type]
     else:
         ir.save(ir.external_data.load_to_model(model), path, "protobuf")
     if state:
         _write_arrays(state, state_path(path))
+
+
+def _lowest_ir_version(model: ir.Model) -> int:
+    """A runtime refuses a newer one than it knows, whatever the opset."""
+    opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+    features = FUNCTIONS_IR_VERSION if model.functions else OLDEST_IR_VERSION
+    return max(
+        onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True), features, model.meta.get(OWN_IR_VERSION, 0)
+    )
+
+
+def signature_of(graph: ir.Graph) -> Signature:
+    def record(value: ir.Value) -> TensorRecord:
+        dtype = value.dtype.numpy().name if isinstance(value.type, ir.TensorType) and value.dtype else str(value.type)
+        shape = None if value.shape is None else [each if isinstance(each, int) else each.value for each in value.shape]
+        return TensorRecord(str(value.name), dtype, shape)
+
+    return Signature(
+        [record(each) for each in graph.inputs if not each.is_initializer()], list(map(record, graph.outputs))
+    )
 
 
 def _write_arrays(arrays: Mapping[str, Any], path: Path) -> None:
@@ -94,7 +122,7 @@ class OnnxRunner:
             raise UnsupportedError(f"onnxruntime cannot load {path.name}: {cause_of(error)}", hint) from error
         self.uses_cuda = sessions.CUDA in self._session.get_providers()
         self._inputs = [each.name for each in self._session.get_inputs()]
-        self._state = self._first_state = read_state(path)
+        self._state = self._first_state = read_state(path, self._inputs)
 
     def reset(self) -> None:
         self._state = self._first_state
@@ -115,8 +143,9 @@ class OnnxRunner:
         return {}
 
 
-def read_state(path: Path) -> dict[str, Any]:
-    if not state_path(path).exists():
+def read_state(path: Path, inputs: Iterable[str | None]) -> dict[str, Any]:
+    """A file of that name beside a model without state is somebody else's."""
+    if not state_path(path).exists() or not any(str(name).startswith(STATE) for name in inputs):
         return {}
     checked_entries(state_path(path))
     try:

@@ -16,7 +16,7 @@ from freezecli.base.file_formats import Format, state_path
 from freezecli.base.names import join
 from freezecli.core.model import Argument, FreeAxes, Hints, Runner
 from freezecli.formats.exported.graph import ModuleCall
-from freezecli.formats.onnx.files import OnnxRunner, read_state, summarize
+from freezecli.formats.onnx.files import OWN_IR_VERSION, OnnxRunner, read_state, summarize
 from freezecli.formats.onnx.loading import as_torch, load_model
 from freezecli.formats.onnx.model import IR_VERSION, LARGEST_LITERAL
 from freezecli.formats.onnx.randomness import RandomRunner, random_outputs
@@ -39,7 +39,7 @@ class OnnxSource:
         self.path = path
         self.device = device
         self.model = self.load()
-        self.state = read_state(path)
+        self.state = read_state(path, (each.name for each in self.model.graph.inputs))
         self.files = [path, *self._data_files, *([state_path(path)] if self.state else [])]
         graph = self.model.graph
         self._inputs = [each for each in graph.inputs if not each.is_initializer() and each.name not in self.state]
@@ -125,6 +125,7 @@ def prepare(model: ir.Model) -> None:
     for value in (value for node in model.graph.all_nodes() for value in node.outputs if not value.is_graph_output()):
         value.shape = None
     infer_shapes(model)
+    model.meta[OWN_IR_VERSION] = model.ir_version
     model.ir_version = max(model.ir_version, IR_VERSION)
     for value in model.graph.initializers.values():
         is_small = value.const_value is not None and value.const_value.size <= LARGEST_LITERAL

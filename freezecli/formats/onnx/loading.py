@@ -28,13 +28,25 @@ def load_model(path: Path) -> tuple[ir.Model, list[Path]]:
                 end = sum(int(entry.value) for entry in tensor.external_data if entry.key in ("offset", "length"))
                 ends[location] = max(ends.get(location, 0), end)
         files = [_weights_file(path, location, end) for location, end in sorted(ends.items())]
+        folder = _follow_links(proto, path, files)
         model = ir.serde.deserialize_model(proto)
     except UsageError:
         raise
     except Exception as error:
         raise UsageError(f"{path} is truncated or damaged: {cause_of(error)}", FETCH_AGAIN) from error
-    ir.external_data.set_base_dir(model.graph, path.parent)
+    ir.external_data.set_base_dir(model.graph, folder)
     return model, files
+
+
+def _follow_links(proto: onnx.ModelProto, path: Path, files: list[Path]) -> Path:
+    """In a hub's cache the model and its weights are links into one folder. Returns the folder to read from."""
+    if not any(each.is_symlink() for each in files):
+        return path.parent
+    folder = path.resolve().parent
+    for tensor in _external_tensors(proto):
+        for entry in (each for each in tensor.external_data if each.key == "location"):
+            entry.value = (path.parent / entry.value).resolve().relative_to(folder).as_posix()
+    return folder
 
 
 def _external_tensors(message: Any) -> Iterator[onnx.TensorProto]:

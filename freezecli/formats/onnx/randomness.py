@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -45,6 +46,9 @@ class RandomRunner:
 
     def call(self, method: str, sample: Sample) -> Results:
         return dataclasses.replace(self.runner.call(method, sample), random=self.random)
+
+    def prepare(self, method: str, sample: Sample) -> Any:
+        return self.runner.prepare(method, sample)  # type: ignore[attr-defined]
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return self.runner.tensors()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+import onnx
 import onnx_ir as ir
 import onnxruntime
 import torch
@@ -24,6 +25,20 @@ def file_session(path: Path, device: torch.device) -> onnxruntime.InferenceSessi
 def small_session(model: ir.Model) -> onnxruntime.InferenceSession:
     """For a few nodes, where starting threads would take longer than the work."""
     return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), _options(1), [CPU])
+
+
+def runs_opset(opset: int) -> bool:
+    node = ir.node(
+        "Identity", [x := ir.val("x", ir.DataType.FLOAT, [1])], outputs=[ir.val("y", ir.DataType.FLOAT, [1])]
+    )
+    graph = ir.Graph([x], node.outputs, nodes=[node], opset_imports={"": opset}, name="trial")
+    try:
+        small_session(
+            ir.Model(graph, ir_version=onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+        )
+    except Exception:  # neither library's errors share a class
+        return False
+    return True
 
 
 def prepared(session: onnxruntime.InferenceSession, feeds: Mapping[str, Any]) -> Callable[[], list[torch.Tensor]]:

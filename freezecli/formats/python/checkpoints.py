@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from freezecli.base.archives import FETCH_AGAIN
+from freezecli.base.archives import FETCH_AGAIN, Records
 from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.base.file_formats import is_safetensors, read_head
 from freezecli.base.names import listing
@@ -45,6 +45,8 @@ def _has_a_shape(value: object) -> bool:
 
 def _read(path: Path, trust: bool) -> Any:
     head = read_head(path)
+    if head.startswith(b"PK"):
+        Records(path).check_sums()
     try:
         if is_safetensors(head):
             from safetensors.torch import load_file

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -62,10 +62,13 @@ class EagerRunner:
         self._module = module.to(device)
         self._device = device
 
-    def call(self, method: str, sample: Sample) -> Results:
+    def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
         args, kwargs = call_arguments(self._module, fresh_copy(sample, self._device))
+        return lambda: self._module(*args, **kwargs)
+
+    def call(self, method: str, sample: Sample) -> Results:
         with torch.no_grad():
-            return Results.of(self._module(*args, **kwargs))
+            return Results.of(self.prepare(method, sample)())
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         module = self._module

@@ -208,3 +208,12 @@ def save(module: Module, extra_files: Mapping[str, bytes], path: Path) -> None:
 
 def to_bytes(module: Module) -> bytes:
     return bytes(module.save_to_buffer())
+
+
+def text_attributes(module: Module) -> list[str]:
+    attributes = _C.ConcreteModuleType.from_jit_type(module._type()).get_attributes()
+    return [name for name, (kind, _) in attributes.items() if kind.kind() == "StringType"]
+
+
+def mkldnn_buffers(module: Module) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in _C.BufferDict(module).items() if getattr(each, "is_mkldnn", False)}

@@ -38,6 +38,7 @@ class Archive:
         records = Records(path)
         code = records.read_all([name for name in records.entries if name.startswith("code/") and name.endswith(".py")])
         self.code = {name: data.decode(errors="replace").splitlines() for name, data in code.items()}
+        self.has_mobile_bytecode = "bytecode.pkl" in records.entries
         self.extra_files = records.extra_files()
         self._traced_inputs = records.read("traced_inputs.pkl") if "traced_inputs.pkl" in records.entries else None
 

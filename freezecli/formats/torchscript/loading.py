@@ -35,7 +35,8 @@ def load(path: Path, device: torch.device) -> Loaded:
     _move_device_constants(functions, device)
     if device.type == "cuda":
         follow_precision_settings(functions)
-    training = [each for each in _modules(module) if each.hasattr("training") and each.getattr("training")]
+    training = [each for each in modules_in(module) if each.hasattr("training") and each.getattr("training")]
+    _move_named_devices(module, device)
     for each in training:
         each.setattr("training", False)
     return Loaded(module, functions, bool(training))
@@ -55,10 +56,10 @@ def _with_libraries(path: Path, device: torch.device, tried: Sequence[str] = ())
     return _with_libraries(path, device, [*tried, namespace])
 
 
-def _modules(module: Module) -> Iterator[Module]:
+def modules_in(module: Module) -> Iterator[Module]:
     yield module
     for child in _torch.submodules(module).values():
-        yield from _modules(child)
+        yield from modules_in(child)
 
 
 def _move_device_constants(functions: Mapping[str, Function], device: torch.device) -> None:
@@ -76,6 +77,14 @@ def _move_device_constants(functions: Mapping[str, Function], device: torch.devi
             for node in function.graph.findAllNodes("aten::cuda"):
                 node.output().replaceAllUsesWith(node.input())
                 node.destroy()
+
+
+def _move_named_devices(module: Module, device: torch.device) -> None:
+    """An attribute such as `self.device = "cuda"`, from which the code makes a device."""
+    for each in modules_in(module):
+        for name in _torch.text_attributes(each):
+            if re.fullmatch(r"cuda(:\d+)?", each.getattr(name)) and each.getattr(name) != device.type:
+                each.setattr(name, str(device))
 
 
 def follow_precision_settings(functions: Mapping[str, Function]) -> None:

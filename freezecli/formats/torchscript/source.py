@@ -17,6 +17,7 @@ from freezecli.core.model import UNNAMED, Argument, Hints, Runner
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Graph, Type
 from freezecli.formats.torchscript.archive import Archive
+from freezecli.formats.torchscript.dense import make_dense
 from freezecli.formats.torchscript.first_layers import suggest_shapes
 from freezecli.formats.torchscript.graph import FORMALITIES, constant_of, constants_by_name, module_path, walk
 from freezecli.formats.torchscript.loading import Loaded, ScriptRunner, find_method, load
@@ -45,6 +46,7 @@ class ScriptSource:
         self.device = device
         # Jobs read this load and build on its tensors, but never run it.
         self.loaded: Loaded = load(path, device)
+        make_dense(self.loaded)
         self.archive = Archive(path)
         self.root: Holder = read_tree(self.loaded.module, self.archive)
         # The method that stands in for `forward`.

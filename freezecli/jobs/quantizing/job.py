@@ -44,7 +44,7 @@ def write_quantized(job: Job, context: Context, stage: Path, unquantized: Writte
     finally:
         report.quantization = record = own.quantization
     assert record is not None
-    report.functions = own.functions
+    report.functions, report.layer_errors = own.functions, own.layer_errors
     report.steps += own.steps[-2:-1]
     written = draft.write(stage, report.warn)
     del draft

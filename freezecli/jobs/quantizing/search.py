@@ -16,7 +16,7 @@ from freezecli.formats.onnx.quantizing.layers import Layer, find_layers
 from freezecli.formats.onnx.quantizing.quantizer import SWITCH, Quantizer
 from freezecli.formats.onnx.quantizing.schemes import Form
 from freezecli.jobs.quantizing.limits import Limits, Reading
-from freezecli.report.data import Quantization, WiderLayer
+from freezecli.report.data import LayerError, Quantization, WiderLayer
 from freezecli.verify.inputs.holdout import Split
 from freezecli.verify.metrics import measure
 
@@ -53,6 +53,10 @@ def quantize(split: Split, draft: OnnxDraft, context: Context) -> OnnxDraft:
     search = _Search(quantizer, draft, split, context)
     choice = search.run()
     record.layers = {str(form): count for form in Form if (count := list(choice.values()).count(form))}
+    context.report.layer_errors = [
+        LayerError(layer.module or str(layer.weight.name), quantizer.error(layer, form) ** 0.5)
+        for layer, form in choice.items()
+    ]
     record.wider = [
         WiderLayer(layer.module, str(layer.weight.name), str(form), search.harms[layer])
         for layer, form in choice.items()

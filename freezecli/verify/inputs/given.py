@@ -1,7 +1,8 @@
 """Read --input and --input-file, and hold them against what the model's file records."""
 
+import pickle
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,26 +30,54 @@ def argument_named(name: str, arguments: Sequence[Argument], where: str) -> Argu
 
 
 def read_input_file(path: Path, arguments: Sequence[Argument]) -> Sample:
-    if zipfile.is_zipfile(path):
-        checked_entries(path)
+    values = _read_values(path)
+    if not isinstance(values, dict):
+        if len(values) > len(arguments):
+            hint = f"Its inputs: {', '.join(each.name for each in arguments) or 'none'}."
+            raise UsageError(f"{path} holds {len(values)} inputs without names, which is more than the model has", hint)
+        values = {argument.name: value for argument, value in zip(arguments, values, strict=False)}
+    leaves = (leaf for name, value in values.items() for leaf in _leaves(str(name), value))
+    return {name: _as_argument(name, value, argument_named(name, arguments, str(path))) for name, value in leaves}
+
+
+def _read_values(path: Path) -> dict[str, Any] | list[Any]:
+    """By name, or by position."""
+    entries = [each.filename for each in checked_entries(path)] if zipfile.is_zipfile(path) else []
     try:
-        with path.open("rb") as file, numpy.lib.npyio.NpzFile(file) as archive:
-            arrays = {name: numpy.asarray(archive[name]) for name in archive.files}
-    except DAMAGE as error:
-        hint = 'Write it with numpy.savez("inputs.npz", NAME=array, ...), one array per argument.'
+        if any(name.endswith("/data.pkl") for name in entries):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+        else:
+            with path.open("rb") as file:
+                saved = numpy.load(file)
+                saved = dict(saved) if entries else saved
+    except (*DAMAGE, pickle.UnpicklingError) as error:
+        hint = 'Write it with numpy.savez("inputs.npz", NAME=array, ...), numpy.save, or torch.save of tensors.'
         raise UsageError(f"cannot read the input file {path}: {cause_of(error)}", hint) from error
-    return {
-        name: _from_array(name, array, argument_named(name, arguments, str(path))) for name, array in arrays.items()
-    }
+    if not isinstance(saved, Mapping):
+        return list(saved) if isinstance(saved, list | tuple) else [saved]
+    unnamed = [f"arr_{index}" for index in range(len(saved))]
+    return [saved[name] for name in unnamed] if saved and saved.keys() == set(unnamed) else dict(saved)
 
 
-def _from_array(name: str, array: numpy.ndarray[Any, Any], argument: Argument) -> Any:
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | list | tuple):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(f"{name}.{key}", part)
+    elif value is not None:
+        yield name, value
+
+
+def _as_argument(name: str, value: Any, argument: Argument) -> Any:
+    value = value.detach() if isinstance(value, torch.Tensor) else numpy.asarray(value)
     if argument.kind not in ("tensor", "nested"):
-        return _scalar(name, str(array.item()) if array.ndim == 0 else f"an array of shape {array.shape}", argument)
+        text = str(value.item()) if value.ndim == 0 else f"an array of shape {tuple(value.shape)}"
+        return _scalar(name, text, argument)
+    if isinstance(value, torch.Tensor):
+        return value.contiguous()
     try:
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
     except TypeError as error:
-        raise UsageError(f"input '{name}' holds {array.dtype} values", "The model wants a tensor there.") from error
+        raise UsageError(f"input '{name}' holds {value.dtype} values", "The model wants a tensor there.") from error
 
 
 def _scalar(name: str, text: str, argument: Argument) -> Any:

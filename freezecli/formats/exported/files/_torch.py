@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import types
 import typing
 from collections.abc import Container, Hashable, Iterator
@@ -97,3 +98,23 @@ def is_type_registered(name: str) -> bool:
 
 def register_namedtuple(cls: type, name: str) -> None:
     pytree._register_namedtuple(cls, serialized_type_name=name)
+
+
+def is_harmless_operator(name: str) -> bool:
+    """For `torch.ops.namespace.operator.overload`: each step is what it should be, and no argument names a file.
+
+    torch looks the name up attribute by attribute, which could also lead to a method such as `load_library`. A name
+    that leads nowhere is harmless: loading then reports an unknown operator.
+    """
+    namespace, operator, *overload = name.split(".")[2:]
+    space = getattr(torch.ops, namespace, None)
+    if not isinstance(space, torch._ops._OpNamespace):
+        return False
+    found = getattr(space, operator, None)
+    if not isinstance(found, torch._ops.OpOverloadPacket):
+        return found is None or (isinstance(found, torch._ops.HigherOrderOperator) and not overload)
+    if overload and overload[0] not in found.overloads():
+        return not hasattr(found, overload[0])
+    schemas = [getattr(found, each)._schema for each in found.overloads()]
+    texts = [each.name for schema in schemas for each in schema.arguments if "str" in str(each.type)]
+    return operator != "load_tensor" and not any(re.search("file|path|dir", each) for each in texts)

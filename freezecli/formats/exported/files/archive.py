@@ -55,6 +55,10 @@ class Archive:
                 self._is_as_saved = _provenance(program) == provenance
             register_missing_types(program)
             import_known(_namespaces(program))
+            graphs = [] if self._trust else graphs_in(program["graph_module"]["graph"])
+            for name in (name for graph in graphs for name in screening.operators_in(graph)):
+                if name.startswith("torch.ops.") and not _torch.is_harmless_operator(name):
+                    raise UsageError(f"{self.path} holds a call of {name!r:.80}", ADD_TRUST)
             self._was_on_a_gpu = move_devices(program, self.device)
             self._is_as_saved &= not self._was_on_a_gpu
         try:

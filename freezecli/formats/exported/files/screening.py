@@ -27,7 +27,7 @@ GUARD_FUNCTIONS = re.compile(
 )
 GUARD_METHODS = {"size", "stride", "storage_offset", "dim", "numel", "item"}
 OPERATORS = re.compile(
-    r"torch\.ops\.(?!aten\.(from_file|save)\.)\w+\.(?!__\w+__$)\w+(\.(?!__)\w+)?"
+    r"torch\.ops\.(?!aten\.(from_file|save)\b)\w+\.(?!__\w+__$)\w+(\.(?!__)\w+)?"
     r"|_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|[gl][et]|eq|ne|(and|or|not)_|xor|[lr]shift)"
     r"|math\.(ceil|floor|trunc)|builtins\.round|torch\._?sym_[a-z]+"
     r"|torch\._functorch\.predispatch\.[a-z_]+"
@@ -82,21 +82,27 @@ def _is_name(text: object) -> bool:
     return isinstance(text, str) and (not text or (text.isidentifier() and not keyword.iskeyword(text)))
 
 
+def operators_in(graph: Json) -> list[str]:
+    """Those that are called, and those that are handed to a call."""
+    operators = {node["target"] for node in graph["nodes"]}
+    for argument in (
+        each["arg"] for node in graph["nodes"] for each in node["inputs"] if "as_graph" not in each["arg"]
+    ):
+        operators.update(each["as_operator"] for each in objects_in(argument) if "as_operator" in each)
+    return sorted(operators)
+
+
 def _in_graph(graph: Json) -> Iterator[str]:
     names = {name for key, values in graph.items() if key.endswith("_values") for name in values}
-    operators = set()
     for node in graph["nodes"]:
-        operators.add(node["target"])
         names.add(node.get("name") or "")
         for argument in node["inputs"]:
             # An operator's schema may call an argument `from`.
             names.add("" if keyword.iskeyword(argument["name"]) else argument["name"])
             if body := argument["arg"].get("as_graph"):
                 names.add(body["name"])
-            else:
-                operators.update(each["as_operator"] for each in objects_in(argument["arg"]) if "as_operator" in each)
     yield from (_pasted(name) for name in sorted(names) if not _is_name(name))
-    yield from (f"a call of {name!r:.80}" for name in sorted(operators) if not OPERATORS.fullmatch(name))
+    yield from (f"a call of {name!r:.80}" for name in operators_in(graph) if not OPERATORS.fullmatch(name))
 
 
 def _in_container(container: Json) -> Iterator[str]:

@@ -86,6 +86,9 @@ def remove_dead_code(module: fx.GraphModule) -> int:
 def _has_effect(node: fx.Node) -> bool:
     if node.op != "call_function":
         return node.op != "get_attr"
+    # Entering and leaving a `vmap` or `jvp` region are calls whose results may be unread.
+    if getattr(node.target, "__name__", "").endswith(("_nesting", "_dual_level")):
+        return True
     schema = schema_of(node.target)
     # Drawing random numbers is an effect: it moves the generator on.
     if written_by(node) or graph.is_random(node) or (schema and not schema.returns) or node.target in _torch.ASSERTIONS:

@@ -6,9 +6,9 @@ import torch
 
 from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format
-from freezecli.commands.diff.data import Difference
 from freezecli.core.model import Argument, Inputs, Results, Sample, Source
 from freezecli.recipe.schema import Recipe
+from freezecli.report.data import Difference
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, why_no_inputs
 from freezecli.verify.inputs.samples import Trial, belongs_to, describe
@@ -20,7 +20,7 @@ from freezecli.verify.verifier import Verifier
 BEST_INFORMED = (Format.EXPORTED, Format.ONNX, Format.TORCHSCRIPT)
 
 
-def compare_outputs(a: Source, b: Source, recipe: Recipe, difference: Difference) -> None:
+def compare_outputs(a: Source, b: Source, recipe: Recipe, difference: Difference, inputs: Inputs | None = None) -> None:
     """Verify `b` against `a`, or the other way if only `b` is a torch file, which can tell whether it is random."""
     outcome, sides = difference.outputs, [difference.a, difference.b]
     if a.format is Format.ONNX and b.format is not Format.ONNX:
@@ -28,7 +28,8 @@ def compare_outputs(a: Source, b: Source, recipe: Recipe, difference: Difference
     if lacking := [str(each.path) for each in (a, b) if each.signature("forward") is None]:
         outcome.reason = f"{lacking[0]} has no `forward` method"
         return
-    inputs = _inputs_for_both(a, b, recipe)
+    if inputs is None or not all(_accepts(each, inputs) for each in (a, b)):
+        inputs = _inputs_for_both(a, b, recipe)
     if inputs is None:
         outcome.reason = f"{why_no_inputs(a, Trial.of(a, ['forward']))}. {flags_to_add(a.signature('forward') or [])}"
         return
@@ -44,6 +45,10 @@ def compare_outputs(a: Source, b: Source, recipe: Recipe, difference: Difference
     difference.warnings += [*evidence.warnings, *verifier.limits(evidence)]
 
 
+def _accepts(source: Source, inputs: Inputs) -> bool:
+    return all(map(Trial(_Paired(source), {"forward": []}).accepts, inputs.samples))
+
+
 def _inputs_for_both(a: Source, b: Source, recipe: Recipe) -> Inputs | None:
     """The first that both accept, or else the first that one does: that the other rejects them is a difference."""
     found: list[Inputs] = []
@@ -54,7 +59,7 @@ def _inputs_for_both(a: Source, b: Source, recipe: Recipe) -> Inputs | None:
         except UsageError as error:
             errors.append(error)
             continue
-        if inputs and all(map(Trial(_Paired(other), {"forward": []}).accepts, inputs.samples)):
+        if inputs and _accepts(other, inputs):
             return inputs
         if inputs and source is a:
             found.append(inputs)
@@ -71,13 +76,13 @@ class _Paired:
         self._arguments = source.signature("forward") or []
 
     def call(self, method: str, sample: Sample) -> Results:
-        return self._runner.call(method, _renamed(sample, self._arguments))
+        return self._runner.call(method, with_own_names(sample, self._arguments))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return {}
 
 
-def _renamed(sample: Sample, arguments: Sequence[Argument]) -> Sample:
+def with_own_names(sample: Sample, arguments: Sequence[Argument]) -> Sample:
     names = {name: _own_name(name, arguments) for name in sample}
     unfed = (each.name for each in arguments if not any(belongs_to(own or "", each) for own in names.values()))
     return {names[name] or next(unfed, name): value for name, value in sample.items()}

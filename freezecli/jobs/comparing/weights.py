@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from freezecli.base.mapping import release_pages
-from freezecli.commands.diff.data import WeightChange, Weights
 from freezecli.core.model import UNNAMED
+from freezecli.report.data import WeightChange, Weights
 from freezecli.verify.inputs.samples import dtype_name
 
 PIECE = 1 << 22

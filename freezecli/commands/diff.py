@@ -7,18 +7,13 @@ from rich.console import Console
 from rich.text import Text
 
 from freezecli.base.names import listing, printable
-from freezecli.commands.diff.data import Difference, WeightChange
 from freezecli.commands.inspect.view import print_table
 from freezecli.report import phrases
-from freezecli.report.data import OutputRecord, Report
-from freezecli.report.files import plain, table
+from freezecli.report.data import Difference, OutputRecord, Report
+from freezecli.report.markdown import plain, table
 
 MOST_ROWS = 8
-VERDICTS = {
-    "passed": ("SAME", "bold green"),
-    "failed": ("DIFFERENT", "bold red"),
-    "skipped": ("NOT COMPARED", "yellow"),
-}
+STYLES = {"passed": "bold green", "failed": "bold red", "skipped": "yellow"}
 Rows = Sequence[tuple[str, ...]]
 
 
@@ -29,7 +24,7 @@ def print_difference(difference: Difference, console: Console) -> None:
             rows = [*rows[:MOST_ROWS], (f"and {len(rows) - MOST_ROWS} more; --json lists all",)]
         print_table(console, header, rows)
     console.print()
-    word, style = VERDICTS[difference.outputs.status]
+    word, style = phrases.SAMENESS[difference.outputs.status], STYLES[difference.outputs.status]
     figures = printable(phrases.figures(difference.outputs))
     console.print(Text.assemble((f"outputs {word}", style), f": {figures}"), soft_wrap=True)
     for note in phrases.notes(difference.outputs, difference.warnings):
@@ -37,7 +32,7 @@ def print_difference(difference: Difference, console: Console) -> None:
 
 
 def markdown(difference: Difference) -> str:
-    verdict = f"**Outputs {VERDICTS[difference.outputs.status][0]}:** {plain(phrases.figures(difference.outputs))}"
+    verdict = f"**Outputs {phrases.SAMENESS[difference.outputs.status]}:** {plain(phrases.figures(difference.outputs))}"
     notes = "\n".join(f"- {plain(note)}" for note in phrases.notes(difference.outputs, difference.warnings))
     blocks = [f"### {plain(_headline(difference))}", verdict, notes, *itertools.starmap(table, _tables(difference))]
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -68,15 +63,10 @@ def _tables(difference: Difference) -> Iterator[tuple[Sequence[str], Rows]]:
     }
     counts = [(label, str(len(names)), listing(names, 2)) for label, names in groups.items() if names]
     yield ["weights", "count", ""], [("equal", str(weights.equal), ""), *counts]
-    yield ["changed weight", "largest", "relative", ""], list(map(_weight_row, weights.changed))
+    yield ["changed weight", "largest", "relative", ""], phrases.weight_changes(difference)
     if len(difference.outputs.outputs) > 1:
         yield ["output", "worst error", "allowed"], list(map(_output_row, difference.outputs.outputs))
 
 
 def _output_row(output: OutputRecord) -> tuple[str, ...]:
     return output.name, output.mismatch or f"{output.error:.1e}", f"{output.allowed:.1e}"
-
-
-def _weight_row(change: WeightChange) -> tuple[str, ...]:
-    figures = ("" if each is None else f"{each:.2e}" for each in (change.largest_change, change.relative_change))
-    return change.name, *figures, change.note or ""

@@ -1,1 +1,0 @@
-"""`diff`: how two model files differ, in any two formats."""

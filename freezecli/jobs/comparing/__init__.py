@@ -1,0 +1,1 @@
+"""Compare two model files, for `diff` and for `--baseline`."""
