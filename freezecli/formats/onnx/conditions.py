@@ -61,13 +61,18 @@ class Conditions:
             listed.append(Condition(text))
         on_sizes = {formula: conditions.as_condition(formula, self._variables) for formula in self._on_sizes()}
         listed += on_sizes.values()
-        for size, labels in self._many_alike(places).items():
+        alike = self._many_alike(places)
+        for size, labels in alike.items():
             first, *_ = [on_sizes.pop(apply("eq", label, size)) for label in labels]
             checks.require_equal(labels, size, f"{first.text}, and {len(labels) - 1} more like it")
         for formula, condition in on_sizes.items():
             checks.require(formula, condition.text)
         inputs = [values[node] for node in self._program.placeholders]
-        checks.put_before(graph, [value for value in inputs if isinstance(value, ir.Value)])
+        tensors = [value for value in inputs if isinstance(value, ir.Value)]
+        # The checks run as long as one input waits for them. A node for each of a cache's would slow every token.
+        many = {places[label][0] for labels in alike.values() for label in labels}
+        others = [value for value in tensors if value not in many]
+        checks.put_before(graph, others if any(checks.is_read(value) for value in others) else tensors)
         return listed
 
     def _many_alike(self, places: Mapping[str, tuple[ir.Value, int | None]]) -> dict[Formula, list[str]]:

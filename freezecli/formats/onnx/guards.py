@@ -77,6 +77,10 @@ class Checks:
             table = self._emit("Add", INT, table, self._zero, shape=[1])
         self._zero = self._emit("Gather", INT, table, index, name=REQUIRES + text)
 
+    def is_read(self, value: ir.Value) -> bool:
+        """By the model, which the checks are not yet part of."""
+        return any(node.graph is not None for node in value.consumers())
+
     def put_before(self, graph: ir.Graph, inputs: Sequence[ir.Value]) -> None:
         """Let whatever reads these inputs wait for the checks."""
         if self._zero is None:

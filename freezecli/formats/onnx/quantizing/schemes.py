@@ -94,7 +94,8 @@ def fit(layer: Layer, form: Form, calibration: Calibration) -> Scheme:
 
 def _grid(layer: Layer, form: Form, weight: Tensor, calibration: Calibration) -> rounding.Grid:
     if form is Form.INT4:
-        return rounding.block_grid(weight)
+        rows = calibration.seen.get(layer, Seen()).rows
+        return rounding.block_grid(weight, None if rows is None else (rows.square() * _importance(rows)).mean(0))
     if layer.is_shared:
         return rounding.channel_grid(weight, rounding.LARGEST_MULTIPLIED)
     if form is Form.WEIGHTS:

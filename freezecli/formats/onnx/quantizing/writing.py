@@ -77,7 +77,7 @@ class Writer:
         return edit.add("Mul", edit.add("Cast", self._codes(edit, layer, scheme), to=FLOAT, dtype=FLOAT), scales)
 
     def _dequantized(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
-        zeros = self._store(edit, layer, "zero", scheme.grid.zeros[0].to(torch.int8))
+        zeros = self._store(edit, layer, "zero", torch.zeros(scheme.codes.shape[1], dtype=torch.int8))
         operands = (self._codes(edit, layer, scheme), self._scales(edit, layer, scheme), zeros)
         return edit.add("DequantizeLinear", *operands, axis=0, dtype=FLOAT)
 
@@ -130,20 +130,16 @@ class Writer:
         return edit.add("Mul", widened, edit.add("Mul", scale, self._scales(edit, layer, scheme)))
 
     def _in_blocks(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
-        x, grid, (inputs, channels) = edit.node.inputs[0], scheme.grid, scheme.codes.shape
-        codes, zeros = scheme.codes.to(torch.uint8), grid.zeros.to(torch.uint8)
+        x, scales, (inputs, channels) = edit.node.inputs[0], scheme.grid.scales, scheme.codes.shape
         if not patterns.may_use_runtime(self._model):
-            operands = [
-                self._store(edit, layer, "int4", codes, ir.DataType.UINT4),
-                self._store(edit, layer, "scale", grid.scales),
-                self._store(edit, layer, "zero", zeros, ir.DataType.UINT4),
-            ]
-            weight = edit.add("DequantizeLinear", *operands, axis=0, block_size=rounding.BLOCK, dtype=FLOAT)
-            return edit.add("MatMul", x, weight, dtype=FLOAT)
+            codes = self._store(edit, layer, "int4", scheme.codes & 0xF, ir.DataType.INT4)
+            blocks = {"axis": 0, "block_size": rounding.BLOCK}
+            weight = edit.add_node("DequantizeLinear", [codes, self._store(edit, layer, "scale", scales)], blocks)
+            weight.outputs[0].dtype = FLOAT
+            return edit.add("MatMul", x, weight.outputs[0], dtype=FLOAT)
         operands = [
-            self._store(edit, layer, "int4", _packed(codes.t(), rounding.BLOCK).unflatten(1, (len(zeros), -1))),
-            self._store(edit, layer, "scale", grid.scales.t()),
-            self._store(edit, layer, "zero", _packed(zeros.t(), 2)),
+            self._store(edit, layer, "int4", _packed(scheme.codes)),
+            self._store(edit, layer, "scale", scales.t()),
         ]
         settings = {"K": inputs, "N": channels, "bits": 4, "block_size": rounding.BLOCK}
         return edit.add_node(
@@ -162,7 +158,8 @@ def _quantized_now(edit: Edit, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Valu
     return codes, scale, zero
 
 
-def _packed(codes: Tensor, multiple: int) -> Tensor:
-    """Each row padded to a multiple, with two codes in a byte and the first in its low half."""
-    padded = torch.nn.functional.pad(codes, (0, -codes.shape[1] % multiple))
-    return padded[:, ::2] | (padded[:, 1::2] << 4)
+def _packed(codes: Tensor) -> Tensor:
+    """As [channels, blocks, bytes]: counted up from the lowest code, two in a byte, with the first in its low half."""
+    padded = torch.nn.functional.pad(codes.t(), (0, -len(codes) % rounding.BLOCK))
+    pairs = (padded - rounding.LOWEST_INT4).to(torch.uint8).reshape(len(padded), -1, rounding.BLOCK // 2, 2)
+    return pairs[..., 0] | (pairs[..., 1] << 4)
