@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,8 @@ from freezecli.base.archives import DAMAGE
 from freezecli.base.digests import sha256_of
 from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import state_path
+
+ZIP64_VERSION = 45
 
 
 def record_path(output: Path) -> Path:
@@ -45,12 +48,23 @@ def _has(path: Path, digest: object) -> bool:
 
 def is_part_of(companion: Path, model: Path) -> bool:
     """Whether the ONNX file that is there now refers to this data or state file, which then goes with it."""
+    is_state = companion == state_path(model)
+    if is_state and _is_state_of_ours(companion):
+        return True
     try:
-        names = [companion.name]
-        if companion == state_path(model):
-            with zipfile.ZipFile(companion) as archive:
-                names = [f"next_{name.removesuffix('.npy')}" for name in archive.namelist()]
         with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return bool(names) and all(content.find(name.encode()) >= 0 for name in names)
+            return content.find(b"next_state." if is_state else os.fsencode(companion.name)) >= 0
+    except (OSError, ValueError):
+        return False
+
+
+def _is_state_of_ours(path: Path) -> bool:
+    """Even without its model. numpy would have written each entry as zip64."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            entries = archive.infolist()
     except DAMAGE:
         return False
+    return bool(entries) and all(
+        each.filename.startswith("state.") and each.extract_version < ZIP64_VERSION for each in entries
+    )

@@ -215,7 +215,8 @@ def test_a_candidate_that_is_wrong_or_breaks_is_dropped_however_fast(monkeypatch
 
     report = run_job("freeze", model, "trace", X, tune=True)
 
-    assert [each.reason.partition(":")[0] for each in report.tuning.candidates[-2:]] == ["fails", "does not verify"]
+    reasons = {each.passes[-1]: each.reason.partition(":")[0] for each in report.tuning.candidates}
+    assert (reasons["merge_linears"], reasons["reuse_memory"]) == ("fails", "does not verify")
 
 
 def test_real_calls_are_warmed_up_and_take_turns(monkeypatch):

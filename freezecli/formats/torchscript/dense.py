@@ -10,7 +10,7 @@ KINDS = ("aten::to_mkldnn", "aten::mkldnn_linear", "aten::mkldnn_convolution")
 def make_dense(loaded: Loaded) -> None:
     for module in modules_in(loaded.module):
         for name, tensor in _torch.mkldnn_buffers(module).items():
-            module.setattr(name, tensor.to_dense())
+            module.setattr(name, tensor.detach().to_dense())
     for function in loaded.functions.values():
         for node in [each for kind in KINDS for each in function.graph.findAllNodes(kind)]:
             with function.graph.insert_point_guard(node):

@@ -108,13 +108,13 @@ def is_harmless_operator(name: str) -> bool:
     """
     namespace, operator, *overload = name.split(".")[2:]
     space = getattr(torch.ops, namespace, None)
-    if not isinstance(space, torch._ops._OpNamespace):
+    if namespace != "higher_order" and not isinstance(space, torch._ops._OpNamespace):
         return False
     found = getattr(space, operator, None)
     if not isinstance(found, torch._ops.OpOverloadPacket):
         return found is None or (isinstance(found, torch._ops.HigherOrderOperator) and not overload)
     if overload and overload[0] not in found.overloads():
         return not hasattr(found, overload[0])
-    schemas = [getattr(found, each)._schema for each in found.overloads()]
-    texts = [each.name for schema in schemas for each in schema.arguments if "str" in str(each.type)]
+    arguments = [each for name in found.overloads() for each in getattr(found, name)._schema.arguments]
+    texts = [each.name for each in arguments if "str" in str(each.type)]
     return operator != "load_tensor" and not any(re.search("file|path|dir", each) for each in texts)

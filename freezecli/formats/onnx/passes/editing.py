@@ -138,12 +138,9 @@ def rewrite(model: ir.Model, rules_for: Callable[[str], Sequence[Rule] | None]) 
 
 
 def _changes_for_all(rule: Rule, nodes: Sequence[ir.Node]) -> dict[ir.Node, Change]:
-    changes = {}
-    for node in nodes:
-        if (change := rule(node)) is None:
-            return {}
-        changes[node] = change
-    return changes
+    """The rule sees every node, since it may be keeping notes."""
+    changes = {node: change for node in nodes if (change := rule(node)) is not None}
+    return changes if len(changes) == len(nodes) else {}
 
 
 def _apply(model: ir.Model, node: ir.Node, change: Change) -> None:
