@@ -5,7 +5,7 @@ VENV := .venv$(if $(filter $(DEFAULT_TORCH),$(TORCH)),,-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test properties vision lint bench clean
+.PHONY: demo test properties vision lowest lint bench clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py build/demo
@@ -24,6 +24,14 @@ vision:
 	.venv-torch-2.14.1/bin/pip install --quiet torchvision==0.29.1
 	.venv-torch-2.14.1/bin/python -c 'import torchvision'
 	.venv-torch-2.14.1/bin/pytest -q -n 2 tests/formats/test_torchvision.py
+
+# The oldest release of each dependency that setup.py allows. `make test TORCH=2.11.0` tests the oldest torch.
+lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install --quiet uv torch==$(TORCH)
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
+	.venv-lowest/bin/pip install --quiet hypothesis jsonschema pytest pytest-xdist
+	.venv-lowest/bin/pytest -q -n 2 --ignore tests/formats/test_hub_sources.py --ignore tests/test_docs.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -47,4 +55,4 @@ $(READY): pyproject.toml setup.py
 	touch $@
 
 clean:
-	rm -rf .venv .venv-torch-* build dist
+	rm -rf .venv .venv-lowest .venv-torch-* build dist
