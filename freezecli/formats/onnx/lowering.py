@@ -20,7 +20,7 @@ from freezecli.formats.onnx import _torch, numbers
 from freezecli.formats.onnx.calls import alone, blank, call_key
 from freezecli.formats.onnx.copying import constant_node, subgraphs
 from freezecli.formats.onnx.kernels import widen_for_kernels
-from freezecli.formats.onnx.operators.table import OVERLOADS, apply_form, forms_of
+from freezecli.formats.onnx.operators.table import OVERLOADS, apply_form, may_have_form
 from freezecli.formats.onnx.operators.tools import tracing
 from freezecli.passes.effects import UNDECLARED_VIEWS
 
@@ -105,7 +105,7 @@ class Lowering:
             routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)
         if torch.Tag.pointwise in getattr(node.target, "tags", ()) and any(map(is_scalar, node.all_input_nodes)):
             routes.append(self._with_numbers_as_tensors)
-        return [self._own_form, *routes] if forms_of(node.target) else routes
+        return [self._own_form, *routes] if may_have_form(node) else routes
 
     def _own_form(self, node: fx.Node) -> fx.GraphModule:
         def call(*args: Any, **kwargs: Any) -> Any:

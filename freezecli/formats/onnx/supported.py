@@ -11,7 +11,10 @@ def supported_operators() -> dict[str, list[str]]:
     """By the first way that each has: "own", "library" or "decomposed". Those of `aten` have no prefix."""
     library = _torch.library_for(_torch.LIBRARY_OPSET)
     ways = {
-        "own": {name.partition(".")[0] for table in TABLES for name in table} | FAKE | DECOMPOSED | {OBSERVING},
+        "own": {name.partition(".")[0] for table in TABLES.values() for name in table}
+        | FAKE
+        | DECOMPOSED
+        | {OBSERVING},
         "library": library.implemented_names(),
         "decomposed": library.decomposed_names(),
     }

@@ -33,12 +33,14 @@ def replace_forms(monkeypatch):
     """Take an operator's forms away, and give it this one instead, if any."""
 
     def replace(name, form=None):
-        others = [{key: each for key, each in forms.items() if key != name} for forms in table.TABLES]
-        monkeypatch.setattr(table, "TABLES", [*others, {name: form}])
-        table.forms_of.cache_clear()
+        others = {
+            family: {key: each for key, each in forms.items() if key != name} for family, forms in table.TABLES.items()
+        }
+        monkeypatch.setattr(table, "TABLES", others | {"faulty": {name: form}})
+        table._forms_of.cache_clear()
 
     yield replace
-    table.forms_of.cache_clear()
+    table._forms_of.cache_clear()
 
 
 @pytest.mark.parametrize("name", HIDDEN_FAULTS)

@@ -192,3 +192,15 @@ def test_random_operators_draw_as_torch_does():
     freezecli.export_onnx(save(Function(draws), "export", [T([0.5, 0.2, 0.9, 0.5])]))
 
     assert [each.tolist() for each in load("model.onnx")(T([0.0, 1, 1, 0]))] == [[0, 1, 1, 0], [0, 1, 2, 3]]
+
+
+def test_a_zero_keeps_its_sign():
+    def zeros(x):
+        return x.trunc(), x // 3, x // -3, x.div(3, rounding_mode="trunc"), x.log1p(), x.expm1()
+
+    unseen = T([-0.0, 0.0, -0.3, 0.3])
+
+    freezecli.export_onnx(save(Function(zeros), "export", [FLOATS]))
+
+    for found, wanted in zip(load("model.onnx")(unseen), zeros(unseen), strict=True):
+        assert found.signbit().equal(wanted.signbit())

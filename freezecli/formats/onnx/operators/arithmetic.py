@@ -42,7 +42,12 @@ def _floor_divide(dividend: Any, divisor: Any) -> Tensor:
     quotient = (x - rest) / y - _signs_differ(rest, y).to(x.dtype)
     below = quotient.floor()
     result = torch.where(y == 0, x / y, torch.where(quotient - below > 0.5, below + 1, below))
-    return result * (1 - 2 * ((result == 0) & has_sign_bit(x / y) & ~has_sign_bit(result)).to(x.dtype))  # for -0.0
+    return torch.where(result.abs() > 0, result, x / y * 0)  # a zero has the quotient's sign
+
+
+def _truncate(x: Tensor) -> Any:
+    """The library's product with the sign turns -0.0 into 0.0."""
+    return torch.where(x > 0, x.floor(), x.ceil()) if x.is_floating_point() else NotImplemented
 
 
 def _divide(dividend: Any, divisor: Any, *, rounding_mode: str | None = None) -> Any:
@@ -147,6 +152,7 @@ FORMS = {
     "copysign": _copy_sign,
     "gcd": _common_divisor,
     "lcm": _common_multiple,
+    **dict.fromkeys(("trunc", "fix"), _truncate),
     "fmod": _fmod,
     "remainder": _remainder,
     "floor_divide": _floor_divide,

@@ -1,4 +1,8 @@
-"""Functions of one or two floats that the library computes by a formula which overflows, or loses small values."""
+"""Functions of one or two floats that the library computes by a formula which overflows, or loses small values.
+
+onnxruntime's `Where` keeps the sign of a zero only in its last operand, so a value that may be -0.0 goes there. Its
+test cannot be a `!=`, since onnxruntime then swaps the operands.
+"""
 
 import math
 from collections.abc import Callable
@@ -33,13 +37,14 @@ def log1p(x: Tensor) -> Tensor:
     """The factor makes up for what the sum has rounded away."""
     total = x + 1
     logarithm = total.log()
-    return torch.where(total == 1, x, torch.where(total == x, logarithm, logarithm * (x / (total - 1))))
+    corrected = torch.where(total == x, logarithm, logarithm * (x / (total - 1)))
+    return torch.where((total - 1).abs() > 0, corrected, x)
 
 
 def expm1(x: Tensor) -> Tensor:
     power = x.exp()
-    near_zero = torch.where(power == 1, x, (power - 1) * (x / power.log()))
-    return torch.where(x.abs() < 0.5, near_zero, power - 1)
+    near_zero = torch.where((power - 1).abs() > 0, (power - 1) * (x / power.log()), x)
+    return torch.where(x.abs() >= 0.5, power - 1, near_zero)
 
 
 def _logarithm(base: float) -> Callable[[Tensor], Tensor]:

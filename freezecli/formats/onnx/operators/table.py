@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
-from freezecli.base._torch import schema_of
+from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.onnx.operators.tools import being_traced
 
 Form = Callable[..., Any]
@@ -19,23 +20,36 @@ FAMILIES = (
     *("sorting", "special"),
 )
 # Each is keyed by an operator's name, for all its overloads, or by its name and one overload. `aten::` is left out.
-TABLES: list[dict[str, Form]] = [importlib.import_module(f"{__package__}.{family}").FORMS for family in FAMILIES]
+TABLES: dict[str, dict[str, Form]] = {name: importlib.import_module(f"{__package__}.{name}").FORMS for name in FAMILIES}
 
 
 @functools.cache
-def forms_of(target: Any) -> list[Form]:
+def _forms_of(target: Any) -> dict[str, Form]:
+    """By family."""
     schema = schema_of(target)
     if schema is None or schema.is_mutable:
-        return []
+        return {}
     name = schema.name.removeprefix("aten::")
-    found = (table.get(f"{name}.{schema.overload_name or 'default'}") or table.get(name) for table in TABLES)
-    return [form for form in found if form]
+    overload = f"{name}.{schema.overload_name or 'default'}"
+    return {family: form for family, table in TABLES.items() if (form := table.get(overload) or table.get(name))}
+
+
+def may_have_form(node: fx.Node) -> bool:
+    """The forms for one dtype would decline a call in others, but setting up their trace takes long on free sizes."""
+    families = set(_forms_of(node.target))
+    values = pytree.tree_leaves(fx.node.map_arg((node, node.args, node.kwargs), lambda each: each.meta["val"]))
+    dtypes = {each.dtype for each in values if isinstance(each, torch.Tensor)}
+    if not any(dtype.is_complex for dtype in dtypes) and not any(isinstance(each, complex) for each in values):
+        families.discard("complex_numbers")
+    if torch.float64 not in dtypes:
+        families.discard("doubles")
+    return bool(families)
 
 
 def apply_form(target: Any, *args: Any, **kwargs: Any) -> Any:
     """Trace an operator's form. NotImplemented if each declines, or is already being traced."""
     active = being_traced().active_forms
-    for form in [form for form in forms_of(target) if form not in active]:
+    for form in [form for form in _forms_of(target).values() if form not in active]:
         active.append(form)
         try:
             if (result := form(*args, **kwargs)) is not NotImplemented:
@@ -46,10 +60,10 @@ def apply_form(target: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _overloads() -> list[Any]:
-    names = {name.partition(".")[0] for table in TABLES for name in table if "::" not in name}
+    names = {name.partition(".")[0] for table in TABLES.values() for name in table if "::" not in name}
     packets = [getattr(torch.ops.aten, name, None) for name in sorted(names)]
     return [getattr(packet, overload) for packet in packets if packet for overload in packet.overloads()]
 
 
 # For the operators that other forms and torch's decompositions call.
-OVERLOADS = {target: functools.partial(apply_form, target) for target in _overloads() if forms_of(target)}
+OVERLOADS = {target: functools.partial(apply_form, target) for target in _overloads() if _forms_of(target)}
