@@ -1,10 +1,12 @@
 """The command line. It imports little but click until a command runs, so that --help is quick."""
 
+import gc
 import io
 import sys
 
 import click
 
+from freezecli.base.guard import RARE_COLLECTIONS
 from freezecli.cli.build import build
 from freezecli.cli.diff import diff
 from freezecli.cli.editors import completion, schema
@@ -37,4 +39,6 @@ def run() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # names need not fit the terminal's encoding
+    # For good: going back to the usual threshold after a job would set off a search of all that it has made.
+    gc.set_threshold(*RARE_COLLECTIONS)
     supervised(lambda: main(prog_name="freezecli"))

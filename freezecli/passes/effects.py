@@ -31,6 +31,8 @@ STATISTICS_FLAGS = {
     "aten::_batch_norm_impl_index": "training",
     "aten::instance_norm": "use_input_stats",
 }
+# For all others, the schema alone says what they write and show.
+DEPEND_ON_ARGUMENTS = {*STATISTICS_FLAGS, "aten::einsum"}
 
 
 def written_arguments(schema: Schema, arguments: Mapping[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from freezecli.base._torch import unoptimized
 from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.base.file_formats import Format
 from freezecli.base.names import listing
@@ -60,7 +61,9 @@ class Verifier:
         self._reclaim_memory = reclaim_memory
         self._same_form = same_form
         self._formats = formats
-        with _blaming_the_source():
+        # torch's optimizer takes more than linear time, so a source goes through it only if a file differs without.
+        self._source_mode: Callable[[], contextlib.AbstractContextManager[None]] = unoptimized
+        with _blaming_the_source(), self._source_mode():
             self._recording = self._completed(self._record(scope))
         self._floors = Floors(self._recording)
         self._referee = self._referee_for(self._recording)
@@ -74,6 +77,22 @@ class Verifier:
 
     def check(self, load: Callable[[], Runner], tolerance: Tolerance, up_to: Call | None = None) -> Evidence:
         """Hold a candidate to the reference's answers, or only to one call's and to those that lead to its state."""
+        evidence = self._check(load, tolerance, up_to)
+        differs_as_given = evidence.failed_call is not None and evidence.failed_call.kind is Kind.GIVEN
+        if differs_as_given and self._source_mode is unoptimized and set(self._formats) == {Format.TORCHSCRIPT}:
+            self._record_optimized()
+            evidence = self._check(load, tolerance, up_to)
+        return evidence
+
+    def _record_optimized(self) -> None:
+        """The optimizer may change what a model draws or how it rounds, and does so to both files alike."""
+        self._source_mode, before = contextlib.nullcontext, self._recording
+        with _blaming_the_source():
+            self._recording = record_again(self._reference, list(before.answers), before.budget)
+        self._recording.has_state = before.has_state
+        self._floors, self._referee = Floors(self._recording), self._referee_for(self._recording)
+
+    def _check(self, load: Callable[[], Runner], tolerance: Tolerance, up_to: Call | None) -> Evidence:
         calls = self._recording.leading_to(up_to) if up_to else list(self._recording.answers)
         if tolerance.is_widened:
             calls = [call for call in calls if call.kind not in BEYOND_HALF_PRECISION]
@@ -83,7 +102,7 @@ class Verifier:
         while True:
             if recording.has_state and calls != list(recording.answers)[: len(calls)]:
                 # A call that is no evidence must not shape the state that later calls see, on either side.
-                with _blaming_the_source():
+                with _blaming_the_source(), self._source_mode():
                     recording = self._completed(record_again(self._reference, calls, recording.budget))
                 referee = self._referee_for(recording)
                 calls = list(recording.answers)

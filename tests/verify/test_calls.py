@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import freezecli
 from freezecli import VerificationError
-from tests.support import X, assert_behaves_like, input_options, rand, run_job, save, trained
+from tests.support import X, assert_behaves_like, assert_close, input_options, load, rand, run_job, save, trained
 
 aten = torch.ops.aten
 
@@ -138,3 +138,27 @@ def test_a_job_leaves_the_callers_random_numbers_alone():
     freezecli.freeze(path)
 
     assert torch.get_rng_state().equal(before)
+
+
+class Misjudged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 2, 1)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return y * y.dim()
+
+
+def test_a_source_that_torchs_optimizer_changes_is_compared_as_users_run_it():
+    """The optimizer takes every convolution's result for a batch."""
+    model, picture = Misjudged().eval(), rand(2, 3, 3)
+
+    report = freezecli.freeze(save(model, "script", [picture]), **input_options(model, [[picture]]))
+
+    source, frozen = load("model.pt"), load(report.output.path)
+    with torch.no_grad():
+        for _ in range(3):
+            assert_close(frozen(picture), wanted := source(picture))
+    assert report.verification.status == "passed"
+    assert not wanted.allclose(model(picture))

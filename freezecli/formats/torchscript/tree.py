@@ -11,7 +11,7 @@ from freezecli.base.names import join
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Graph, Module, Type, Value
 from freezecli.formats.torchscript.archive import Archive
-from freezecli.formats.torchscript.graph import add_node, graph_taking, holds, plain_class_name, walk
+from freezecli.formats.torchscript.graph import add_node, graph_taking, holds, plain_class_name
 from freezecli.passes.memory import tensors_in
 
 # Python cannot be handed these without their classes.
@@ -88,8 +88,8 @@ def read_tree(module: Module, archive: Archive) -> Holder:
 def holders_in(graph: Graph, owner: Holder) -> dict[int, Holder]:
     """The module behind each value that is `self` or a chain of attributes from it, by the value's id."""
     holders = {next(graph.inputs()).unique(): owner}
-    for node in walk(graph):
-        if (slot := slot_at(node, holders)) and slot.module and node.kind() == "prim::GetAttr":
+    for node in graph.findAllNodes("prim::GetAttr"):
+        if (slot := slot_at(node, holders)) and slot.module:
             holders[node.output().unique()] = slot.module
     return holders
 

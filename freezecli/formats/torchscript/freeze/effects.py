@@ -8,7 +8,7 @@ holds for any sequence of calls and errs towards "written".
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from freezecli.base._torch import has_kernel
@@ -17,7 +17,7 @@ from freezecli.formats.torchscript._torch import Node, Value, parse_schema
 from freezecli.formats.torchscript.freeze.methods import Method
 from freezecli.formats.torchscript.graph import inputs_of, outputs_of, walk
 from freezecli.formats.torchscript.tree import Holder, Slot, slot_at
-from freezecli.passes.effects import aliased_arguments, only_computes, written_arguments
+from freezecli.passes.effects import DEPEND_ON_ARGUMENTS, aliased_arguments, only_computes, written_arguments
 
 Location = Hashable
 CONSTRUCTORS = {"prim::ListConstruct", "prim::TupleConstruct", "prim::DictConstruct"}
@@ -28,6 +28,42 @@ INERT = {"prim::Constant", "prim::CreateObject", "prim::Uninitialized"}
 class Write(NamedTuple):
     method: Method
     node: Node
+
+
+class _Access(NamedTuple):
+    """Of a node's inputs: those that it changes, those that it may put in them, and those that its results may show."""
+
+    written: Sequence[Value]
+    stored: Sequence[Value]
+    viewed: Sequence[Value]
+
+
+def _access_of(node: Node, inputs: list[Value]) -> _Access:
+    if (schema := graphs.schema_of(node)) is None:
+        return _Access([], [], inputs)
+    named = {each.name: value for each, value in zip(schema.arguments, inputs, strict=False)}
+    constants = graphs.constants_by_name(node) if schema.name in DEPEND_ON_ARGUMENTS else {}
+    written = [named[name] for name in written_arguments(schema, constants)]
+    viewed = [named[name] for name in aliased_arguments(schema, constants)]
+    if has_kernel(schema):
+        return _Access(written, [], viewed)
+    # Built-ins move things in and out of containers in ways that their schemas do not describe.
+    has_container = any(graphs.holds(value.type(), CONTAINERS) for value in inputs)
+    return _Access(written, inputs, inputs if has_container else viewed)
+
+
+def _flows_through_blocks(node: Node) -> list[tuple[Value, Value]]:
+    """Each value that a branch or loop defines, with each value that it may be."""
+    pairs: list[tuple[Value, Value]] = []
+    for block in graphs.blocks_of(node):
+        if node.kind() == "prim::If":
+            pairs += zip(outputs_of(node), inputs_of(block.returnNode()), strict=True)
+        else:
+            origins = zip(inputs_of(node)[2:], inputs_of(block.returnNode())[1:], strict=True)
+            targets = zip(outputs_of(node), outputs_of(block.paramNode())[1:], strict=True)
+            # Each carried value, in the body and after it, comes from before the loop or from the last turn.
+            pairs += [pair for ends in zip(targets, origins, strict=True) for pair in itertools.product(*ends)]
+    return pairs
 
 
 @functools.cache
@@ -56,12 +92,12 @@ class Effects:
                 if _is_inert(node.kind(), node.schema()):
                     continue
                 if not (as_pure and any((method, each.unique()) in as_pure for each in outputs_of(node))):
-                    visits.append((method, holders, node))
+                    visits.append(self._visit_for(method, holders, node))
         settled = -1
         while settled != self._growth:
             settled = self._growth
-            for method, holders, node in visits:
-                self._visit(method, holders, node)
+            for visit in visits:
+                visit()
         exposed = [value for method in methods for value in self._exposed(method)]
         self._escaped = self._reach([*exposed, *self.assigners])
 
@@ -108,27 +144,28 @@ class Effects:
     def _all(self, method: Method, values: Iterable[Value]) -> set[Location]:
         return {location for value in values for location in self._of(method, value)}
 
-    def _visit(self, method: Method, holders: dict[int, Holder], node: Node) -> None:
+    def _visit_for(self, method: Method, holders: dict[int, Holder], node: Node) -> Callable[[], None]:
+        """Asking torch about a node is the costly part, so it is done here, once for all rounds."""
         kind, inputs = node.kind(), inputs_of(node)
         if slot := slot_at(node, holders):
-            self._visit_attribute(method, node, slot)
-        elif kind in ("prim::If", "prim::Loop"):
-            self._visit_blocks(method, node)
-        elif kind in CONSTRUCTORS:
-            self._grow(self._contents[method, node.output().unique()], self._all(method, inputs))
-        elif kind in ("prim::SetAttr", "prim::Enter", "prim::Exit", "prim::CallMethod"):
-            self._write(method, node, inputs[0], inputs[1:])
-            self._flow(method, outputs_of(node), self._reach(self._all(method, inputs)))
-        elif (schema := graphs.schema_of(node)) is None:
-            self._flow(method, outputs_of(node), self._reach(self._all(method, inputs)))
+            return lambda: self._visit_attribute(method, node, slot)
+        if kind in ("prim::If", "prim::Loop"):
+            pairs = _flows_through_blocks(node)
+            return lambda: self._visit_blocks(method, pairs)
+        if kind in CONSTRUCTORS:
+            return lambda: self._grow(self._contents[method, node.output().unique()], self._all(method, inputs))
+        if kind in ("prim::SetAttr", "prim::Enter", "prim::Exit", "prim::CallMethod"):
+            access = _Access(written=inputs[:1], stored=inputs[1:], viewed=inputs)
         else:
-            named, constants = graphs.inputs_by_name(node), graphs.constants_by_name(node)
-            for name in written_arguments(schema, constants):
-                self._write(method, node, named[name], [] if has_kernel(schema) else inputs)
-            # Built-ins move things in and out of containers in ways that their schemas do not describe.
-            is_builtin = not has_kernel(schema) and any(graphs.holds(value.type(), CONTAINERS) for value in inputs)
-            viewed = inputs if is_builtin else [named[name] for name in aliased_arguments(schema, constants)]
-            self._flow(method, outputs_of(node), self._reach(self._all(method, viewed)))
+            access = _access_of(node, inputs)
+        outputs = outputs_of(node)
+
+        def visit() -> None:
+            for target in access.written:
+                self._write(method, node, target, access.stored)
+            self._flow(method, outputs, self._reach(self._all(method, access.viewed)))
+
+        return visit
 
     def _visit_attribute(self, method: Method, node: Node, slot: Slot) -> None:
         if slot.module:
@@ -141,17 +178,9 @@ class Effects:
             self.assigners.setdefault(slot, Write(method, node))
             self._grow(self._contents[slot], self._of(method, node.inputsAt(1)))
 
-    def _visit_blocks(self, method: Method, node: Node) -> None:
-        for block in graphs.blocks_of(node):
-            if node.kind() == "prim::If":
-                pairs = list(zip(outputs_of(node), inputs_of(block.returnNode()), strict=True))
-            else:
-                origins = zip(inputs_of(node)[2:], inputs_of(block.returnNode())[1:], strict=True)
-                targets = zip(outputs_of(node), outputs_of(block.paramNode())[1:], strict=True)
-                # Each carried value, in the body and after it, comes from before the loop or from the last turn.
-                pairs = [pair for ends in zip(targets, origins, strict=True) for pair in itertools.product(*ends)]
-            for target, origin in pairs:
-                self._flow(method, [target], set(self._of(method, origin)))
+    def _visit_blocks(self, method: Method, pairs: list[tuple[Value, Value]]) -> None:
+        for target, origin in pairs:
+            self._flow(method, [target], set(self._of(method, origin)))
 
     def _write(self, method: Method, node: Node, target: Value, stored: Sequence[Value]) -> None:
         """Note a write. One to a container leaves the tensors in it alone, and the other way round."""

@@ -33,13 +33,12 @@ from freezecli.passes.affine import Affine, Layer
 from freezecli.passes.memory import storage_key
 
 LARGEST_CORRECTABLE_SHIFT = 100
-# It does not ask `y.dim()`: torch's executor assumes that every convolution returns a batch.
+# It does not ask `y.dim()`: torch's executor assumes that every convolution returns a batch. And it has few
+# steps, since torch's loader takes time in proportion to the whole file for each variable of a branch.
 FOR_OTHER_RANKS = """
-def for_other_ranks(y: Tensor, rank: int, scale: Tensor, shift: Tensor) -> Tensor:
-    found = y.unsqueeze(0).dim() - 1
-    if found != rank:
-        on_axis_1 = [-1] + [1] * (found - 2)
-        y = (y - shift) / scale * scale.view(on_axis_1) + shift.view(on_axis_1)
+def for_other_ranks(y: Tensor, rank: int, axis: int, scale: Tensor, shift: Tensor) -> Tensor:
+    if y.unsqueeze(0).dim() != rank + 1:
+        y = torch.addcmul(shift, ((y - shift) / scale).transpose(1, axis), scale).transpose(1, axis)
     return y
 """
 
@@ -55,6 +54,9 @@ def fold_arithmetic(methods: Sequence[Method]) -> int:
 def _fold(methods: Sequence[Method], kinds: set[str]) -> int:
     for method in methods:
         remove_dead_nodes(method)
+    layers = [node for method in methods for node in walk(method.graph) if node.kind() in affine.LAYERS]
+    if not any(follower.kind() in kinds for follower in map(_only_reader, layers) if follower):
+        return 0
     effects = Effects(methods)
     shared = _shared_storages(methods)
     return sum(_Folder(method, effects, shared).run(kinds) for method in methods)
@@ -166,8 +168,8 @@ class _Folder:
         shape = [-1] + [1] * layer.trailing_axes
         scale, shift = (each.to(layer.weight.dtype).view(shape) for each in (step.scale, step.shift))
         with graph.insert_point_guard(norm):
-            rank = graph.insertConstant(layer.batched_rank)
-            constants = [rank, *(insert_literal(graph, each, torch.TensorType.get()) for each in (scale, shift))]
+            numbers = map(graph.insertConstant, (layer.batched_rank, -1 - layer.trailing_axes))
+            constants = [*numbers, *(insert_literal(graph, each, torch.TensorType.get()) for each in (scale, shift))]
             [corrected] = graph.insertGraph(_torch.compile_graph(FOR_OTHER_RANKS), [result, *constants])
         self._method.added_branches.add(corrected.unique())
         return corrected
