@@ -207,3 +207,17 @@ def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "freezecli.formats.python.hub.parts", None)
 
     assert "[hub]" in refusal(2, "export-onnx", "hf:owner/name")
+
+
+def test_a_model_of_text_and_pictures_takes_any_number_of_each():
+    model = saved(
+        "CLIPModel",
+        text_config=SIZES | {"vocab_size": 40, "eos_token_id": 2},
+        vision_config=SIZES | {"image_size": 16, "patch_size": 8},
+    )
+
+    freezecli.export_onnx("tiny", "out/model.onnx")
+
+    ids, mask = padded_on_the_left()
+    inputs = {"input_ids": ids, "attention_mask": mask.flip(1), "pixel_values": torch.randn(5, 3, 16, 16)}
+    assert_close(run("out/model.onnx", inputs)["logits_per_image"], model(**inputs).logits_per_image.detach())

@@ -103,11 +103,18 @@ def _may_overlap(first: fx.Node, second: fx.Node) -> bool:
         return True
     if ours[0] is not theirs[0]:
         return False
+    if schema_of(ours[0].target) and _are_other_pieces(ours[1:], theirs[1:]):
+        return False  # such as the values and the indices of `topk`
     if min(len(ours), len(theirs)) < 3 or ours[1] is not theirs[1] or operator_name(ours[1]) not in SPLITS:
         return True
     # An operator's own result has no two elements in one place, unless it was asked for strides.
-    are_other_pieces = is_getitem(ours[2]) and is_getitem(theirs[2]) and ours[2].args[1] != theirs[2].args[1]
-    return not are_other_pieces or "strided" in operator_name(ours[0])
+    return not _are_other_pieces(ours[2:], theirs[2:]) or "strided" in operator_name(ours[0])
+
+
+def _are_other_pieces(ours: list[fx.Node], theirs: list[fx.Node]) -> bool:
+    """Whether two lineages begin by picking different results of one operator."""
+    places: list[Any] = [each[0].args[1] for each in (ours, theirs) if each and is_getitem(each[0])]
+    return len(places) == 2 and min(places) >= 0 and places[0] != places[1]
 
 
 def _out_of_place(node: fx.Node) -> Any:

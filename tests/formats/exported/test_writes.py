@@ -66,7 +66,14 @@ class Recurrence(nn.Module):
         return self.cell(x, self.cell(x, x))
 
 
-@pytest.mark.parametrize("model", [Regions, Recurrence])
+class Router(nn.Module):
+    def forward(self, x):
+        shares, experts = x.softmax(-1).topk(2)
+        shares /= shares.sum(-1, keepdim=True)
+        return shares, experts
+
+
+@pytest.mark.parametrize("model", [Regions, Recurrence, Router])
 def test_slices_and_pieces_need_no_second_trace(model, monkeypatch):
     monkeypatch.delattr(_torch, "functionalized")
 

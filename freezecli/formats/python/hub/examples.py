@@ -32,11 +32,15 @@ class Examples:
         # Without any file, transformers makes a tokenizer that knows only the special tokens.
         has_files = any(any(checkpoint.folder.glob(pattern)) for pattern in TOKENIZER_FILES)
         self.tokenizer = tokenizer if has_files else None
+        # As CLIP does. A model that generates from pictures needs places for them in its text.
+        self._pairs_text_with_pictures = {"input_ids", "pixel_values"} <= self.accepted and not model.can_generate()
         self.processor: Any = None
-        if self.main_input != "input_ids":
-            is_picture = self.main_input == "pixel_values"
-            self.processor = checkpoint.optional("AutoImageProcessor" if is_picture else "AutoFeatureExtractor")
-        self._vision = getattr(model.config, "encoder", None) or model.config
+        if self.main_input == "pixel_values" or self._pairs_text_with_pictures:
+            self.processor = checkpoint.optional("AutoImageProcessor")
+        elif self.main_input != "input_ids":
+            self.processor = checkpoint.optional("AutoFeatureExtractor")
+        towers = (getattr(model.config, name, None) for name in ("vision_config", "encoder"))
+        self._vision = next(filter(None, towers), model.config)
 
     @property
     def is_real(self) -> bool:
@@ -48,8 +52,9 @@ class Examples:
 
     def to_verify(self) -> list[Sample]:
         """Text is padded on the right and then on the left."""
-        if self.main_input == "input_ids":
-            return [self.tokenized(PROSE[:2], VERIFIED_TOKENS, side) for side in ("right", "left")]
+        if self.main_input == "input_ids" or self._pairs_text_with_pictures:
+            pictures = self._pictures() if self._pairs_text_with_pictures else {}
+            return [self.tokenized(PROSE[:2], VERIFIED_TOKENS, side) | pictures for side in ("right", "left")]
         if self.main_input == "pixel_values":
             return [self._pictures()]
         if self.main_input in ("input_features", "input_values"):
@@ -58,13 +63,15 @@ class Examples:
         raise UnsupportedError(f"no inputs are known for '{self.main_input}' of {self._checkpoint.name}", hint)
 
     def to_calibrate(self) -> list[Sample]:
-        starts = range(0, len(PROSE), TEXTS_IN_A_CALL) if self.is_real else ()
+        starts = range(0, len(PROSE), TEXTS_IN_A_CALL) if self.is_real and not self._pairs_text_with_pictures else ()
         return [self.tokenized(PROSE[start : start + TEXTS_IN_A_CALL], CALIBRATED_TOKENS, "right") for start in starts]
 
     def free_axes(self, sample: Sample, length: str = "length") -> FreeAxes:
         """Capturing fixes those that the model does not let vary."""
         names = {"pixel_values": {2: "height", 3: "width"}, "pixel_mask": {1: "height", 2: "width"}}
         names["input_features"] = {}
+        if self._pairs_text_with_pictures:
+            names["pixel_values"][0] = names["pixel_mask"][0] = "pictures"
         return {
             name: {0: BATCH} | {axis: sympy.Symbol(label) for axis, label in names.get(name, {1: length}).items()}
             for name in sample
