@@ -225,8 +225,9 @@ def _without_repeats(texts: list[str]) -> list[str]:
 
 
 def conditions(report: Report) -> list[str]:
-    """What the written file asks of its inputs, beyond its signature."""
-    return _without_repeats(report.output.conditions) if report.output else []
+    """What the written file asks of its inputs, beyond its signature. Axes that must agree are no news, and go last."""
+    texts = _without_repeats(report.output.conditions) if report.output else []
+    return sorted(texts, key=lambda text: bool(re.match(r"\S+\.shape\[\d+\] == ", text)))
 
 
 def notes(verification: Verification, warnings: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -89,11 +90,11 @@ class Referee:
         record = dispute.record
         unit = record.atol * max(typical_magnitude(own), dispute.floor) + record.rtol * own.abs()
         source_errors, errors = (own - exact).abs() / unit, (actual - exact).abs() / unit
-        ranked, order = errors.sort()
+        ranked = _sorted(errors)
         noise, limit = source_errors, float(ROUNDING_AT_MOST)
         nudged_runs = self._nudged(dispute, expected)
         while True:
-            allowed = (ABOUT_AS_CLOSE * noise.clamp(max=limit).sort().values).clamp(min=1)
+            allowed = (ABOUT_AS_CLOSE * _sorted(noise.clamp(max=limit))).clamp(min=1)
             if bool((ranked <= allowed).all()):
                 break
             # The source may be close by luck, above all in a small output. Neighbouring inputs show what is usual.
@@ -103,7 +104,7 @@ class Referee:
             if len(moves) > 2 and bool((moves > ROUNDING_AT_MOST).double().mean() > 0.75):
                 limit = max(limit, ABOUT_AS_CLOSE * float(moves.median()))
             noise = noise.maximum(moves.masked_fill(moves > ROUNDING_AT_MOST, 0))
-        scale = float(unit[order[-1]])
+        scale = float(unit[errors.argmax()])
         passed = dataclasses.replace(record, error=float(ranked[-1]) * scale, allowed=float(allowed[-1]) * scale)
         distances = (float((each * unit).max()) for each in (errors, source_errors))
         return passed, RefereeRecord(record.name, record.call, *distances)
@@ -192,6 +193,11 @@ class Referee:
             shaking = Shaking(variant.ulps, variant.precision)
             nudged = dataclasses.replace(call, sample=_nudged_sample(call, shaking))
             return make_call(runner, nudged, shaking if variant.shakes_operators else None).results
+
+
+def _sorted(values: Tensor) -> Tensor:
+    """numpy's sort is many times as fast as torch's."""
+    return torch.from_numpy(numpy.sort(values.numpy()))
 
 
 def _nudged_sample(call: Call, shaking: Shaking) -> Sample:

@@ -9,6 +9,7 @@ import numpy
 import onnx
 import onnxruntime
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -221,3 +222,34 @@ def test_a_model_of_text_and_pictures_takes_any_number_of_each():
     ids, mask = padded_on_the_left()
     inputs = {"input_ids": ids, "attention_mask": mask.flip(1), "pixel_values": torch.randn(5, 3, 16, 16)}
     assert_close(run("out/model.onnx", inputs)["logits_per_image"], model(**inputs).logits_per_image.detach())
+
+
+def without_weights(*prefixes):
+    weights = safetensors.torch.load_file("tiny/model.safetensors")
+    kept = {name: each.clone() for name, each in weights.items() if not name.startswith(prefixes)}
+    safetensors.torch.save_file(kept, "tiny/model.safetensors", {"format": "pt"})
+
+
+def test_a_missing_weight_that_only_training_reads_is_no_obstacle():
+    convolutions = {"conv_dim": [8], "conv_kernel": [400], "conv_stride": [400], "num_conv_pos_embeddings": 16}
+    model = saved("Wav2Vec2ForCTC", has_tokenizer=False, **SIZES, **convolutions)
+    without_weights("wav2vec2.masked_spec_embed")
+
+    freezecli.export_onnx("tiny", "out/model.onnx")
+
+    sounds = torch.randn(3, 5000)
+    assert_close(run("out/model.onnx", {"input_values": sounds})["logits"], model(sounds).logits.detach())
+
+
+def test_a_head_that_only_the_config_has_is_left_out_but_not_half_a_head():
+    model = bert("BertForMaskedLM")
+    without_weights("cls.predictions.transform.dense")
+    assert "lacks cls.predictions.transform.dense.bias" in refusal(2, "export-onnx", "tiny")
+    without_weights("cls.")
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx")
+
+    ids, mask = padded_on_the_left()
+    results = run("out/model.onnx", {"input_ids": ids, "attention_mask": mask})
+    assert_close(results["last_hidden_state"], model.bert(ids, mask).last_hidden_state.detach())
+    assert "no weights for the head of BertForMaskedLM" in report.warnings[0]

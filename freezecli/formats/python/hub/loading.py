@@ -1,6 +1,7 @@
 """Find a model's files, on the hub or in a folder, and load it."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,8 @@ import transformers
 from huggingface_hub import errors as hub_errors
 
 from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
-from freezecli.base.names import did_you_mean, listing
+from freezecli.base.names import did_you_mean
 from freezecli.base.origins import hub_name
-
-# A checkpoint for masked words has no such layer, though the class without a head makes one.
-POOLER = "pooler."
 
 
 @dataclass(frozen=True)
@@ -66,23 +64,50 @@ def _download_config(name: Path, repository: str, revision: str | None) -> Path:
         raise UsageError(f"cannot download {name}: {cause_of(error)}", "Check its name, and try again.") from error
 
 
-def load_model(checkpoint: Checkpoint, task: str | None) -> tuple[Any, bool]:
-    """The model in float32, and whether its pooler is untrained. Any other weight that is missing is an error."""
-    try:
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    # Weights that the checkpoint lacks. They are NaN, so that a result which depends on one shows it.
+    untrained: list[str]
+    warnings: list[str]
+
+
+def load_model(checkpoint: Checkpoint, task: str | None) -> Loaded:
+    """The model in float32."""
+    with _explaining_failures(checkpoint):
         config = checkpoint.load(transformers.AutoConfig)
-        cls = _class_for_task(config, task) if task else _named_class(config)
-        model, report = checkpoint.load(cls, dtype=torch.float32, output_loading_info=True)
+        model, missing = _load(checkpoint, _class_for_task(config, task) if task else _named_class(config))
+        head = {name for name, _ in model.named_parameters() if not name.startswith(f"{model.base_model_prefix}.")}
+        if task or model.base_model is model or not head or not head <= set(missing):
+            return Loaded(model, missing, [])
+        # Many sentence embedders still name the class that they were pretrained as.
+        warning = f"{checkpoint.name} has no weights for the head of {type(model).__name__}, so it is left out"
+        return Loaded(*_load(checkpoint, transformers.AutoModel), [warning])
+
+
+def _load(checkpoint: Checkpoint, cls: Any) -> tuple[Any, list[str]]:
+    model, report = checkpoint.load(cls, dtype=torch.float32, output_loading_info=True)
+    missing, weights = sorted(report["missing_keys"]), model.state_dict()
+    for name in missing:
+        if weights[name].is_floating_point():
+            weights[name].fill_(torch.nan)
+    return model.eval(), missing
+
+
+@contextlib.contextmanager
+def _explaining_failures(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         if isinstance(error, UsageError) or is_out_of_memory(error):
             raise
         if "trust_remote_code" in str(error):
             raise UsageError(f"{checkpoint.name} needs its own code", "If you trust it, add --trust.") from error
+        if isinstance(error, ImportError):
+            cause = cause_of(error).partition(". ")[0]
+            raise UsageError(f"cannot load {checkpoint.name}: {cause}", "Install that library.") from error
         hint = "Check that its files are whole, and that this transformers knows its architecture."
         raise UsageError(f"cannot load {checkpoint.name}: {cause_of(error)}", hint) from error
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(POOLER)):
-        hint = "They would be random. Choose a --task that the model was trained for."
-        raise UsageError(f"{checkpoint.name} lacks {listing(missing)}, which {type(model).__name__} needs", hint)
-    return model.eval(), bool(report["missing_keys"])
 
 
 def _named_class(config: Any) -> Any:

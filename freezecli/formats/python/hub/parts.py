@@ -13,7 +13,8 @@ from torch.export import ExportedProgram
 from transformers.exporters import DynamoConfig, DynamoExporter
 
 from freezecli.base._torch import pytree
-from freezecli.base.errors import UnsupportedError, cause_of, is_out_of_memory
+from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
+from freezecli.base.names import listing
 from freezecli.core.model import FreeAxes, Hints, Sample
 from freezecli.formats.python.capture import Blueprint
 from freezecli.formats.python.eager import nested
@@ -37,7 +38,7 @@ def hub_blueprints(name: Path, recipe: Recipe) -> list[Blueprint]:
         try:
             return hub.encoder_and_decoder() if hub.model.config.is_encoder_decoder else [hub.decoder()]
         except Exception as error:
-            if isinstance(error, UnsupportedError) or is_out_of_memory(error):
+            if isinstance(error, FreezeError) or is_out_of_memory(error):
                 raise
             raise _no_cache(name, cause_of(error)) from error
 
@@ -59,12 +60,15 @@ def _greedy(logits: Tensor) -> Tensor:
 class _HubModel:
     def __init__(self, name: Path, recipe: Recipe) -> None:
         self._checkpoint, self._recipe = find_checkpoint(name, trust=recipe.trust), recipe
-        self.model, self._is_pooler_untrained = load_model(self._checkpoint, recipe.task)
+        loaded = load_model(self._checkpoint, recipe.task)
+        self.model, self._untrained, self._warnings = loaded.model, loaded.untrained, loaded.warnings
         self._examples = Examples(self._checkpoint, self.model)
         self._needs_calibration = bool(recipe.quantize) and not recipe.input_files
 
     def whole(self) -> Blueprint:
-        unwanted = {"past_key_values", "loss"} | ({"pooler_output"} if self._is_pooler_untrained else set())
+        # A checkpoint for masked words has no pooler, though the class without a head makes one.
+        lacks_pooler = any(name.startswith("pooler.") for name in self._untrained)
+        unwanted = {"past_key_values", "loss"} | ({"pooler_output"} if lacks_pooler else set())
         settings = {"use_cache": False} if "use_cache" in self._examples.accepted else {}
 
         def without_extras(forward: Callable[..., Any]) -> caching.Forward:
@@ -75,6 +79,8 @@ class _HubModel:
             }
 
         samples, calibration = self._examples.to_verify(), self._examples.to_calibrate()
+        if self._untrained:
+            self._refuse_if_untrained(*without_extras(self.model.forward)(**samples[0]).values())
         return self._blueprint(without_extras, samples, self._examples.free_axes(samples[0]), calibration)
 
     def decoder(self) -> Blueprint:
@@ -144,8 +150,17 @@ class _HubModel:
         self._check_cache(logits[-1], self.model(**source, decoder_input_ids=ids, use_cache=False).logits[:, -1])
         return list(calls)
 
+    def _refuse_if_untrained(self, *results: Tensor) -> None:
+        """A missing weight does no harm if only training reads it."""
+        if self._untrained and any(each.isnan().any() for each in results):
+            message = (
+                f"{self._checkpoint.name} lacks {listing(self._untrained)}, which {type(self.model).__name__} needs"
+            )
+            raise UsageError(message, "They would be random. Choose a --task that the model was trained for.")
+
     def _check_cache(self, through_cache: Tensor, without: Tensor) -> None:
         """The file is compared with the model that has our cache, so that in turn is compared with the plain one."""
+        self._refuse_if_untrained(without)
         if not torch.allclose(through_cache, without, rtol=0, atol=CACHE_TOLERANCE * float(without.abs().max())):
             raise _no_cache(self._checkpoint.name, "its logits differ with and without one")
 
@@ -162,7 +177,7 @@ class _HubModel:
         checkpoint, recipe, examples = self._checkpoint, self._recipe, self._examples
 
         def load() -> nn.Module:
-            model: nn.Module = load_model(checkpoint, recipe.task)[0]
+            model: nn.Module = load_model(checkpoint, recipe.task).model
             forward = adapt(model.forward)
             model.forward = lambda **inputs: forward(**inputs)
             return model
@@ -189,6 +204,7 @@ class _HubModel:
         write = sidecars.Sidecars(checkpoint.folder, savers, generating if recipe.runtime else None).write
         has_no_tokenizer = examples.main_input == "input_ids" and not examples.is_real
         warnings = [f"{checkpoint.name} has no tokenizer, so its tokens were made up"] if has_no_tokenizer else []
+        warnings += self._warnings
         return Blueprint(checkpoint.name, files, load, hints, _export, part, generating is not None, write, warnings)
 
 
