@@ -224,6 +224,7 @@ class Quantization:
     bytes: int | None = None
     float_milliseconds: float | None = None
     milliseconds: float | None = None
+    probes: int = 0  # calls at other sizes and with padding that the quantized file answered
 
 
 @dataclass

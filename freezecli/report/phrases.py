@@ -181,6 +181,7 @@ def quantization(report: Report) -> list[str]:
     return [
         f"{record.bytes / record.float_bytes:.2f} of the float file's size; {speed}",
         "; ".join(f"{counted(count, 'layer')} {form}" for form, count in record.layers.items()),
+        *([f"also run in {counted(record.probes, 'call')} at other sizes or with padding"] if record.probes else []),
     ]
 
 

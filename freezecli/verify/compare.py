@@ -63,12 +63,13 @@ def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: s
             record.mismatch = f"{differing} of {expected.numel()} {dtype_name(expected.dtype)} values differ"
         return record
     expected, actual = as_real(expected), as_real(actual)
-    record.mismatch = _mismatch_in_special_values(expected, actual)
-    finite = expected.isfinite()
-    if record.mismatch or not finite.any():
-        return record
-    expected, actual = expected[finite], actual[finite]
     errors = (actual - expected).abs()
+    if not errors.sum().isfinite():
+        record.mismatch = _mismatch_in_special_values(expected, actual)
+        finite = expected.isfinite()
+        if record.mismatch or not finite.any():
+            return record
+        expected, errors = expected[finite], errors[finite]
     allowed = atol * max(typical_magnitude(expected), floor) + rtol * expected.abs()
     worst = (errors / allowed).nan_to_num(0.0).argmax()
     record.error, record.allowed = float(errors[worst]), float(allowed[worst])
@@ -77,9 +78,9 @@ def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: s
 
 def typical_magnitude(values: Tensor) -> float:
     """The median of the distinct magnitudes: neither one huge logit nor many zeros or mask values can sway it."""
-    magnitudes = values[values != 0].abs()
+    magnitudes = values.flatten() if values.all() else values[values != 0]
     step = max(1, len(magnitudes) // MOST_VALUES_FOR_MAGNITUDE) | 1
-    return float(magnitudes[::step].unique().median()) if len(magnitudes) else 0.0
+    return float(magnitudes[::step].abs().unique().median()) if len(magnitudes) else 0.0
 
 
 def mismatch_in_kind(expected: Any, actual: Any) -> str | None:

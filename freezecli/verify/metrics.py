@@ -1,5 +1,6 @@
 """How close a lossy file's results are to its source's."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -12,7 +13,7 @@ from freezecli.report.data import OutputMetrics
 PICTURE_RANK = 4
 SMALLEST_PROBABILITY = 1e-12
 # A decoder's keys and values are no answer of its own.
-CACHE = "present."
+CACHE = re.compile(r"present\.\d+\.(decoder\.)?(key|value)")
 
 
 def measure(expected: Sequence[Results], actual: Sequence[Results]) -> list[OutputMetrics]:
@@ -22,7 +23,7 @@ def measure(expected: Sequence[Results], actual: Sequence[Results]) -> list[Outp
         names = source.values if source.values.keys() == file.values.keys() else file.values
         for (name, wanted), own_name in zip(source.values.items(), names, strict=True):
             wanted, found = torch.as_tensor(wanted), torch.as_tensor(file.values[own_name])
-            if (wanted.numel() or found.numel()) and not name.startswith(CACHE):
+            if (wanted.numel() or found.numel()) and not CACHE.fullmatch(name):
                 pairs.setdefault(name, []).append((wanted, found))
     return [_measure_output(name, own) for name, own in pairs.items()]
 

@@ -16,7 +16,9 @@ from torch import nn
 import freezecli
 from freezecli.core.model import Inputs
 from freezecli.core.results import Results
+from freezecli.formats.onnx.files import OnnxRunner
 from freezecli.formats.onnx.quantizing import rounding
+from freezecli.jobs.quantizing.search import quantize
 from freezecli.verify.inputs.holdout import split_inputs
 from freezecli.verify.metrics import measure
 from tests.cli.test_errors import refusal
@@ -263,3 +265,47 @@ def test_codes_fitted_to_correlated_inputs_beat_plain_rounding(width, seed, in_b
     errors = [(inputs[500:] @ (grid.decode(codes) - weight)).norm() for codes in (fitted, plain)]
     assert errors[0] < errors[1]
     assert grid.lowest <= fitted.min() and fitted.max() <= grid.highest
+
+
+def faulty_at_one_row(monkeypatch, fault):
+    """As if the quantized graph, and it alone, went wrong at a batch of 1."""
+    call = OnnxRunner.call
+
+    def faulty(runner, method, sample):
+        results = call(runner, method, sample)
+        is_hit = Path("quantized").exists() and len(sample["input"]) == 1
+        return Results({name: fault(value) for name, value in results.values.items()}) if is_hit else results
+
+    def marking(*arguments):
+        Path("quantized").touch()
+        return quantize(*arguments)
+
+    monkeypatch.setattr(OnnxRunner, "call", faulty)
+    monkeypatch.setattr("freezecli.jobs.quantizing.job.quantize", marking)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(lambda y: y[5], "rejects a call at"), (lambda y: y * math.nan, "NaN or infinity")]
+)
+def test_a_quantized_file_that_fails_at_another_size_is_not_written(fault, message, monkeypatch):
+    faulty_at_one_row(monkeypatch, fault)
+
+    with pytest.raises(freezecli.VerificationError, match=message):
+        quantized(perceptron(32, 32), rand(16, 32), "int8", {0: "batch"})
+
+    assert not Path("model.onnx").exists()
+
+
+def test_a_quantized_file_that_is_far_off_at_another_size_gets_a_warning(monkeypatch):
+    faulty_at_one_row(monkeypatch, torch.neg)
+
+    report = quantized(perceptron(32, 32), rand(16, 32), "int8", {0: "batch"})
+
+    assert report.quantization.probes >= 3
+    assert "reaches only -1.00" in report.warnings[-1]
+
+
+def test_only_a_cache_is_left_out_of_the_metrics():
+    results = Results({"present.score": rand(2, 3), "present.0.key": rand(2, 3)})
+
+    assert [each.name for each in measure([results], [results])] == ["present.score"]

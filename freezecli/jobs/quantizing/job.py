@@ -1,9 +1,10 @@
 """A job's second half under `--quantize`: the float file has been verified, and the lossy one takes its place."""
 
+import contextlib
 import dataclasses
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from freezecli.core.results import Results
 from freezecli.core.steps import Context, Step, Written
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.quantizing.limits import Limits
+from freezecli.jobs.quantizing.probing import POOR_CLOSENESS, check_probes, record_probes
 from freezecli.jobs.quantizing.search import quantize
 from freezecli.jobs.tuning import timing
 from freezecli.report.data import Report
@@ -32,6 +34,8 @@ def write_quantized(job: Job, context: Context, stage: Path, unquantized: Writte
     split = _split(job, context, float_runner)
     float_bytes = sum(path.stat().st_size for path in _files(job, stage))
     float_seconds = _seconds(float_runner, split.held_out[0], job)
+    assert context.inputs is not None
+    probes = record_probes(float_runner, context.inputs, unquantized) if job.recipe.verify else {}
     del float_runner
     for path in _files(job, stage):
         path.unlink()
@@ -54,10 +58,14 @@ def write_quantized(job: Job, context: Context, stage: Path, unquantized: Writte
     record.float_bytes, record.bytes = float_bytes, sum(path.stat().st_size for path in _files(job, stage))
     record.float_milliseconds = round(1000 * float_seconds, 4)
     record.milliseconds = round(1000 * _seconds(runner, split.held_out[0], job), 4)
-    del runner
+    with _failing(report):
+        check_probes(runner, probes, report.warn)
+    record.probes = len(probes)
+    del runner, probes
     job.reclaim_memory()
     record.outputs = measure(_answers(job.source.reference(), split.held_out, "the source"), actual)
-    _check_gates(job, report)
+    with _failing(report):
+        _check_gates(job, report)
     return dataclasses.replace(written, conditions=unquantized.conditions)
 
 
@@ -108,6 +116,16 @@ def _check_gates(job: Job, report: Report) -> None:
     if not record.outputs:
         verification.status, verification.reason = "skipped", "every output is empty on the held-out inputs"
     elif (worst := Limits(job.recipe).worst(record.outputs)) and worst.severity > 1:
-        error = VerificationError(f"gate {worst.gate} failed: the file reaches {worst}", "Ease the gate a little.")
-        verification.status, verification.reason = "failed", error.message
-        raise error
+        raise VerificationError(f"gate {worst.gate} failed: the file reaches {worst}", "Ease the gate a little.")
+    elif not record.gates and (closeness := min(each.closeness for each in record.outputs)) < POOR_CLOSENESS:
+        report.warn(f"the quantized file reaches only {closeness:.2f}; set the gate min_cosine to widen layers")
+
+
+@contextlib.contextmanager
+def _failing(report: Report) -> Iterator[None]:
+    """The float file's verdict does not stand for a quantized one that fails."""
+    try:
+        yield
+    except VerificationError as error:
+        report.verification.status, report.verification.reason = "failed", error.message
+        raise
