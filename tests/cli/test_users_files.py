@@ -201,6 +201,7 @@ def test_ordinary_operators_pass_the_screen():
     assert all(_torch.is_harmless_operator(f"torch.ops.{name}") for name in names)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot save such a program")
 def test_a_vmap_region_survives_freezing():
     run_job("freeze", Function(lambda x: torch.vmap(lambda row: row.dot(row))(x)), "export", X)
 

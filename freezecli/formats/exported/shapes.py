@@ -73,6 +73,11 @@ def _covariance(x: Tensor, **_: Any) -> Tensor:
     return x.new_empty(variables, dtype=x.dtype if x.is_floating_point() or x.is_complex() else torch.float32)
 
 
+def _quantile(x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, **_: Any) -> Tensor:
+    """torch 2.11 would count the elements."""
+    return x.new_empty([*getattr(q, "shape", ()), *x.sum(dim, keepdim).shape])
+
+
 def _grouped_product(
     left: Tensor, right: Tensor, offs: Tensor | None = None, _: Any = None, dtype: Any = None
 ) -> Tensor:
@@ -112,6 +117,8 @@ BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data), _on_packed_rows),
     **dict.fromkeys((aten.cov.default, aten.corrcoef.default), _covariance),
     **dict.fromkeys((aten.copy_.default, aten.set_.source_Tensor), _copy),
+    **dict.fromkeys((aten.quantile.default, aten.quantile.scalar), _quantile),
+    **dict.fromkeys((aten.nanquantile.default, aten.nanquantile.scalar), _quantile),
     aten.unbind.int: _unbind,
     aten.istft.default: _istft,
     aten._grouped_mm.default: _grouped_product,

@@ -133,11 +133,13 @@ def as_one_call(operator: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
 def as_scan(step: Callable[..., Any], carried: Tensors, sequences: Tensors, operands: Tensors) -> Any:
     """While a form is traced: record a loop over the rows of some sequences. torch's own `scan` needs its compiler."""
     mode = proxy_tensor.get_proxy_mode()
+    # torch 2.11 keeps it in a global.
+    table = getattr(proxy_tensor, "CURRENT_DECOMPOSITION_TABLE", None) or mode.decomposition_table
     with proxy_tensor.disable_proxy_modes_tracing():
         shapes = [*(each.shape for each in carried), *(each.shape[1:] for each in sequences)]
         shapes += [each.shape for each in operands]
         blanks = [each.new_empty(shape) for each, shape in zip([*carried, *sequences, *operands], shapes, strict=True)]
-        body = proxy_tensor.make_fx(lambda *values: list(step(*values)), mode.decomposition_table)(*blanks)
+        body = proxy_tensor.make_fx(lambda *values: list(step(*values)), table)(*blanks)
         body.graph.eliminate_dead_code()
         returned: Any = body.graph.output_node().args[0]
         rows = [node.meta["val"] for node in returned[len(carried) :]]

@@ -96,6 +96,8 @@ def test_short_time_transforms(name):
 
 @pytest.mark.parametrize("name", IN_FLOAT64)
 def test_float64_where_onnxruntime_has_no_kernel(name):
+    if torch.__version__ < "2.13" and name in ("convolution", "pooling"):
+        pytest.skip("torch's own shape formulas put conditions on the length")
     check(IN_FLOAT64[name], 3, [7, 4], torch.float64)
 
 
