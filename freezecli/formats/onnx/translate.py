@@ -157,7 +157,8 @@ class Translator:
                 by_position = dict(zip(used_results(node), results, strict=True))
                 return [by_position.get(position) for position in range(len(node.meta["val"]))]
             [result] = results
-        return self.describe(result, node.meta["val"]) if result.shape is None else result
+        is_undescribed = isinstance(result, ir.Value) and result.shape is None
+        return self.describe(result, node.meta["val"]) if is_undescribed else result
 
     def _inline(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         values: Values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))

@@ -101,6 +101,25 @@ def test_float64_where_onnxruntime_has_no_kernel(name):
     check(IN_FLOAT64[name], 3, [7, 4], torch.float64)
 
 
+UNUSUAL_CALLS = {
+    "places of adaptive maxima": lambda x: functional.adaptive_max_pool2d(x.round()[None], (2, 3), True),
+    "uneven windows in a volume": lambda x: functional.adaptive_avg_pool3d(x.expand(1, 5, 3, 7), (2, 2, 3)),
+    "a power of 0 in a batch": lambda x: linalg.matrix_power(x[:, :3].expand(2, 3, 3), 0) * x[0, 0],
+    "one value sought": lambda x: torch.searchsorted(x[0].sort().values, x[1, 0]),
+    "cross entropy without a batch": lambda x: functional.cross_entropy(x[0], x[1].argmax()),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL_CALLS)
+def test_an_unusual_call(name):
+    run_job("onnx", OfOne(UNUSUAL_CALLS[name]), "export", rand(3, 7), unseen=[(rand(3, 7, seed=2),)])
+
+
+def test_an_operator_with_nested_results_is_refused_by_name():
+    with pytest.raises(UnsupportedError, match="`aten::histogramdd` in the top module"):
+        freezecli.export_onnx(save(OfOne(lambda x: torch.histogramdd(x, [2, 2])[1][0]), "export", [rand(5, 2)]))
+
+
 def test_affine_grid_on_a_free_size():
     def warp(x):
         grid = functional.affine_grid(x[:, 0, :2, :3], x.shape, align_corners=False)

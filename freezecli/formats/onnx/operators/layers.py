@@ -114,8 +114,8 @@ def _cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Any:
-    """The library ignores label smoothing, and takes only classes for a target. torch takes the call apart."""
-    if not label_smoothing and not target.is_floating_point():
+    """The library ignores label smoothing, and takes only a batch of classes. torch takes the call apart."""
+    if not label_smoothing and not target.is_floating_point() and x.dim() > 1:
         return NotImplemented
     return torch.ops.aten.cross_entropy_loss(x, target, weight, reduction, ignore_index, label_smoothing)
 

@@ -204,8 +204,16 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "_linalg_eigh": _eigenvalues,
     **dict.fromkeys(("linalg_det", "det"), lambda a: _determinant(a)[0]),
 }
+
+
+def _matrix_power(a: Tensor, n: int) -> Any:
+    """torch's decomposition loses the batch for a power of 0."""
+    return NotImplemented if n else torch.eye(a.shape[-1], dtype=a.dtype, device=a.device).expand(a.shape)
+
+
 FORMS = {
     **{f"{name}.default": _in_doubles(function) for name, function in FUNCTIONS.items()},
+    **dict.fromkeys(("matrix_power.default", "linalg_matrix_power.default"), _matrix_power),
     "linalg_matrix_exp.default": _exponential,
     "linalg_pinv.atol_rtol_tensor": _pseudoinverse,
     "_linalg_check_errors": lambda *_, **__: None,

@@ -15,20 +15,31 @@ aten = torch.ops.aten
 
 
 def _adaptive_maximum(x: Tensor, sizes: list[int]) -> Any:
-    """Without the indices. torch's decomposition needs sizes that are fixed and divide evenly."""
+    """torch's decomposition needs sizes that are fixed and divide evenly. The last axis goes first, for ties."""
+    sides, places = x.shape[-len(sizes) :], None
     if not being_traced().reads_only(0):
-        return NotImplemented
-    for axis, size in enumerate(sizes, start=x.dim() - len(sizes)):
-        length = x.shape[axis]
-        bounds = [(index * length // size, ((index + 1) * length + size - 1) // size) for index in range(size)]
-        windows = [aten.slice(x, axis, start, end) for start, end in bounds] if size > 1 else [x]
+        places = torch.arange(math.prod(sides), device=x.device).reshape(sides).expand(x.shape)
+    for axis, size in reversed(list(enumerate(sizes, start=x.dim() - len(sizes)))):
+        windows = _windows(x, axis, size)
         x = torch.cat([window.amax(axis, keepdim=True) for window in windows], axis)
-    return x, None
+        if places is not None:
+            pairs = zip(_windows(places, axis, size), windows, strict=True)
+            places = torch.cat([own.gather(axis, window.argmax(axis, keepdim=True)) for own, window in pairs], axis)
+    return x, places
+
+
+def _windows(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    length = x.shape[axis]
+    bounds = [(index * length // count, ((index + 1) * length + count - 1) // count) for index in range(count)]
+    return [aten.slice(x, axis, start, end) for start, end in bounds] if count > 1 else [x]
 
 
 def _adaptive_average(x: Tensor, sizes: list[int]) -> Any:
     """Along each axis, a product with the matrix that says which window each position lies in."""
     has_fixed_windows = is_fixed(*x.shape[-len(sizes) :]) and x.dtype is not torch.float64  # no kernel for that
+    if has_fixed_windows and is_fixed(*sizes) and len(sizes) == 3:
+        # torch has no decomposition for uneven windows in a volume.
+        has_fixed_windows = not any(length % size for length, size in zip(x.shape[-3:], sizes, strict=True))
     if is_fixed(*sizes) and (has_fixed_windows or set(sizes) == {1}):
         return NotImplemented
     for axis, size in enumerate(sizes, start=x.dim() - len(sizes)):

@@ -87,7 +87,7 @@ def search_sorted(
         middle = (start + end).div(2, rounding_mode="trunc")
         # Once the range is empty it may lie just beyond the last knot.
         inside = middle.minimum(number(knots.shape[-1] - 1, torch.int64, knots))
-        knot = knots[inside] if knots.dim() == 1 else knots.gather(-1, inside)
+        knot = knots[inside[None]][0] if knots.dim() == 1 else knots.gather(-1, inside)
         is_past = (knot > sought if right or side == "right" else knot >= sought) | (start >= end)
         return torch.where(is_past, start, middle + 1), torch.where(is_past, middle, end)
 
