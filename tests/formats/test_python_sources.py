@@ -75,10 +75,14 @@ def prefixed(prefix, state):
     ],
     ids=["state dict", "safetensors", "wrapped", "old format"],
 )
-def test_checkpoints_as_training_saves_them(net, write):
+def test_checkpoints_as_training_saves_them(net, write, request):
     write(net.state_dict(), "saved")
+    command = ["export-onnx", "net.py:Net", *ARGUMENTS, "--weights", "saved"]
+    if torch.__version__ >= "2.16" and "old format" in request.node.name:
+        assert "add --trust" in refusal(2, *command)
+        command.append("--trust")
 
-    done = cli("export-onnx", "net.py:Net", *ARGUMENTS, "--weights", "saved")
+    done = cli(*command)
 
     assert (done.exit_code, "VERIFIED" in done.stdout) == (0, True)
     assert_behaves_like(net, "net.onnx", UNSEEN)

@@ -17,6 +17,11 @@ from freezecli.base.names import listing
 STATE_KEYS = ("state_dict", "model", "model_state_dict", "model_state")
 # What DistributedDataParallel and torch.compile put in front of each name.
 WRAPPER_NAMES = {"module", "_orig_mod"}
+# By words in torch's error.
+NEED_TRUST = {
+    "GLOBAL": "holds objects other than tensors",
+    "not in the zipfile format": "is in the format from before torch 1.6, which this torch reads only by unpickling",
+}
 
 
 def load_weights(model: nn.Module, path: Path, *, trust: bool) -> None:
@@ -56,9 +61,10 @@ def _read(path: Path, trust: bool) -> Any:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error) and not trust:
-            hint = "Unpickling them can run any code. If you trust the file, add --trust."
-            raise UsageError(f"{path} holds objects other than tensors", hint) from error
+        causes = [cause for words, cause in NEED_TRUST.items() if words in str(error)]
+        if isinstance(error, pickle.UnpicklingError) and causes and not trust:
+            hint = "Unpickling it can run any code. If you trust the file, add --trust."
+            raise UsageError(f"{path} {causes[0]}", hint) from error
         raise UsageError(f"cannot read the weights in {path}: {cause_of(error)}", FETCH_AGAIN) from error
 
 
