@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HUB_PREFIX = "hf:"
+SETTINGS_FILES = ("*config.json", "*token*.json", "vocab*.json", "*.index.json")
 # A module has at least two letters, so that a Windows drive is none.
 CODE_NAME = re.compile(r"(?P<where>.+\.py|[^\W\d][\w.]+):(?P<what>[^\W\d][\w.]*)")
 
@@ -39,6 +40,11 @@ def is_a_place(model: Path) -> bool:
     """Whether the name is a path, which is relative to a folder. A hub's or an importable module's is not."""
     code = code_name(model)
     return not hub_name(model) and (code is None or code.file is not None)
+
+
+def settings_in(model: Path) -> list[Path]:
+    """The JSON files that transformers reads from a model's folder. A report could be given such a name."""
+    return [path for pattern in SETTINGS_FILES for path in model.glob(pattern)] if model.is_dir() else []
 
 
 def default_stem(model: Path) -> Path:

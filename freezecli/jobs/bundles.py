@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from freezecli.base import ownership
-from freezecli.base.destination import companions
+from freezecli.base.destination import companions, refuse_overwriting
 from freezecli.base.digests import stamp_of
+from freezecli.base.file_formats import Format
 from freezecli.base.names import listing, matching
 from freezecli.base.staging import is_same_file, publish, staged
 from freezecli.formats.python.source import CapturedSource
@@ -26,6 +27,9 @@ def produce_bundle(
     if len(sources) == 1 and main.blueprint.write_sidecars is None:
         _produce_part(main, recipe, output, report, progress)
         return
+    parts = [_part_path(output, source.blueprint.part) for source in sources]
+    written = [path for part in parts for path in (part, *companions(part, Format.ONNX))]
+    refuse_overwriting(written, [*main.files, *recipe.input_files])
     with staged(output) as stage:
         sidecars = _stage_sidecars(main, recipe, stage, output)
         report.parts = [
@@ -34,8 +38,7 @@ def produce_bundle(
         ]
         reports, possible = [*report.parts, report], list[Path]()
         try:
-            for source, own in zip(sources, reports, strict=True):
-                part = _part_path(output, source.blueprint.part)
+            for source, part, own in zip(sources, parts, reports, strict=True):
                 settings = _settings_for(source, sources, recipe)
                 _produce_part(source, settings, stage.with_name(part.name), own, _without_folder(stage, progress))
                 assert own.output is not None

@@ -13,6 +13,7 @@ from freezecli.base.digests import forget_digests, stamp_of
 from freezecli.base.errors import FreezeError, UsageError
 from freezecli.base.file_formats import CAPTURED, Format, detect_format
 from freezecli.base.guard import collector_relaxed, explained, room_for_nesting
+from freezecli.base.origins import settings_in
 from freezecli.base.staging import check_writable
 from freezecli.base.versions import library_versions
 from freezecli.report.data import ErrorRecord, FileRecord, Report
@@ -118,10 +119,8 @@ def run_job(
         recipe = gather_settings(recipe_path, options)
         model = find_model(recipe)
         report_to([])
-        refuse_overwriting(
-            recipe.report,
-            [model, *recipe.input_files, *filter(None, [recipe_path, recipe.output, recipe.weights, recipe.baseline])],
-        )
+        named = filter(None, [recipe_path, recipe.output, recipe.weights, recipe.baseline])
+        refuse_overwriting(recipe.report, [model, *settings_in(model), *recipe.input_files, *named])
         report_to(recipe.report)
         if recipe.note:
             report.warn(recipe.note)

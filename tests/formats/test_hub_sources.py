@@ -253,3 +253,13 @@ def test_a_head_that_only_the_config_has_is_left_out_but_not_half_a_head():
     results = run("out/model.onnx", {"input_ids": ids, "attention_mask": mask})
     assert_close(results["last_hidden_state"], model.bert(ids, mask).last_hidden_state.detach())
     assert "no weights for the head of BertForMaskedLM" in report.warnings[0]
+
+
+@pytest.mark.parametrize("option", [("-o", "tiny/model.safetensors"), ("--report", "tiny/config.json")])
+def test_a_models_own_files_are_never_overwritten(option):
+    bert()
+    before = Path(option[1]).read_bytes()
+
+    assert "would overwrite" in refusal(2, "export-onnx", "tiny", *option)
+
+    assert Path(option[1]).read_bytes() == before

@@ -8,6 +8,7 @@ from typing import Any
 from freezecli.base.destination import refuse_overwriting
 from freezecli.base.errors import FreezeError, UsageError, VerificationError
 from freezecli.base.names import counted
+from freezecli.base.origins import settings_in
 from freezecli.commands.build.cache import Cache
 from freezecli.commands.build.plan import Target, chosen, targets_of
 from freezecli.jobs.runs import Progress, Run, paths_in
@@ -43,7 +44,9 @@ def build_recipe(
         report_to(paths)
         targets = targets_of(recipe, recipe_path, flags)
         report_to([])
-        refuse_overwriting(paths, [recipe_path, *(target.model for target in targets)])
+        models = [path for target in targets for path in (target.model, *settings_in(target.model))]
+        reports = [*paths, *(path for target in targets for path in target.recipe.report)]
+        refuse_overwriting(reports, [recipe_path, *models])
         report_to(paths)
         failures: list[tuple[Target, FreezeError]] = []
         for target in chosen(targets, only):
