@@ -21,8 +21,8 @@ HIDDEN_FAULTS = {
     "log_sigmoid": (lambda x: nn.functional.logsigmoid(x.tanh()), FLOATS),
     "atan2": (lambda x: torch.atan2(x.sigmoid() + 1, x.cos()), FLOATS),
     "remainder": (lambda x: (x.sigmoid() + 1) % 6.2831, POSITIVE),
-    "sum.dim_IntList": (lambda x: x.clamp(0, 9).sum(0), INTEGERS),
-    "div.Tensor_mode": (lambda x: x.clamp(0, 9).div(3, rounding_mode="trunc"), INTEGERS),
+    "sum.dim_IntList": (lambda x: (x % 10).sum(0), INTEGERS),
+    "div.Tensor_mode": (lambda x: (x % 10).div(3, rounding_mode="trunc"), INTEGERS),
     "any.default": (lambda x: (x[x == x] > 0).any(), FLOATS),
     "scaled_dot_product_attention": (lambda x: attention(x, CAUSAL), rand(1, 2, 4, 8)),
 }
