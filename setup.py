@@ -30,7 +30,7 @@ setup(
         "pyyaml>=6",
         "rich>=14.3",
         "safetensors>=0.4",
-        "sympy>=1.13",
+        "sympy>=1.14",
         "torch>=2.11",
     ]
 )
