@@ -263,3 +263,15 @@ def test_a_models_own_files_are_never_overwritten(option):
     assert "would overwrite" in refusal(2, "export-onnx", "tiny", *option)
 
     assert Path(option[1]).read_bytes() == before
+
+
+def test_a_model_that_pads_to_windows_keeps_its_picture_size():
+    stages = {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4, "patch_size": 2}
+    model = saved("SwinModel", has_tokenizer=False, image_size=32, **stages)
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx")
+
+    pictures = torch.randn(3, 3, 32, 32)
+    results = run("out/model.onnx", {"pixel_values": pictures})
+    assert_close(results["pooler_output"], model(pictures).pooler_output.detach())
+    assert report.output.signature.inputs[0].shape == ["batch", 3, 32, 32]

@@ -24,6 +24,7 @@ class Operation(NamedTuple):
 Formula: TypeAlias = Operation | str | bool | int | float
 Point: TypeAlias = Mapping[str, int]
 
+MOST_TERMS = 60
 ARITHMETIC: dict[str, type[ast.operator]] = {
     **{"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "pow": ast.Pow},
     **{"truediv": ast.Div, "floordiv": ast.FloorDiv, "mod": ast.Mod},
@@ -151,6 +152,11 @@ def variables(formula: Formula) -> list[str]:
 
 def operations(formula: Formula) -> set[str]:
     return {part.name for part in parts(formula) if isinstance(part, Operation)}
+
+
+def is_long(expression: sympy.Expr) -> bool:
+    """torch's work on a size that is built from such a one grows without bound."""
+    return any(count == MOST_TERMS for count, _ in enumerate(sympy.preorder_traversal(expression)))
 
 
 def as_sympy(formula: Formula, symbols: Mapping[str, sympy.Expr]) -> sympy.Basic:

@@ -5,7 +5,7 @@ import functools
 import io
 import sysconfig
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from torch.export import ExportedProgram
 from freezecli.base._torch import pytree
 from freezecli.base.errors import FreezeError, UnsupportedError, cause_of, is_out_of_memory
 from freezecli.core.model import FreeAxes, Hints, Sample
+from freezecli.formats.exported._torch import expression_of
+from freezecli.formats.exported.formulas import is_long
 from freezecli.formats.python.eager import call_arguments
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
 
@@ -53,11 +55,37 @@ class Blueprint:
     # Writes the files that go beside an output into a folder. It is given the output's name and its renamings.
     write_sidecars: Callable[[Path, str, Mapping[str, str]], None] | None = None
     warnings: list[str] = field(default_factory=list)
+    # Free axes that nobody asked for. They are fixed if the model cannot be captured with them in good time.
+    spare_axes: Collection[sympy.Symbol] = ()
 
 
 def capture(blueprint: Blueprint) -> tuple[ExportedProgram, list[str]]:
     """The program, and the names of its flat inputs. An axis that the model fixes comes out fixed."""
-    module, free_axes = blueprint.load(), blueprint.hints.free_axes or {}
+    free_axes = blueprint.hints.free_axes or {}
+    needed = {
+        name: {axis: label for axis, label in axes.items() if label not in blueprint.spare_axes}
+        for name, axes in free_axes.items()
+    }
+    if needed != free_axes:
+        with contextlib.suppress(UnsupportedError):
+            return _capture(blueprint, _stopping_at_long_sizes(blueprint.load()), free_axes)
+    return _capture(blueprint, blueprint.load(), needed)
+
+
+def _stopping_at_long_sizes(module: nn.Module) -> nn.Module:
+    """Each layer that pads to a multiple of its window nests the remainders of the one before."""
+
+    def check(_: nn.Module, inputs: Any) -> None:
+        sizes = (size for each in pytree.tree_leaves(inputs) for size in getattr(each, "shape", ()))
+        if any(not isinstance(size, int) and is_long(size) for size in map(expression_of, sizes)):
+            raise UnsupportedError("a free size has grown too intricate", "Give that axis a fixed size.")
+
+    for each in module.modules():
+        each.register_forward_pre_hook(check)
+    return module
+
+
+def _capture(blueprint: Blueprint, module: nn.Module, free_axes: FreeAxes) -> tuple[ExportedProgram, list[str]]:
     example = _general_example(blueprint.hints.sample, free_axes)
     names = pytree.tree_leaves(call_arguments(module, {name: name for name in example}))
     args, kwargs = call_arguments(module, example)

@@ -115,7 +115,9 @@ def _named_class(config: Any) -> Any:
         own = [auto for auto, code in getattr(config, "auto_map", {}).items() if str(code).endswith(f".{name}")]
         if cls := getattr(transformers, own[0] if own else name, None):
             return cls
-    return transformers.AutoModel
+    # timm's configs name no class, only a number of labels.
+    is_classifier = config.model_type == "timm_wrapper" and config.num_labels
+    return transformers.AutoModelForImageClassification if is_classifier else transformers.AutoModel
 
 
 def _class_for_task(config: Any, task: str) -> Any:

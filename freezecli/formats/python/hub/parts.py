@@ -24,6 +24,7 @@ from freezecli.formats.python.hub.loading import find_checkpoint, load_model
 from freezecli.recipe.schema import Recipe
 
 LENGTH, PAST, ENCODER_LENGTH = sympy.symbols("length past encoder_length")
+PICTURE_SIDES = sympy.symbols("height width")
 PROMPT_TOKENS = 16
 VERIFIED_STEPS = 4
 # Logits through the cache may differ this much from those without it, as a share of their largest.
@@ -205,7 +206,8 @@ class _HubModel:
         has_no_tokenizer = examples.main_input == "input_ids" and not examples.is_real
         warnings = [f"{checkpoint.name} has no tokenizer, so its tokens were made up"] if has_no_tokenizer else []
         warnings += self._warnings
-        return Blueprint(checkpoint.name, files, load, hints, _export, part, generating is not None, write, warnings)
+        is_decoder = generating is not None
+        return Blueprint(checkpoint.name, files, load, hints, _export, part, is_decoder, write, warnings, PICTURE_SIDES)
 
 
 def _emptied(cache: Sample, batch: int = 1) -> Sample:

@@ -21,7 +21,6 @@ from freezecli.formats.exported.variables import Variables
 NEAR = numpy.arange(1, 1 << 14)
 FAR = numpy.arange(1 << 14) + (1 << 24)
 LARGEST_CONSTANT = 1 << 12
-MOST_TERMS = 60
 ON_ARRAYS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod")},
     **{"min": numpy.minimum, "max": numpy.maximum, "math.floor": numpy.floor, "math.ceil": numpy.ceil},
@@ -54,16 +53,12 @@ class PlainSizes:
             return number
         if expression not in self._known:
             self._known[expression] = _as_staircase(expression, variables)
-        if self._known[expression] is None and is_size and _is_long(expression):
+        if self._known[expression] is None and is_size and formulas.is_long(expression):
             self._known[expression] = _torch.new_data_dependent_size(self._mode)
             if _torch.is_known(number > 0):
                 _torch.assume(self._known[expression] > 0)
         plain = self._known[expression]
         return number if plain is None or _torch.expression_of(plain) == expression else plain
-
-
-def _is_long(expression: sympy.Expr) -> bool:
-    return any(count == MOST_TERMS for count, _ in enumerate(sympy.preorder_traversal(expression)))
 
 
 def _as_staircase(expression: sympy.Expr, variables: Variables) -> Any:
