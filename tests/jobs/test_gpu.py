@@ -9,9 +9,11 @@ from torch import nn
 
 import freezecli
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, TUNING_PASSES
+from tests.formats.test_python_sources import CODE
+from tests.jobs.test_quantizing import cosine, perceptron, quantized
 from tests.jobs.test_tuning import Residual
 from tests.passes.test_precision import TEXT, Encoder
-from tests.support import IMAGE, JOBS, KINDS, Net, assert_behaves_like, assert_close, cli, load, save, trained
+from tests.support import IMAGE, JOBS, KINDS, Net, assert_behaves_like, assert_close, cli, load, rand, save, trained
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
@@ -76,3 +78,50 @@ def test_out_of_gpu_memory():
 
     assert (done.exit_code, Path("model.frozen.pt").exists()) == (2, False)
     assert "out of GPU memory" in done.stderr
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_python_source(job):
+    Path("net.py").write_text(CODE)
+    scope = {"__name__": __name__}
+    exec(CODE, scope)
+    model, unseen = trained(scope["Net"]()), rand(5, 4)
+    torch.save(model.state_dict(), "best.pth")
+
+    report = JOBS[job]("net.py:Net", weights="best.pth", inputs=["x:batch=2,4"], device="cuda")
+
+    results = load(report.output.path)(unseen) if job == "onnx" else on_gpu(report.output.path, unseen)
+    assert_close(results, model(unseen).detach())
+
+
+@pytest.mark.parametrize("options", [{}, {"runtime": "onnxruntime"}], ids=["standard", "onnxruntime"])
+def test_a_decoder(options):
+    pytest.importorskip("transformers.exporters")
+    from tests.formats.test_hub_sources import assert_generates_like, llama
+
+    model = llama()
+
+    freezecli.export_onnx("tiny", "out/model.onnx", device="cuda", **options)
+
+    assert_generates_like(model, "out/model.onnx")
+
+
+@pytest.mark.parametrize("mode", ["int8", "int8-static", "int4"])
+def test_quantizing(mode):
+    model = perceptron(64, 64, 64)
+
+    quantized(model, rand(32, 64), mode, {0: "batch"}, device="cuda")
+
+    assert cosine(model, rand(5, 64, seed=2)) > 0.98
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_from_the_gpu_is_compared_on_either_device(kind):
+    source = save(trained(Net()), kind, [IMAGE])
+    given = ["--input", "image:2,3,6,6"]
+
+    report = freezecli.freeze(source, device="cuda", inputs=given[1:], baseline=source, bench=True, report=["r.html"])
+
+    assert report.latency.output_milliseconds > 0
+    for device in ("cpu", "cuda"):
+        assert cli("diff", source, report.output.path, *given, "--device", device).exit_code == 0
