@@ -309,3 +309,40 @@ def test_only_a_cache_is_left_out_of_the_metrics():
     results = Results({"present.score": rand(2, 3), "present.0.key": rand(2, 3)})
 
     assert [each.name for each in measure([results], [results])] == ["present.score"]
+
+
+class WithLoudChannels(nn.Module):
+    """As in GPT-2, a few channels add much the same to every logit. That hides the others' errors from a cosine."""
+
+    def __init__(self, loudness):
+        super().__init__()
+        self.embedding, self.mix = nn.Embedding(200, 96), nn.Linear(96, 96)
+        self.embedding.weight.data[:, [3, 70]] = 1 + 0.01 * torch.randn(200, 2)
+        self.gains = nn.Parameter(torch.ones(96).index_fill(0, torch.tensor([3, 70]), loudness))
+
+    def forward(self, ids):
+        return nn.functional.linear(self.mix(self.embedding(ids)) * self.gains, self.embedding.weight)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("loudness", [1, 300])
+def test_a_tied_head_keeps_its_loud_channels_in_floats(mode, loudness):
+    model, (seen, unseen) = WithLoudChannels(loudness), torch.randint(200, (2, 16, 20))
+
+    quantized(model, seen, mode, {0: "batch"}, keep_float32=["mix"])
+
+    agreement = (load("model.onnx")(unseen)[0].argmax(-1) == model(unseen).argmax(-1)).float().mean()
+    assert agreement > 0.9
+    shapes = [list(each.dims) for each in onnx.load("model.onnx").graph.initializer]
+    assert (shapes.count([200, 96]), [2, 200] in shapes) == (1, loudness > 1)
+
+
+def test_other_choices_behind_a_high_cosine_get_a_warning():
+    model = nn.Linear(64, 300, bias=False)
+    model.weight.data += 30 * torch.randn(64).sign()
+    sample = 10 * rand(64, 64)
+
+    report = quantized(model, sample, "int4", {0: "batch"})
+
+    assert report.quantization.outputs[0].cosine > 0.9
+    assert any("has the source's top entry in only" in each for each in report.warnings)

@@ -18,7 +18,7 @@ from freezecli.jobs.quantizing.limits import Limits
 from freezecli.jobs.quantizing.probing import POOR_CLOSENESS, check_probes, record_probes
 from freezecli.jobs.quantizing.search import quantize
 from freezecli.jobs.tuning import timing
-from freezecli.report.data import Report
+from freezecli.report.data import OutputMetrics, Report
 from freezecli.verify.calling import make_call
 from freezecli.verify.inputs.holdout import Split, split_inputs
 from freezecli.verify.metrics import measure
@@ -26,6 +26,8 @@ from freezecli.verify.plan import Call
 
 SECONDS_FOR_TIMING = 1.0
 FEWEST_TIMINGS = 3
+# Scores that miss both make other choices than the source's. Either alone is usual for near ties or for features.
+POOR_TOP1, POOR_KL = 0.7, 0.5
 
 
 def write_quantized(job: Job, context: Context, stage: Path, unquantized: Written) -> Written:
@@ -119,6 +121,16 @@ def _check_gates(job: Job, report: Report) -> None:
         raise VerificationError(f"gate {worst.gate} failed: the file reaches {worst}", "Ease the gate a little.")
     elif not record.gates and (closeness := min(each.closeness for each in record.outputs)) < POOR_CLOSENESS:
         report.warn(f"the quantized file reaches only {closeness:.2f}; set the gate min_cosine to widen layers")
+    elif not record.gates.keys() & {"min_top1", "max_kl"} and (
+        poor := next(filter(_chooses_otherwise, record.outputs), None)
+    ):
+        agreement = f"in only {poor.top1:.0%} of the rows of '{poor.name}'"
+        report.warn(f"the quantized file has the source's top entry {agreement}; set the gate max_kl to widen layers")
+
+
+def _chooses_otherwise(output: OutputMetrics) -> bool:
+    """A part that all scores share keeps their cosine near 1, whatever becomes of their order."""
+    return output.top1 is not None and output.kl is not None and output.top1 < POOR_TOP1 and output.kl > POOR_KL
 
 
 @contextlib.contextmanager

@@ -36,6 +36,8 @@ class Layer:
     channel_axis: int  # of the weight as it is stored
     # Other layers read the weight too. It is stored once, so it cannot be fitted to this layer's inputs.
     is_shared: bool = False
+    # It is the one linear layer that reads a shared weight, as a language model's head reads the embedding.
+    is_tied_head: bool = False
 
     @property
     def module(self) -> str:
@@ -82,6 +84,7 @@ def find_layers(model: ir.Model, keep: Sequence[str] = ()) -> list[Layer]:
             del by_weight[weight]
         for layer in readers:
             layer.is_shared = len(readers) > 1
+            layer.is_tied_head = layer.is_shared and [each for each in readers if each.kind is Kind.LINEAR] == [layer]
     return [layer for layer in layers if layer.weight in by_weight]
 
 

@@ -1,6 +1,7 @@
 """Fit a layer to one of the forms that it can take, by the error in its own result."""
 
 import enum
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,10 @@ from freezecli.formats.onnx.quantizing.ranges import Histogram, Range
 STRENGTHS = (0.0, 0.4, 0.6, 0.8)
 # A channel that was nearly silent in calibration is not made louder than this, relative to the loudest.
 QUIETEST_CHANNEL = 1e-3
+# A tied head cannot be smoothed, so its loudest input channels may stay in float32 (LLM.int8, Dettmers et al. 2022).
+# This share of them does, if that divides the layer's error by the gain.
+LOUD_SHARE = 1 / 48
+LEAST_GAIN_FROM_LOUD = 4
 MOST_ROWS_TO_CHOOSE = 512
 # Fitting codes to the inputs takes the cube of this in time.
 WIDEST_FITTED = 8192
@@ -50,6 +55,8 @@ class Scheme:
     input_range: Range | None = None
     # In the layer's own result, relative to it. It compares the forms of one layer.
     error: float = 0.0
+    # The input channels that are multiplied in float32, beside the others.
+    loud: Tensor | None = None
 
 
 def ladder(layer: Layer, mode: str, calibration: Calibration) -> list[Form]:
@@ -89,6 +96,11 @@ def fit(layer: Layer, form: Form, calibration: Calibration) -> Scheme:
         choices.append(rounding.encode_for(inputs, trial.weight(), grid))
     errors = [trial.error(rows[split:], grid.decode(codes)) for codes in choices]
     best = errors.index(min(errors))
+    if layer.is_tied_head:
+        loud = rows[:split].square().sum(0).topk(math.ceil(LOUD_SHARE * len(weight))).indices.sort().values
+        apart = _Trial(layer, form, calibration, loud=loud)
+        if LEAST_GAIN_FROM_LOUD * (error := apart.error(rows[split:], grid.decode(choices[best]))) < errors[best]:
+            return Scheme(form, grid, choices[best], input_range=apart.input_range, error=error, loud=loud)
     return Scheme(form, grid, choices[best], trial.smoothing, trial.input_range, errors[best])
 
 
@@ -123,8 +135,10 @@ def _importance(rows: Tensor) -> Tensor:
 class _Trial:
     """A layer in one form and with one strength of smoothing, simulated in torch."""
 
-    def __init__(self, layer: Layer, form: Form, calibration: Calibration, strength: float) -> None:
-        self._layer, self._form = layer, form
+    def __init__(
+        self, layer: Layer, form: Form, calibration: Calibration, strength: float = 0.0, loud: Tensor | None = None
+    ) -> None:
+        self._layer, self._form, self._loud = layer, form, loud
         self._seen = seen = calibration.seen[layer]
         self.smoothing: Tensor | None = None
         if strength and seen.low is not None and seen.high is not None:
@@ -143,6 +157,9 @@ class _Trial:
         return self._layer.matrix() if self.smoothing is None else self._layer.matrix() * self.smoothing[:, None]
 
     def smoothed(self, rows: Tensor) -> Tensor:
+        """What the integer weight is multiplied with."""
+        if self._loud is not None:
+            return rows.index_fill(1, self._loud, 0)
         return rows if self.smoothing is None else rows / self.smoothing
 
     def rough_error(self, rows: Tensor) -> float:
@@ -153,6 +170,8 @@ class _Trial:
     def error(self, rows: Tensor, rounded_weight: Tensor) -> float:
         exact = rows @ self._layer.matrix()
         missed = self._rounded(self.smoothed(rows)) @ rounded_weight - exact
+        if self._loud is not None:
+            missed += rows[:, self._loud] @ self._layer.matrix()[self._loud]
         return float((missed.square().sum(1, keepdim=True) * _importance(exact)).mean())
 
     def _extremes(self) -> Tensor:

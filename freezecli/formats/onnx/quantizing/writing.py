@@ -31,7 +31,8 @@ class Writer:
         if layer.kind is Kind.EMBEDDING:
             result = self._embedding(edit, layer, scheme)
         elif layer.kind is Kind.LINEAR:
-            result = self._product(edit, layer, scheme)
+            product = self._product if scheme.loud is None else self._product_in_two_parts
+            result = product(edit, layer, scheme, operand(node))
             if bias := optional_input(node, 2):
                 result = edit.add("Add", result, bias)
         else:
@@ -96,8 +97,15 @@ class Writer:
         scales = edit.add("Gather", self._scales(edit, layer, scheme), indices)
         return edit.add("Mul", rows, edit.add("Unsqueeze", scales, [-1]))
 
-    def _product(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
-        x = operand(edit.node)
+    def _product_in_two_parts(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
+        assert scheme.loud is not None
+        is_quiet = torch.ones(len(scheme.codes)).index_fill(0, scheme.loud, 0)
+        quiet = edit.add("Mul", x, self._store(edit, layer, "is_quiet", is_quiet), dtype=FLOAT)
+        loud = edit.add("Gather", x, self._store(edit, layer, "loud_channels", scheme.loud), axis=-1, dtype=FLOAT)
+        exact = edit.add("MatMul", loud, self._store(edit, layer, "loud", layer.matrix()[scheme.loud]), dtype=FLOAT)
+        return edit.add("Add", self._product(edit, layer, scheme, quiet), exact)
+
+    def _product(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
         if scheme.form is Form.WEIGHTS:
             return edit.add("MatMul", x, self._widened(edit, layer, scheme), dtype=FLOAT)
         if scheme.form is Form.INT4:
