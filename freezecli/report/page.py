@@ -109,4 +109,4 @@ def step_bars(report: Report) -> list[Bar]:
 def _in_proportion(amounts: Iterable[tuple[str, float | None]], unit: str) -> list[Bar]:
     known = [(label, amount) for label, amount in amounts if amount]
     largest = max((amount for _, amount in known), default=0)
-    return [Bar(label, 100 * amount / largest, f"{amount:.3g} {unit}") for label, amount in known]
+    return [Bar(label, 100 * amount / largest, f"{phrases.rounded(amount)} {unit}") for label, amount in known]

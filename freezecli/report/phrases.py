@@ -24,6 +24,11 @@ SAMENESS = {"passed": "SAME", "failed": "DIFFERENT", "skipped": "NOT COMPARED"}
 VERDICTS = {"passed": "VERIFIED", "failed": "FAILED", "skipped": "NOT VERIFIED"}
 
 
+def rounded(amount: float) -> str:
+    """Three digits, or the whole number where it has more."""
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
+
+
 def headline(report: Report) -> str:
     source = report.source.path if report.source else "no model"
     if report.targets:
@@ -117,7 +122,7 @@ def latency(report: Report) -> list[str]:
     if own.baseline_milliseconds and own.baseline_speedup and own.baseline_interval:
         races.append(("the baseline", own.baseline_milliseconds, own.baseline_speedup, own.baseline_interval))
     return [
-        f"{own.output_milliseconds:.3g} ms, {other} {time:.3g} ms: {speedup:.2f}x ({low:.2f} to {high:.2f})"
+        f"{rounded(own.output_milliseconds)} ms, {other} {rounded(time)} ms: {speedup:.2f}x ({low:.2f} to {high:.2f})"
         for other, time, speedup, (low, high) in races
     ]
 
@@ -176,7 +181,7 @@ def quantization(report: Report) -> list[str]:
         record.bytes and record.float_bytes and record.milliseconds and record.float_milliseconds
     ):
         return []
-    times = f"{record.float_milliseconds:.3g} -> {record.milliseconds:.3g} ms"
+    times = f"{rounded(record.float_milliseconds)} -> {rounded(record.milliseconds)} ms"
     speed = f"{times}, {record.float_milliseconds / record.milliseconds:.2f}x"
     return [
         f"{record.bytes / record.float_bytes:.2f} of the float file's size; {speed}",
@@ -239,7 +244,7 @@ def timing(candidate: Candidate) -> str:
     if candidate.speedup is None or candidate.interval is None:
         return candidate.reason
     low, high = candidate.interval
-    times = f"{candidate.milliseconds_before:.3g} -> {candidate.milliseconds_after:.3g} ms"
+    times = f"{rounded(candidate.milliseconds_before or 0)} -> {rounded(candidate.milliseconds_after or 0)} ms"
     decision = "kept" if candidate.kept else candidate.reason
     return f"{times}, {candidate.speedup:.2f}x ({low:.2f} to {high:.2f}): {decision}"
 

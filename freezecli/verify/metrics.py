@@ -1,7 +1,7 @@
 """How close a lossy file's results are to its source's."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from freezecli.report.data import OutputMetrics
 # From this rank on, a result is taken for pictures, whose last axis is no vector of features.
 PICTURE_RANK = 4
 SMALLEST_PROBABILITY = 1e-12
+# A vocabulary's logits take several times as long whole as in pieces that fit the processor's cache.
+NUMBERS_AT_ONCE = 1 << 15
 # A decoder's keys and values are no answer of its own.
 CACHE = re.compile(r"present\.\d+\.(decoder\.)?(key|value)")
 
@@ -45,7 +47,7 @@ def _measure_output(name: str, pairs: list[tuple[Tensor, Tensor]]) -> OutputMetr
         # Pictures have their classes along the channels.
         axis = 1 if first.dim() >= PICTURE_RANK else -1
         metrics.top1 = _mean([(wanted.argmax(axis) == found.argmax(axis)).flatten() for wanted, found in pairs])
-        metrics.kl = _mean([_divergences(wanted, found, axis).flatten() for wanted, found in pairs])
+        metrics.kl = _mean([_divergences(wanted, found, axis) for wanted, found in pairs])
     return metrics
 
 
@@ -53,9 +55,18 @@ def _mean(parts: list[Tensor]) -> float:
     return float(torch.cat(parts).double().mean()) if parts else 0.0
 
 
+def _row_by_row(metric: Callable[[Tensor, Tensor], Tensor], wanted: Tensor, found: Tensor) -> Tensor:
+    rows = max(NUMBERS_AT_ONCE // max(wanted.shape[1], 1), 1)
+    return torch.cat([metric(*pieces) for pieces in zip(wanted.split(rows), found.split(rows), strict=True)])
+
+
 def _cosines(wanted: Tensor, found: Tensor) -> Tensor:
+    matrices = (each.flatten(1) if each.dim() >= PICTURE_RANK else each.flatten(0, -2) for each in (wanted, found))
+    return _row_by_row(_cosines_of_rows, *matrices)
+
+
+def _cosines_of_rows(wanted: Tensor, found: Tensor) -> Tensor:
     """Where the source is NaN or infinite, the file must be the same, and the other numbers are compared."""
-    wanted, found = (each.flatten(1) if each.dim() >= PICTURE_RANK else each.flatten(0, -2) for each in (wanted, found))
     is_same = (wanted == found) | (wanted.isnan() & found.isnan())
     is_comparable = (is_same | (wanted.isfinite() & found.isfinite())).all(1)
     wanted, found = (each.double().nan_to_num(0, 0, 0) for each in (wanted, found))
@@ -66,10 +77,10 @@ def _cosines(wanted: Tensor, found: Tensor) -> Tensor:
 def _divergences(wanted: Tensor, found: Tensor, axis: int) -> Tensor:
     """The results are taken for logits, unless the source's are probabilities already."""
     are_probabilities = bool((wanted >= 0).all() and ((wanted.sum(axis) - 1).abs() < 1e-3).all())
-    source, file = (
-        (each.double() if are_probabilities else each.double().softmax(axis))
-        .nan_to_num(0)
-        .clamp_min(SMALLEST_PROBABILITY)
-        for each in (wanted, found)
-    )
-    return (source * (source / file).log()).sum(axis).clamp_min(0)
+
+    def of_rows(*scores: Tensor) -> Tensor:
+        chances = (each.double() if are_probabilities else each.double().softmax(1) for each in scores)
+        source, file = (each.nan_to_num(0).clamp_min(SMALLEST_PROBABILITY) for each in chances)
+        return (source * (source / file).log()).sum(1).clamp_min(0)
+
+    return _row_by_row(of_rows, *(each.movedim(axis, -1).reshape(-1, each.shape[axis]) for each in (wanted, found)))

@@ -346,3 +346,15 @@ def test_other_choices_behind_a_high_cosine_get_a_warning():
 
     assert report.quantization.outputs[0].cosine > 0.9
     assert any("has the source's top entry in only" in each for each in report.warnings)
+
+
+@pytest.mark.parametrize("shape", [(3, 50, 700), (2, 5, 90, 90)])
+def test_metrics_in_pieces_are_those_of_the_whole(shape):
+    wanted, axis = rand(*shape), 1 if len(shape) == 4 else -1
+    found = wanted + rand(*shape, seed=2) * torch.linspace(0, 1, shape[-2])[:, None]
+
+    [metrics] = measure([Results({"y": wanted})], [Results({"y": found})])
+
+    divergence = (wanted.softmax(axis) * (wanted.log_softmax(axis) - found.log_softmax(axis))).sum(axis).mean()
+    cosines = torch.cosine_similarity(*(each.flatten(axis) for each in (wanted, found)), dim=-1)
+    assert (metrics.kl, metrics.cosine) == pytest.approx((float(divergence), float(cosines.mean())), rel=1e-4)

@@ -92,7 +92,7 @@ def refresh_metadata(module: fx.GraphModule, changed: list[fx.Node]) -> list[str
                 continue
             if node.op == "call_function" and "nn_module_stack" not in node.meta:
                 _adopt_scope(node)
-            if "val" in node.meta and type_text(node.meta["val"]) == type_text(value):
+            if "val" in node.meta and _describes(node.meta["val"], value):
                 continue
             if "val" in node.meta and node.op != "get_attr":
                 claim = f"{type_text(value)}, but its metadata says {type_text(node.meta['val'])}"
@@ -101,6 +101,19 @@ def refresh_metadata(module: fx.GraphModule, changed: list[fx.Node]) -> list[str
                 node.meta["val"] = value
                 stale.update(node.users)
     return problems
+
+
+def _describes(claimed: object, value: object) -> bool:
+    """Where a free size is 1 in the example, torch's recording may have it as 1, and its inference as a formula."""
+    if isinstance(claimed, torch.Tensor) and isinstance(value, torch.Tensor) and claimed.dim() == value.dim():
+        pairs = zip(claimed.shape, value.shape, strict=True)
+        return claimed.dtype == value.dtype and all(_is_same_size(*pair) for pair in pairs)
+    return type_text(claimed) == type_text(value)
+
+
+def _is_same_size(claimed: int | torch.SymInt, found: int | torch.SymInt) -> bool:
+    fixed = [each if isinstance(each, int) else None for each in map(_torch.expression_of, (claimed, found))]
+    return fixed[0] == fixed[1] or fixed[0] == _torch.example_of(found) == 1
 
 
 def _fake_result(root: fx.GraphModule, owner: fx.GraphModule, node: fx.Node, inference: Inference) -> Any:

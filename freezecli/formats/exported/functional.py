@@ -10,41 +10,67 @@ import torch
 from torch import fx
 
 from freezecli.base.errors import UnsupportedError, cause_of
-from freezecli.formats.exported import _torch
+from freezecli.formats.exported import _torch, stand_ins
 from freezecli.formats.exported.aliasing import Aliases, written_by
-from freezecli.formats.exported.graph import all_calls, fetch, graph_modules, operator_name, place_of
+from freezecli.formats.exported.graph import all_calls, arguments_of, fetch, graph_modules, operator_name, place_of
 from freezecli.formats.exported.program import Program, to_exported, unlift
 from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.exported.wrappers import uses_autocast
 from freezecli.formats.exported.writes import has_type_of, replace_plain_writes
 from freezecli.passes.memory import overlap
 
+aten = torch.ops.aten
 # How the lifter stores state that changes its size.
-REPLACE = torch.ops.aten.set_.source_Tensor
+REPLACE = aten.set_.source_Tensor
 
 
 def make_functional(program: Program) -> Program:
     module = program.module
     _refuse_overlapping_state(module)
     for each in graph_modules(module):
+        _spell_out_diagonal_fills(each.graph, program.fake_mode)
         replace_plain_writes(each.graph, program.fake_mode)
     final = final_writes(module)
     remaining = [node for node in all_calls(module) if written_by(node) and node not in final.values()]
     if not remaining and not uses_autocast(module):
         return program
     try:
-        return dataclasses.replace(program, module=unlift(_torch.functionalized(to_exported(program))))
+        return dataclasses.replace(program, module=_traced_again(program))
     except Exception as error:
         culprit = f"`{operator_name(remaining[0])}` in {place_of(remaining[0])}" if remaining else "`autocast`"
         hint = "Rewrite that step without changing a tensor in place."
         raise UnsupportedError(f"cannot express {culprit} in ONNX: {cause_of(error)}", hint) from error
 
 
+def _traced_again(program: Program) -> fx.GraphModule:
+    exported = to_exported(program)
+    if not uses_autocast(program.module):  # which would not know to cast a stand-in's operands
+        stand_ins.hide(exported.graph_module)
+    module = unlift(_torch.functionalized(exported))
+    stand_ins.restore(module)
+    return module
+
+
+def _spell_out_diagonal_fills(graph: fx.Graph, mode: _torch.FakeMode) -> None:
+    """torch would fill a matrix's diagonal through its strides, which ONNX lacks."""
+    for node in graph.find_nodes(op="call_function", target=aten.fill_diagonal_.default):
+        matrix, value, wraps = arguments_of(node).values()
+        if matrix.meta["val"].dim() == 2 and not wraps:
+            with graph.inserting_before(node):
+                diagonal = graph.call_function(aten.diagonal.default, (matrix,))
+            diagonal.meta = node.meta | {
+                "val": _torch.fake_call(mode, aten.diagonal.default, (matrix.meta["val"],), {})[0]
+            }
+            node.replace_all_uses_with(matrix)
+            node.target, node.args, node.kwargs = aten.fill_.Scalar, (diagonal, value), {}
+            node.meta["val"] = diagonal.meta["val"]
+
+
 def final_writes(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
     """For each weight or input that is overwritten whole at the very end, the `copy_` that does it."""
     writes: dict[fx.Node, fx.Node] = {}
     for node in reversed(list(module.graph.nodes)[:-1]):
-        if node.target not in (torch.ops.aten.copy_.default, REPLACE) or node.users:
+        if node.target not in (aten.copy_.default, REPLACE) or node.users:
             break
         target, value = node.args[:2]
         fits = node.target is REPLACE or has_type_of(target, value.meta["val"])

@@ -104,7 +104,7 @@ def is_random(node: fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     arguments = arguments_of(node)
-    return arguments.get("train") is not False and arguments.get("dropout_p") != 0
+    return arguments.get("train") is not False and all(arguments.get(name) != 0 for name in ("dropout_p", "dropout"))
 
 
 def fetch(module: torch.nn.Module, target: Any) -> Any:

@@ -116,7 +116,7 @@ BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.cudnn_convolution_relu.default, aten.cudnn_convolution_add_relu.default), _cudnn_convolution),
     **dict.fromkeys((aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data), _on_packed_rows),
     **dict.fromkeys((aten.cov.default, aten.corrcoef.default), _covariance),
-    **dict.fromkeys((aten.copy_.default, aten.set_.source_Tensor), _copy),
+    **dict.fromkeys((aten.copy_.default, aten.set_.source_Tensor, aten.fill_diagonal_.default), _copy),
     **dict.fromkeys((aten.quantile.default, aten.quantile.scalar), _quantile),
     **dict.fromkeys((aten.nanquantile.default, aten.nanquantile.scalar), _quantile),
     aten.unbind.int: _unbind,

@@ -6,13 +6,14 @@
 A write is plain if it is to the graph's own memory, and only one view of what it changes is read afterwards.
 """
 
+import functools
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import fx
 
-from freezecli.base._torch import schema_of
+from freezecli.base._torch import Schema, schema_of
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.aliasing import Aliases, lineage_of, written_by
 from freezecli.formats.exported.graph import arguments_of, is_getitem, operator_name
@@ -40,7 +41,7 @@ class _Rewriter:
         earlier: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in list(self._graph.nodes):
             members = earlier[aliases.group(node)[0]]
-            twin = _out_of_place(node) if node.op == "call_function" else None
+            twin = _out_of_place(node.target) if node.op == "call_function" else None
             is_own_memory = twin is not None and all(each.op == "call_function" for each in members)
             if is_own_memory and written_by(node) == [node.args[0]]:
                 self._redirect(node.all_input_nodes[0], node, after=node)
@@ -117,17 +118,25 @@ def _are_other_pieces(ours: list[fx.Node], theirs: list[fx.Node]) -> bool:
     return len(places) == 2 and min(places) >= 0 and places[0] != places[1]
 
 
-def _out_of_place(node: fx.Node) -> Any:
-    schema = schema_of(node.target)
+@functools.cache
+def _out_of_place(operator: Any) -> Any:
+    schema = schema_of(operator)
     if schema is None or not schema.name.startswith("aten::") or not schema.is_mutable:
         return None
     name = schema.name.removeprefix("aten::")
     name = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
-    twin = getattr(getattr(aten, name, None), schema.overload_name or "default", None)
-    twin_schema = schema_of(twin)
-    if twin_schema is None or twin_schema.is_mutable or torch.Tag.inplace_view in node.target.tags:  # type: ignore[union-attr]
+    packet = getattr(aten, name, None)
+    if packet is None or torch.Tag.inplace_view in operator.tags:
         return None
-    return twin if [each.name for each in twin_schema.arguments] == [each.name for each in schema.arguments] else None
+    # The overload's name is no guide: `pow_.Scalar` raises a tensor to a number, and `pow.Scalar` the reverse.
+    for twin in (getattr(packet, overload) for overload in packet.overloads()):
+        if (own := schema_of(twin)) and not own.is_mutable and _parameters(own) == _parameters(schema):
+            return twin
+    return None
+
+
+def _parameters(schema: Schema) -> list[tuple[str, str]]:
+    return [(each.name, str(each.type)) for each in schema.arguments]
 
 
 def _type_key(value: Any) -> Any:

@@ -110,6 +110,56 @@ UNUSUAL_CALLS = {
 }
 
 
+IN_TWO_DTYPES = {
+    "stack": lambda x, other: torch.stack([other, x]),
+    "concat": lambda x, other: torch.concat([x, other], 1),
+    "pow": lambda x, other: other**x,
+    "index_fill": lambda x, other: x.index_fill(0, torch.tensor([1]), other[0, 0]),
+    "einsum": lambda x, other: torch.einsum("ij,ij->ij", x, other),
+}
+
+
+@pytest.mark.parametrize("name", IN_TWO_DTYPES)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_operands_of_two_dtypes(name, dtype):
+    check(lambda x: IN_TWO_DTYPES[name](x, (x.abs() + 1).to(dtype)), 3, [7, 4])
+
+
+IN_PLACE = {
+    "a power": lambda x: x.abs().add(1).pow_(-0.5),
+    "a diagonal": lambda x: (x.T @ x).fill_diagonal_(-1),
+    "a number": lambda x: x.clone().copy_(2) + x,
+}
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_a_call_in_place(name):
+    model = OfOne(IN_PLACE[name])
+
+    run_job("onnx", model, "export", rand(3, 7), unseen=[(rand(3, 7, seed=2),)])
+    if name != "a number":  # tracing has no such call
+        check(IN_PLACE[name], 3, [7, 4])
+
+
+GRU = nn.GRU(3, 4).eval().requires_grad_(False)
+FIXED_BY_TORCH = {
+    "recurrent": lambda x: GRU(x.T[:, None])[0],
+    "linspace": OF_ROWS["linspace"],
+    "affine_grid": lambda x: functional.affine_grid(x[None, :2, :3], [1, 1, x.shape[1], 4], align_corners=False),
+    "pooling": lambda x: functional.max_pool1d(x[None], 2),
+}
+
+
+@pytest.mark.parametrize("name", FIXED_BY_TORCH)
+def test_a_size_stays_free_where_a_write_has_torch_trace_the_program_again(name):
+    def function(x):
+        copy = x.clone()
+        copy.T[0].mul_(2)
+        return FIXED_BY_TORCH[name](copy)
+
+    check(function, 3, [7, 4, 30])
+
+
 @pytest.mark.parametrize("name", UNUSUAL_CALLS)
 def test_an_unusual_call(name):
     run_job("onnx", OfOne(UNUSUAL_CALLS[name]), "export", rand(3, 7), unseen=[(rand(3, 7, seed=2),)])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.onnx.operators.tools import being_traced, is_fixed, is_integer
+from freezecli.formats.onnx.operators.tools import being_traced, is_fixed, is_integer, number
 
 
 def _squeeze(x: Tensor, axes: int | list[int]) -> Any:
@@ -72,9 +72,9 @@ def _meshgrid(vectors: Sequence[Tensor], *, indexing: str = "ij") -> list[Tensor
     ]
 
 
-def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+def _copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     """The library does not broadcast."""
-    return source.to(x.dtype).expand(x.shape)
+    return (source.to(x.dtype) if isinstance(source, Tensor) else number(source, x.dtype, x)).expand(x.shape)
 
 
 def _covered(src: Tensor, index: Tensor) -> Tensor:

@@ -12,12 +12,12 @@ from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.onnx.operators.tools import being_traced
 
 Form = Callable[..., Any]
-# An operator may have a form in several. The first that does not decline is taken, so those for one dtype lead.
+# An operator may have a form in several. The first that does not decline is taken, so those for some dtypes lead.
 FAMILIES = (
-    *("complex_numbers", "doubles"),
-    *("arithmetic", "cumulative", "detection", "distances", "elementary", "fourier", "indexing", "layers"),
-    *("linear_algebra", "making", "pooling", "quantization", "recurrent", "reductions", "resampling", "selection"),
-    *("sorting", "special"),
+    *("complex_numbers", "promotion", "doubles"),
+    *("arithmetic", "convolutions", "cumulative", "detection", "distances", "elementary", "fourier", "indexing"),
+    *("layers", "linear_algebra", "making", "pooling", "quantization", "recurrent", "reductions", "resampling"),
+    *("selection", "sorting", "special"),
 )
 # Each is keyed by an operator's name, for all its overloads, or by its name and one overload. `aten::` is left out.
 TABLES: dict[str, dict[str, Form]] = {name: importlib.import_module(f"{__package__}.{name}").FORMS for name in FAMILIES}
@@ -35,12 +35,14 @@ def _forms_of(target: Any) -> dict[str, Form]:
 
 
 def may_have_form(node: fx.Node) -> bool:
-    """The forms for one dtype would decline a call in others, but setting up their trace takes long on free sizes."""
+    """The forms for some dtypes would decline a call in others, but setting up their trace takes long on free sizes."""
     families = set(_forms_of(node.target))
     values = pytree.tree_leaves(fx.node.map_arg((node, node.args, node.kwargs), lambda each: each.meta["val"]))
     dtypes = {each.dtype for each in values if isinstance(each, torch.Tensor)}
     if not any(dtype.is_complex for dtype in dtypes) and not any(isinstance(each, complex) for each in values):
         families.discard("complex_numbers")
+    if len(dtypes) == 1:
+        families.discard("promotion")
     if torch.float64 not in dtypes:
         families.discard("doubles")
     return bool(families)

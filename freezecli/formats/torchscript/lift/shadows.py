@@ -13,6 +13,7 @@ from freezecli.formats.torchscript.lift.values import fake_of, is_tensor, number
 
 # These hold any size exactly.
 EXACT = (torch.int64, torch.float64, torch.float32)
+LARGEST_EXACT_TERM = 16
 BINARY = {
     **{name: name for name in ("add", "sub", "mul", "remainder", "min", "max")},
     **{"floor_divide": "floordiv", "minimum": "min", "maximum": "max"},
@@ -27,6 +28,8 @@ def result_of(builder: Builder, name: str, named: dict[str, Any]) -> Any:
         return None
     if x in builder.quotients and name in ("floor", "ceil"):
         return numbers.compute(builder, name, [builder.quotients[x]])
+    if x in builder.quotients and name == "to" and named.get("dtype") in (torch.float32, torch.float64):
+        return builder.quotients[x]
     if (left := _whole_in(builder, x)) is None:
         return None
     if name in KEEP_WHOLE_NUMBERS:
@@ -36,6 +39,8 @@ def result_of(builder: Builder, name: str, named: dict[str, Any]) -> Any:
     if name.startswith("clamp"):
         return _clamped(builder, left, named)
     right = _whole_in(builder, named.get("other"))
+    if right is None and name == "mul":
+        return _scaled(builder, left, named["other"])
     if right is None or named.get("alpha", 1) != 1:
         return None
     if name == "div":
@@ -65,6 +70,18 @@ def _whole_in(builder: Builder, value: Any) -> Any:
     if type(value) is float and value.is_integer():
         return int(value)
     return value if number_type(value) is int else None
+
+
+def _scaled(builder: Builder, number: Any, factor: Any) -> Any:
+    """A size times a factor such as 0.5 or 1.25, as a quotient. With any other factor the product is rounded."""
+    if is_tensor(factor) and factor in builder.known and not fake_of(factor).dim():
+        factor = builder.known[factor].item()
+    if type(factor) is not float or not 0 < factor < LARGEST_EXACT_TERM:
+        return None
+    numerator, denominator = factor.as_integer_ratio()
+    if max(numerator, denominator) > LARGEST_EXACT_TERM:
+        return None
+    return builder.call(operator.truediv, builder.call(operator.mul, number, numerator), denominator)
 
 
 def _clamped(builder: Builder, number: Any, named: dict[str, Any]) -> Any:

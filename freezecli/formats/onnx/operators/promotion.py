@@ -1,0 +1,51 @@
+"""Operators that take operands of several dtypes, where ONNX wants one and the library does not cast."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.formats.onnx.operators.tools import promoted
+
+
+def _in_one_dtype(tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    """None if they are in one already."""
+    dtypes = [each.dtype for each in tensors]
+    common = functools.reduce(torch.promote_types, dtypes)
+    return [each.to(common) for each in tensors] if len(set(dtypes)) > 1 else None
+
+
+def _joining(join: Callable[..., Tensor]) -> Callable[..., Any]:
+    def form(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+        return join(alike, dim) if (alike := _in_one_dtype(tensors)) else NotImplemented
+
+    return form
+
+
+def _einsum(equation: str, operands: Sequence[Tensor], *, path: Sequence[int] | None = None) -> Any:
+    return torch.einsum(equation, *alike) if (alike := _in_one_dtype(operands)) else NotImplemented
+
+
+def _power(base: Tensor, exponent: Tensor) -> Any:
+    return torch.pow(*promoted(base, exponent)) if base.dtype != exponent.dtype else NotImplemented
+
+
+def _times_power_of_two(x: Tensor, exponent: Tensor) -> Any:
+    is_mixed = x.dtype != exponent.dtype and exponent.is_floating_point()
+    return torch.ldexp(*promoted(x, exponent)) if is_mixed else NotImplemented
+
+
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
+    return x.index_fill(dim, index, value.to(x.dtype)) if value.dtype != x.dtype else NotImplemented
+
+
+FORMS = {
+    "stack.default": _joining(torch.stack),
+    **dict.fromkeys(("concat.default", "concatenate.default"), _joining(torch.cat)),
+    "einsum": _einsum,
+    "pow.Tensor_Tensor": _power,
+    "ldexp.Tensor": _times_power_of_two,
+    "index_fill.int_Tensor": _index_fill,
+}
