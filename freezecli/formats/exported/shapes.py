@@ -35,6 +35,13 @@ def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
 
 
+def taken_along(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return x.new_empty(indices.numel())
+    others = [1 if axis == dim % x.dim() else size for axis, size in enumerate(x.shape)]
+    return x.new_empty(torch.broadcast_shapes(others, indices.shape))
+
+
 def _affine_grid(theta: Tensor, size: list[int], _: bool) -> Tensor:
     return theta.new_empty(theta.shape[0], *size[2:], len(size) - 2)
 
@@ -119,6 +126,7 @@ BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.copy_.default, aten.set_.source_Tensor, aten.fill_diagonal_.default), _copy),
     **dict.fromkeys((aten.quantile.default, aten.quantile.scalar), _quantile),
     **dict.fromkeys((aten.nanquantile.default, aten.nanquantile.scalar), _quantile),
+    aten.take_along_dim.default: taken_along,
     aten.unbind.int: _unbind,
     aten.istft.default: _istft,
     aten._grouped_mm.default: _grouped_product,

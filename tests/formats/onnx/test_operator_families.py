@@ -29,6 +29,12 @@ def gram(x):
     return x @ x.mT + torch.eye(x.shape[-2], dtype=x.dtype)
 
 
+def with_columns(x, mask, values):
+    result = x.clone()
+    result[:, mask] = values
+    return result
+
+
 # Functions of a (3, length) tensor.
 OF_ROWS = {
     "chunk": lambda x: torch.cat([x, x, x], 1).chunk(3, 1)[1],
@@ -44,6 +50,9 @@ OF_ROWS = {
     "cdist": lambda x: (torch.cdist(x.T, x.T + 1), torch.cdist(x.T, x.T.flip(1), p=1)),
     "isin": lambda x: torch.isin(tied(x).long(), SPECIAL_TOKENS),
     "scatter_reduce": lambda x: x[:, :2].scatter_reduce(1, (x > 0).long(), x, "amax", include_self=False),
+    "take_along_dim": lambda x: (x.take_along_dim(x.argsort(1), 1), x.take_along_dim(x[:1].argsort(1)[:, :2], -1)),
+    "a number by a mask of columns": lambda x: with_columns(x, x[0] > 0, 7.0),
+    "values by a mask of columns": lambda x: with_columns(x, x[0] > 0, x[:, x[0] > 0] * 2),
     "masked_select": lambda x: x.masked_select(x > 0),
     "repeat_interleave": lambda x: x.repeat_interleave((x[0] > 0).long() + 1, 1),
     "fft": lambda x: real(fft.ifft(fft.fft(x) * torch.polar(x.abs(), x), norm="ortho")),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freezecli.formats.exported import _torch
+from freezecli.formats.exported import _torch, shapes
 from freezecli.formats.onnx.operators.tools import being_traced, is_fixed, is_integer, number
 
 
@@ -119,6 +119,30 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).reshape(x.shape)
 
 
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """`x[:, mask] = y`. The library takes no mask beside an axis that is left whole."""
+    given = [each for each in indices if each is not None]
+    if len(given) == len(indices) or all(each.dtype is not torch.bool for each in given):
+        return NotImplemented
+    if len(given) == 1 and not values.dim():
+        axis = [each is None for each in indices].index(False)
+        mask = given[0].reshape(*given[0].shape, *[1] * (x.dim() - axis - given[0].dim()))
+        return torch.where(mask, x + values if accumulate else values.to(x.dtype), x)
+    places: list[Tensor | None] = []
+    for each in indices:
+        places += each.nonzero().unbind(1) if each is not None and each.dtype is torch.bool else [each]
+    return torch.ops.aten.index_put(x, places, values, accumulate)
+
+
+def _take_along(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    """torch's decomposition fixes free sizes."""
+    if dim is None or is_fixed(*x.shape, *indices.shape):
+        return NotImplemented
+    shape = shapes.taken_along(x, indices, dim).shape
+    sizes = [x.shape[dim] if axis == dim % x.dim() else size for axis, size in enumerate(shape)]
+    return x.expand(sizes).gather(dim, (indices % x.shape[dim]).expand(shape))  # torch wraps round too
+
+
 def _diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     places = torch.arange(math.prod(x.shape), device=x.device).reshape(x.shape)
     return _put(x, _diagonal(places, offset, dim1, dim2), src)
@@ -133,6 +157,8 @@ FORMS = {
     **dict.fromkeys(("scatter.reduce", "scatter.value_reduce"), _scatter_by),
     "index_reduce": _index_reduce,
     "put": _put,
+    "index_put.default": _index_put,
+    "take_along_dim": _take_along,
     "diagonal_scatter": _diagonal_scatter,
     "tril_indices": functools.partial(triangle_indices, torch.tril),
     "triu_indices": functools.partial(triangle_indices, torch.triu),
