@@ -46,6 +46,12 @@ def test_operators_on_a_free_number_of_boxes(model, job):
     run_job(job, model.eval(), "script", boxes(6, 1), free={0: "boxes"}, unseen=[(boxes(20, 3),), (boxes(1, 5),)])
 
 
+def test_boxes_that_end_before_they_start_suppress_nothing():
+    some_inverted = rand(40, 4, seed=3)
+
+    run_job("onnx", Suppress().eval(), "script", boxes(6, 1), free={0: "boxes"}, unseen=[(some_inverted,)])
+
+
 class Deformed(nn.Module):
     def __init__(self):
         super().__init__()

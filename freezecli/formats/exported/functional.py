@@ -12,7 +12,15 @@ from torch import fx
 from freezecli.base.errors import UnsupportedError, cause_of
 from freezecli.formats.exported import _torch, stand_ins
 from freezecli.formats.exported.aliasing import Aliases, written_by
-from freezecli.formats.exported.graph import all_calls, arguments_of, fetch, graph_modules, operator_name, place_of
+from freezecli.formats.exported.graph import (
+    all_calls,
+    arguments_of,
+    fetch,
+    graph_modules,
+    is_getitem,
+    operator_name,
+    place_of,
+)
 from freezecli.formats.exported.program import Program, to_exported, unlift
 from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.exported.wrappers import uses_autocast
@@ -43,12 +51,25 @@ def make_functional(program: Program) -> Program:
 
 
 def _traced_again(program: Program) -> fx.GraphModule:
+    for each in graph_modules(program.module):
+        _select_instead_of_unbinding(each.graph)
     exported = to_exported(program)
     if not uses_autocast(program.module):  # which would not know to cast a stand-in's operands
         stand_ins.hide(exported.graph_module)
     module = unlift(_torch.functionalized(exported))
     stand_ins.restore(module)
     return module
+
+
+def _select_instead_of_unbinding(graph: fx.Graph) -> None:
+    """torch fixes all free sizes of a tensor when it traces a write to a piece that `unbind` gave."""
+    for node in graph.find_nodes(op="call_function", target=aten.unbind.int):
+        whole, axis = arguments_of(node).values()
+        is_count_fixed = isinstance(_torch.expression_of(whole.meta["val"].shape[axis]), int)
+        if is_count_fixed and all(map(is_getitem, node.users)):
+            for piece in list(node.users):
+                piece.target, piece.args = aten.select.int, (whole, axis, piece.args[1])
+            graph.erase_node(node)
 
 
 def _spell_out_diagonal_fills(graph: fx.Graph, mode: _torch.FakeMode) -> None:

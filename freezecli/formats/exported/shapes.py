@@ -132,5 +132,6 @@ BLANK_RESULTS: dict[Any, Callable[..., Any]] = {
     aten._grouped_mm.default: _grouped_product,
     aten.max_pool1d.default: _max_pool1d,
     aten.affine_grid_generator.default: _affine_grid,
-    aten.linspace.default: _linspace,
+    **dict.fromkeys((aten.linspace.default, aten.linspace.Tensor_Tensor), _linspace),
+    **dict.fromkeys((aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor), _linspace),
 }

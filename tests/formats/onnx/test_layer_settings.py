@@ -96,3 +96,9 @@ def test_batch_norm_folds_where_a_free_size_is_1_in_the_example():
 
     assert "batch_norm" not in report.after.operators
     assert_behaves_like(model, report.output.path, [(rand(3, 2, 9, 11),)])
+
+
+@pytest.mark.parametrize("channels", [4, 12])
+@pytest.mark.parametrize("layer", [nn.SiLU(), nn.GLU(1)], ids=str)
+def test_a_gate_on_few_numbers_is_not_refused_for_its_approximate_sigmoid(layer, channels):
+    check(layer, (3, channels, 1, 1))

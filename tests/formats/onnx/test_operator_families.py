@@ -41,6 +41,7 @@ OF_ROWS = {
     "roll": lambda x: (x.roll(3, 1), x.roll((-1, x.shape[1] // 2), (0, 1)), x.roll(5)),
     "meshgrid": lambda x: torch.meshgrid(x[0], x[:, 0], indexing="xy"),
     "linspace": lambda x: x * torch.linspace(-1, 2, x.shape[1]),
+    "linspace between sizes": lambda x: x * torch.linspace((1 - x.shape[1]) * 0.5, x.shape[1] * 0.5, x.shape[1]),
     "adaptive pooling": lambda x: (functional.adaptive_avg_pool1d(x, 4), functional.adaptive_max_pool1d(x, 5)),
     "stable sort": lambda x: tuple(tied(x).sort(dim=1, stable=True, descending=True)),
     "searchsorted": lambda x: torch.searchsorted(tied(x).sort()[0], tied(x), right=True),
@@ -165,6 +166,15 @@ def test_a_size_stays_free_where_a_write_has_torch_trace_the_program_again(name)
         copy = x.clone()
         copy.T[0].mul_(2)
         return FIXED_BY_TORCH[name](copy)
+
+    check(function, 3, [7, 4, 30])
+
+
+def test_a_size_stays_free_where_pieces_of_a_tensor_are_changed_in_place():
+    def function(x):
+        whole = x.T[:, :, None].repeat(1, 1, 2)
+        red, green, blue = whole.unbind(1)
+        return blue.sub_(green).mul_(red > 0) + whole.sum(1)
 
     check(function, 3, [7, 4, 30])
 

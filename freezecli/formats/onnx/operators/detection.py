@@ -1,4 +1,4 @@
-"""torchvision's operators, in standard ONNX. `nms` and `roi_align` are the library's."""
+"""torchvision's operators, in standard ONNX. `roi_align` is the library's."""
 
 from typing import Any
 
@@ -45,4 +45,14 @@ def _roi_pool(x: Tensor, regions: Tensor, spatial_scale: float, height: int, wid
     ), None
 
 
-FORMS = {"torchvision::deform_conv2d": _deformable_convolution, "torchvision::roi_pool": _roi_pool}
+def _suppress(boxes: Tensor, scores: Tensor, threshold: float) -> Any:
+    """For torchvision a box that ends before it starts overlaps nothing. ONNX would swap its corners."""
+    starts, ends = boxes[:, :2], boxes[:, 2:]
+    return torch.ops.torchvision.nms(torch.cat([starts, torch.maximum(starts, ends)], 1), scores, threshold)
+
+
+FORMS = {
+    "torchvision::nms": _suppress,
+    "torchvision::deform_conv2d": _deformable_convolution,
+    "torchvision::roi_pool": _roi_pool,
+}
