@@ -135,6 +135,24 @@ def test_operands_of_two_dtypes(name, dtype):
     check(lambda x: IN_TWO_DTYPES[name](x, (x.abs() + 1).to(dtype)), 3, [7, 4])
 
 
+BY_INDICES = {
+    "read": lambda x, rows: (x[rows], x[rows, rows.long()], rows[rows]),
+    "written": lambda x, rows: x.index_put((rows,), x[0], accumulate=True),
+    "added": lambda x, rows: x.index_add(1, rows, x),
+    "in bags": lambda x, rows: functional.embedding_bag(rows[None], x[:, :2]),
+}
+
+
+@pytest.mark.parametrize("name", BY_INDICES)
+def test_indices_in_int32(name):
+    check(lambda x: BY_INDICES[name](x, x.argmax(0).int()), 3, [7, 4, 30])
+
+
+@pytest.mark.filterwarnings("ignore:.*uint8")
+def test_masks_in_uint8():
+    check(lambda x: (torch.where((x > 0).byte(), x, -x.exp()), x[(x > 0).byte()]), 3, [7, 4, 30])
+
+
 IN_PLACE = {
     "a power": lambda x: x.abs().add(1).pow_(-0.5),
     "a diagonal": lambda x: (x.T @ x).fill_diagonal_(-1),

@@ -1,4 +1,4 @@
-"""Operators that take operands of several dtypes, where ONNX wants one and the library does not cast."""
+"""Operands that torch takes as they come, where ONNX wants another dtype and the library does not cast."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freezecli.formats.onnx.operators.tools import promoted
+from freezecli.base._torch import pytree
+from freezecli.formats.onnx.operators.tools import being_traced, promoted
+
+aten = torch.ops.aten
 
 
 def _in_one_dtype(tensors: Sequence[Tensor]) -> list[Tensor] | None:
@@ -41,7 +44,30 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
     return x.index_fill(dim, index, value.to(x.dtype)) if value.dtype != x.dtype else NotImplemented
 
 
+def _with_long_indices(operator: Any, *positions: int) -> Callable[..., Any]:
+    """ONNX gathers and scatters by int64 alone. Further results would have the indices' dtype."""
+
+    def form(*args: Any, **kwargs: Any) -> Any:
+        indices = pytree.tree_leaves([args[position] for position in positions])
+        if not any(map(_is_int32, indices)) or not being_traced().reads_only(0):
+            return NotImplemented
+        widened = list(args)
+        for position in positions:
+            widened[position] = pytree.tree_map_only(_is_int32, Tensor.long, args[position])
+        return operator(*widened, **kwargs)
+
+    return form
+
+
+def _is_int32(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.int32
+
+
 FORMS = {
+    "index.Tensor": _with_long_indices(aten.index.Tensor, 1),
+    "index_put.default": _with_long_indices(aten.index_put.default, 1),
+    "index_add.default": _with_long_indices(aten.index_add.default, 2),
+    "embedding_bag": _with_long_indices(aten.embedding_bag, 1, 2),
     "stack.default": _joining(torch.stack),
     **dict.fromkeys(("concat.default", "concatenate.default"), _joining(torch.cat)),
     "einsum": _einsum,

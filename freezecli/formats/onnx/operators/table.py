@@ -41,7 +41,7 @@ def may_have_form(node: fx.Node) -> bool:
     dtypes = {each.dtype for each in values if isinstance(each, torch.Tensor)}
     if not any(dtype.is_complex for dtype in dtypes) and not any(isinstance(each, complex) for each in values):
         families.discard("complex_numbers")
-    if len(dtypes) == 1:
+    if len(dtypes) == 1 and torch.int32 not in dtypes:
         families.discard("promotion")
     if torch.float64 not in dtypes:
         families.discard("doubles")

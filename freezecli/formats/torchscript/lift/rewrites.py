@@ -59,6 +59,18 @@ def _per_axis(value: Any, rank: int) -> list[Any]:
     return values * rank if len(values) == 1 else values
 
 
+def boolean_masks(builder: Builder, name: str, named: dict[str, Any]) -> dict[str, Any]:
+    """Older models keep masks in uint8. torch still runs them, but does not record them."""
+
+    def as_boolean(value: Any) -> Any:
+        is_byte = is_tensor(value) and fake_of(value).dtype is torch.uint8
+        return builder.call(aten.to.dtype, value, torch.bool) if is_byte else value
+
+    if name == "where":
+        return {"condition": as_boolean(named["condition"])}
+    return {"indices": list(map(as_boolean, named["indices"]))} if name in ("index", "index_put", "index_put_") else {}
+
+
 def assign(builder: Builder, destination: fx.Node, source: Any, *rest: Any) -> Any:
     """`x[:, :2] = y`. TorchScript makes a tensor of a number first."""
     if not is_tensor(source):

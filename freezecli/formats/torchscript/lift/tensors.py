@@ -68,6 +68,7 @@ def call_operator(builder: Builder, target: Operator, arguments: list[Any]) -> A
     named = {each.name: _converted(each, value) for each, value in zip(schema.arguments, arguments, strict=True)}
     if is_idle_dropout(schema.name, named):
         return arguments[0]  # as the real operator does; the fake one would return a copy
+    named |= rewrites.boolean_masks(builder, name, named)
     if name in rewrites.REWRITES and (rewritten := rewrites.REWRITES[name](builder, name, named)) is not NotImplemented:
         return rewritten
     if (picked := shadows.part_of_vector(builder, name, named)) is not None:
