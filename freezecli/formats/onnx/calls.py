@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from freezecli.base._torch import pytree
+from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import SCALARS, is_getitem, is_scalar, operator_name
 from freezecli.passes.affine import LAYERS
 from freezecli.passes.regions import ACTIVATIONS
 
+PER_AXIS = {"kernel_size", "stride", "padding", "output_padding", "dilation"}
 # Key in a node's metadata: its operands are results of layers, and so finite unless something has overflowed.
 HAS_FINITE_OPERANDS = "has_finite_operands"
 KEEP_FINITE = ACTIVATIONS | {
@@ -64,6 +65,17 @@ def alone(node: fx.Node, mode: _torch.FakeMode, resize: Callable[[Any], Any] | N
             result.meta["val"] = value[index]
     graph.output(tuple(results))
     return call
+
+
+def spell_out_arguments(call: fx.Node) -> None:
+    """The library takes neither one number in a list for all axes, nor torch's empty vector among what is joined."""
+    schema = schema_of(call.target)
+    for position, (parameter, value) in enumerate(zip(schema.arguments if schema else (), call.args, strict=False)):
+        if parameter.name in PER_AXIS and parameter.N and isinstance(value, list | tuple) and len(value) == 1:
+            call.update_arg(position, list(value) * parameter.N)
+    if call.target is torch.ops.aten.cat.default:
+        parts: Any = call.args[0]
+        call.update_arg(0, [each for each in parts if each.meta["val"].dim() == call.meta["val"].dim()])
 
 
 def used_results(node: fx.Node) -> list[int]:

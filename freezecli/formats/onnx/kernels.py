@@ -1,4 +1,4 @@
-"""Where onnxruntime has no kernel for a narrow integer or boolean type, compute in a wider one.
+"""Where onnxruntime has no kernel for a narrow type, compute in a wider one.
 
 Where(test, a: bool, b: bool)    ->    Cast(Where(test, Cast(a, uint8), Cast(b, uint8)), bool)
 """
@@ -29,10 +29,19 @@ def widen_for_kernels(graph: ir.Graph, opset: int) -> None:
             positions = _positions(schema.inputs, len(node.inputs), parameter)
             operands = [operand for position in positions if (operand := node.inputs[position]) is not None]
             narrow = next((each.dtype for each in operands if each.dtype is not None), None)
-            if narrow is None or narrow.name in supported:
+            if narrow is None or (narrow.name in supported and not _cannot_reduce(node, narrow)):
                 continue
-            if wide := next((each for each in WIDER.get(narrow, ()) if each.name in supported), None):
+            choices = [Type.FLOAT] if _cannot_reduce(node, narrow) else WIDER.get(narrow, ())
+            if wide := next((each for each in choices if each.name in supported), None):
                 _widen(node, positions, _positions(schema.outputs, len(node.outputs), parameter), narrow, wide)
+
+
+def _cannot_reduce(node: ir.Node, dtype: ir.DataType) -> bool:
+    """The scatter kernels are registered for these types, and fail when they are run."""
+    reduction = node.attributes.get_string("reduction") if node.op_type.startswith("Scatter") else None
+    return reduction not in (None, "none") and (
+        dtype is Type.FLOAT16 or (dtype is Type.BOOL and reduction in ("max", "min"))
+    )
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch as exported
 from freezecli.formats.exported.graph import graph_modules, is_scalar, operator_name
 from freezecli.formats.onnx import _torch, numbers
-from freezecli.formats.onnx.calls import alone, blank, call_key
+from freezecli.formats.onnx.calls import alone, blank, call_key, spell_out_arguments
 from freezecli.formats.onnx.copying import constant_node, subgraphs
 from freezecli.formats.onnx.kernels import widen_for_kernels
 from freezecli.formats.onnx.operators.table import OVERLOADS, apply_form, may_have_form
@@ -153,7 +153,9 @@ class Lowering:
         return module
 
     def _translate(self, node: fx.Node) -> ir.Graph:
-        module = fx.GraphModule(torch.nn.Module(), alone(node, self.mode).graph)
+        call = alone(node, self.mode)
+        spell_out_arguments(call)
+        module = fx.GraphModule(torch.nn.Module(), call.graph)
         with exported.faking(self.mode):
             model = self._library.translate(module)
         if model.functions:

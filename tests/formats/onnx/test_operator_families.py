@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import freezecli
 from freezecli import UnsupportedError
+from freezecli.formats.onnx.operators import integers
 from tests.support import Function, cli, rand, run_job, save
 
 WINDOW = torch.hann_window(16)
@@ -79,6 +80,8 @@ IN_FLOAT64 = {
     "activations": lambda x: (functional.gelu(x), functional.elu(x), functional.softplus(x), x.erf()),
     "angles": lambda x: (x.tan(), x.atan(), x.tanh().asin(), x.sinh()),
     "solve": OF_ROWS["solve"],
+    "sinc": lambda x: (x * 1e6).sinc(),
+    "nonzero": lambda x: x.relu().nonzero(),
 }
 
 
@@ -115,6 +118,11 @@ UNUSUAL_CALLS = {
     "places of adaptive maxima": lambda x: functional.adaptive_max_pool2d(x.round()[None], (2, 3), True),
     "uneven windows in a volume": lambda x: functional.adaptive_avg_pool3d(x.expand(1, 5, 3, 7), (2, 2, 3)),
     "a power of 0 in a batch": lambda x: linalg.matrix_power(x[:, :3].expand(2, 3, 3), 0) * x[0, 0],
+    "an empty vector among the joined": lambda x: torch.cat([x, torch.empty(0), x], 1),
+    "one size for both axes": lambda x: functional.avg_pool2d(x[None], [2], [1]),
+    "both extremes of all": lambda x: (*x.aminmax(), *x.aminmax(dim=1, keepdim=True)),
+    "sums by index in float16": lambda x: tied(x).half().index_add(0, torch.tensor([0, 0, 2]), tied(x).half()),
+    "truths by index": lambda x: (x > 1).scatter_reduce(1, (x > 0).long(), x < -1, "amax"),
     "one value sought": lambda x: torch.searchsorted(x[0].sort().values, x[1, 0]),
     "cross entropy without a batch": lambda x: functional.cross_entropy(x[0], x[1].argmax()),
 }
@@ -125,6 +133,7 @@ IN_TWO_DTYPES = {
     "concat": lambda x, other: torch.concat([x, other], 1),
     "pow": lambda x, other: other**x,
     "index_fill": lambda x, other: x.index_fill(0, torch.tensor([1]), other[0, 0]),
+    "softmax": lambda x, other: (other.softmax(1, x.dtype), other.log_softmax(0, x.dtype)),
     "einsum": lambda x, other: torch.einsum("ij,ij->ij", x, other),
 }
 
@@ -153,9 +162,15 @@ def test_masks_in_uint8():
     check(lambda x: (torch.where((x > 0).byte(), x, -x.exp()), x[(x > 0).byte()]), 3, [7, 4, 30])
 
 
+@pytest.mark.parametrize("name", integers.ON_INTEGERS)
+def test_an_operator_of_floats_on_integers(name):
+    check(lambda x: getattr(torch, name)((x * 9).long()), 3, [7, 4])
+
+
 IN_PLACE = {
     "a power": lambda x: x.abs().add(1).pow_(-0.5),
     "a diagonal": lambda x: (x.T @ x).fill_diagonal_(-1),
+    "a transposition": lambda x: x.clone().transpose_(0, 1) + 1,
     "a number": lambda x: x.clone().copy_(2) + x,
 }
 

@@ -153,6 +153,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
     **dict.fromkeys(("erf", "special_erf"), _erf),
     **dict.fromkeys(("erfc", "special_erfc"), _erfc),
+    "sinc": lambda x: torch.where(x == 0, 1, (x * math.pi).sin() / (x * math.pi)),
+    "nonzero.default": lambda x: (x != 0).nonzero(),
     "gelu": _gelu,
     "softplus": _softplus,
     "mish": lambda x: x * _softplus(x, threshold=40).tanh(),

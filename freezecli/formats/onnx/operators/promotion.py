@@ -44,6 +44,15 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
     return x.index_fill(dim, index, value.to(x.dtype)) if value.dtype != x.dtype else NotImplemented
 
 
+def _cast_first(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    """The library casts the result."""
+
+    def form(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+        return NotImplemented if dtype is None or dtype is x.dtype else function(x.to(dtype), dim)
+
+    return form
+
+
 def _with_long_indices(operator: Any, *positions: int) -> Callable[..., Any]:
     """ONNX gathers and scatters by int64 alone. Further results would have the indices' dtype."""
 
@@ -70,6 +79,8 @@ FORMS = {
     "embedding_bag": _with_long_indices(aten.embedding_bag, 1, 2),
     "stack.default": _joining(torch.stack),
     **dict.fromkeys(("concat.default", "concatenate.default"), _joining(torch.cat)),
+    "softmax.int": _cast_first(torch.softmax),
+    "log_softmax.int": _cast_first(torch.log_softmax),
     "einsum": _einsum,
     "pow.Tensor_Tensor": _power,
     "ldexp.Tensor": _times_power_of_two,

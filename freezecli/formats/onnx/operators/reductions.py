@@ -177,6 +177,9 @@ FORMS = {
     **dict.fromkeys(("all.default", "all.dim", "all.dims"), _all),
     **dict.fromkeys(("amax", "max.default"), _extreme(torch.amax)),
     **dict.fromkeys(("amin", "min.default"), _extreme(torch.amin)),
+    "aminmax": lambda x, *, dim=None, keepdim=False: tuple(
+        each(x, () if dim is None else dim, keepdim) for each in (torch.amin, torch.amax)
+    ),
     "argmax": _position(torch.argmax),
     "argmin": _position(torch.argmin),
     "max.dim": _with_position(torch.amax, torch.argmax),

@@ -14,7 +14,7 @@ from freezecli.formats.onnx.operators.tools import being_traced
 Form = Callable[..., Any]
 # An operator may have a form in several. The first that does not decline is taken, so those for some dtypes lead.
 FAMILIES = (
-    *("complex_numbers", "promotion", "doubles"),
+    *("complex_numbers", "promotion", "doubles", "integers"),
     *("arithmetic", "convolutions", "cumulative", "detection", "distances", "elementary", "fourier", "indexing"),
     *("layers", "linear_algebra", "making", "pooling", "quantization", "recurrent", "reductions", "resampling"),
     *("selection", "sorting", "special"),
@@ -43,6 +43,8 @@ def may_have_form(node: fx.Node) -> bool:
         families.discard("complex_numbers")
     if len(dtypes) == 1 and torch.int32 not in dtypes:
         families.discard("promotion")
+    if all(dtype.is_floating_point for dtype in dtypes):
+        families.discard("integers")
     if torch.float64 not in dtypes:
         families.discard("doubles")
     return bool(families)

@@ -60,7 +60,8 @@ def call_operator(builder: Builder, target: Operator, arguments: list[Any]) -> A
     schema: Any = schema_of(target)
     name = schema.name.removeprefix("aten::")
     if torch.Tag.inplace_view in target.tags:
-        functional = getattr(getattr(aten, name.removesuffix("_"), None), schema.overload_name or "default", None)
+        overload = "int" if name == "transpose_" else schema.overload_name or "default"
+        functional = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
         if functional is None:
             raise CannotLift(f"`{name}` changes a tensor's memory in place")
         builder.rebind(arguments[0], call_operator(builder, functional, arguments))
