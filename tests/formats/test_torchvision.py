@@ -46,6 +46,37 @@ def test_operators_on_a_free_number_of_boxes(model, job):
     run_job(job, model.eval(), "script", boxes(6, 1), free={0: "boxes"}, unseen=[(boxes(20, 3),), (boxes(1, 5),)])
 
 
+def test_no_probe_samples_a_region_that_would_fill_the_memory():
+    model = Regions(ops.RoIAlign((2, 2), 1.0, -1)).eval()
+
+    report = run_job("freeze", model, "script", boxes(6, 1))
+
+    assert report.verification.probes["large"] == 1  # boxes times 100, and not times 10,000
+
+
+class NumberedRegions(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.pool = pool
+
+    def forward(self, images: Tensor, regions: Tensor):
+        return self.pool(images, regions)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [ops.RoIAlign(2, 1.0, 2), ops.RoIPool(2, 1.0), ops.PSRoIAlign(2, 1.0, 2), ops.PSRoIPool(2, 1.0)],
+    ids=lambda pool: type(pool).__name__,
+)
+def test_no_probe_names_an_image_that_is_not_there(pool):
+    regions = torch.cat([torch.tensor([[0.0], [1.0], [1.0]]), boxes(3, 1)], 1)
+
+    report = run_job("freeze", NumberedRegions(pool).eval(), "trace", rand(2, 4, 12, 10), regions)
+
+    assert report.verification.status == "passed"
+    assert "large" not in report.verification.probes
+
+
 def test_boxes_that_end_before_they_start_suppress_nothing():
     some_inverted = rand(40, 4, seed=3)
 

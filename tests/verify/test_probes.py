@@ -204,6 +204,18 @@ def test_no_probe_sends_a_kernel_beyond_its_tensor():
     assert report.verification.probes["large"] == 2  # the two factors for floats, and no large integers
 
 
+class Alignment(nn.Module):
+    def forward(self, x: Tensor, labels: Tensor):
+        return nn.functional.ctc_loss(x.log_softmax(-1), labels, torch.tensor([6, 6]), torch.tensor([3, 2]))
+
+
+@pytest.mark.parametrize("labels", [[[1, 2, 3], [2, 1, -100]], [1, 2, 3, 2, 1]], ids=["padded", "joined"])
+def test_no_probe_gives_a_label_that_is_no_class(labels):
+    report = run_job("freeze", Alignment(), "trace", rand(6, 2, 4), torch.tensor(labels))
+
+    assert report.verification.probes["large"] == 2  # the two factors for floats, and no large integers
+
+
 def test_better_inputs_are_found_for_outputs_that_are_empty_or_nan():
     negative = -X.abs()
 

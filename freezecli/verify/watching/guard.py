@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from freezecli.base._torch import Interceptor, Operator
 from freezecli.verify.watching.operands import by_name, is_plain, is_view, name_of, tensors_in
+from freezecli.verify.watching.trusting import check_indices, check_operands, trusts_operands
 
 
 @dataclass(frozen=True)
@@ -31,41 +31,12 @@ class Guard(Interceptor):
         if self._calls_left < 0:
             raise TimeoutError("the model takes many more steps than on the given inputs")
         name = name_of(operator)
-        if name == "segment_reduce":
-            _check_segments(by_name(operator, args, kwargs))
+        if trusts_operands(name):
+            check_operands(name, by_name(operator, args, kwargs), self._tensor_bytes)
         elif args and isinstance(args[0], Tensor) and args[0].is_cuda:
-            _check_indices(name, by_name(operator, args, kwargs))
+            check_indices(name, by_name(operator, args, kwargs))
         result = operator(*args, **kwargs)
         for tensor in filter(is_plain, tensors_in(result)):
             if tensor.numel() * tensor.element_size() > self._tensor_bytes and not is_view(operator):
                 raise OverflowError("the model computes much larger tensors than on the given inputs")
         return result
-
-
-def _check_indices(name: str, arguments: dict[str, Any]) -> None:
-    """On a GPU an index out of range trips an assertion, after which no kernel runs in this process."""
-    if name == "embedding":
-        _check_range(arguments["indices"], 0, len(arguments["weight"]))
-    elif isinstance(arguments.get("index"), Tensor) and "dim" in arguments and arguments["self"].dim():
-        _check_range(arguments["index"], 0, arguments["self"].size(arguments["dim"]))
-    elif name in ("index", "index_put"):
-        for index, size in zip(arguments["indices"], arguments["self"].shape, strict=False):
-            if index is not None and index.dtype in (torch.bool, torch.uint8):
-                break
-            if index is not None:
-                _check_range(index, -size, size)
-
-
-def _check_segments(arguments: dict[str, Any]) -> None:
-    """The kernel trusts its offsets, and its lengths if it is told to."""
-    data, axis = arguments["data"], arguments.get("axis", 0)
-    offsets = arguments.get("offsets")
-    bounds = arguments["lengths"].cumsum(-1) if offsets is None else offsets
-    _check_range(bounds, 0, data.size(axis) + 1)
-    if bounds.shape[:-1] != data.shape[:axis] or bool((bounds.diff() < 0).any()):
-        raise IndexError("the segments do not fit the data")
-
-
-def _check_range(index: Tensor, start: int, stop: int) -> None:
-    if bool(((index < start) | (index >= stop)).any()):
-        raise IndexError("index out of range")
