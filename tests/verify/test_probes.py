@@ -216,6 +216,17 @@ def test_no_probe_gives_a_label_that_is_no_class(labels):
     assert report.verification.probes["large"] == 2  # the two factors for floats, and no large integers
 
 
+@torch.library.custom_op("probes_test::roi_align", mutates_args=())
+def namesake(x: Tensor) -> Tensor:
+    return x.sin()
+
+
+def test_a_namesake_of_a_guarded_kernel_keeps_its_probes():
+    report = run_job("freeze", Applies(lambda _, x: namesake(x)), "trace", X)
+
+    assert report.verification.probes["large"] == 2
+
+
 def test_better_inputs_are_found_for_outputs_that_are_empty_or_nan():
     negative = -X.abs()
 

@@ -30,11 +30,10 @@ class Guard(Interceptor):
         self._calls_left -= 1
         if self._calls_left < 0:
             raise TimeoutError("the model takes many more steps than on the given inputs")
-        name = name_of(operator)
-        if trusts_operands(name):
-            check_operands(name, by_name(operator, args, kwargs), self._tensor_bytes)
+        if trusts_operands(operator):
+            check_operands(operator, by_name(operator, args, kwargs), self._tensor_bytes)
         elif args and isinstance(args[0], Tensor) and args[0].is_cuda:
-            check_indices(name, by_name(operator, args, kwargs))
+            check_indices(name_of(operator), by_name(operator, args, kwargs))
         result = operator(*args, **kwargs)
         for tensor in filter(is_plain, tensors_in(result)):
             if tensor.numel() * tensor.element_size() > self._tensor_bytes and not is_view(operator):

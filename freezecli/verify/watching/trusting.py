@@ -6,20 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freezecli.base._torch import Operator
+
 # A call's arguments by name.
 Arguments = dict[str, Any]
 # torchvision keeps four places and four weights for each point that it samples in a region.
 BYTES_PER_SAMPLE = 32
 
 
-def trusts_operands(name: str) -> bool:
-    return name in _CHECKS
+def trusts_operands(operator: Operator) -> bool:
+    return _full_name(operator) in _CHECKS
 
 
-def check_operands(name: str, arguments: Arguments, most_bytes: int) -> None:
+def check_operands(operator: Operator, arguments: Arguments, most_bytes: int) -> None:
     """Raise if the kernel would read beyond a tensor, or take more than `most_bytes` for its own use."""
+    name = _full_name(operator)
     _CHECKS[name](arguments)
-    if name in ("roi_align", "ps_roi_align") and arguments["sampling_ratio"] <= 0:
+    if name.endswith("roi_align") and arguments["sampling_ratio"] <= 0:
         # It then samples every pixel that a region covers, also those outside the image.
         regions = arguments["rois"].double() * arguments["spatial_scale"]
         samples = (regions[:, 3:] - regions[:, 1:3]).abs().clamp(min=1).prod(1)
@@ -39,6 +42,11 @@ def check_indices(name: str, arguments: Arguments) -> None:
                 break
             if index is not None:
                 _check_range(index, -size, size)
+
+
+def _full_name(operator: Operator) -> str:
+    """With its library, since another's operator of the same name may take other arguments."""
+    return str(operator.name()).partition(".")[0]
 
 
 def _check_segments(arguments: Arguments) -> None:
@@ -71,7 +79,7 @@ def _check_range(index: Tensor, start: int, stop: int) -> None:
 
 
 _CHECKS: dict[str, Callable[[Arguments], None]] = {
-    "segment_reduce": _check_segments,
-    "_ctc_loss": _check_labels,
-    **dict.fromkeys(("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"), _check_owners),
+    "aten::segment_reduce": _check_segments,
+    "aten::_ctc_loss": _check_labels,
+    **{f"torchvision::{name}": _check_owners for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")},
 }

@@ -125,7 +125,7 @@ class _Watcher(Interceptor):
 
     def _count(self, operator: Operator, results: list[Tensor]) -> None:
         self.uses.operator_calls += 1
-        self.uses.trusts_bounds |= trusts_operands(name_of(operator))
+        self.uses.trusts_bounds |= trusts_operands(operator)
         if is_view(operator):
             return
         self.uses.is_known |= name_of(operator) not in ("_to_copy", "lift_fresh")
