@@ -1,6 +1,8 @@
 """At every size, a written file gives the eager model's answer or an error."""
 
+import itertools
 import math
+import random
 from pathlib import Path
 
 import onnx
@@ -409,6 +411,39 @@ def test_a_formula_means_what_python_does(text):
     for n in SIZES:
         expected = bool(eval(text))
         assert formulas.holds(formula, {"n": n}) == bool(relation.subs("n", n)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "is_provable"),
+    [
+        ("min(64 * n + 64 * m, 192 * n + 192 * m) == 64 * n + 64 * m", True),
+        ("768 * n * m != 96 * n", True),
+        ("768 * n != 96 * m", False),
+        ("n <= 100000", False),
+        ("min(n, 100000) == n", False),
+        ("100 * integer >= integer", False),
+    ],
+)
+def test_algebra_shows_which_comparisons_always_hold(text, is_provable):
+    assert formulas.is_provable(formulas.parse(text, str), positive={"n", "m"}) == is_provable
+
+
+def test_a_comparison_that_is_proved_holds_everywhere():
+    choose = random.Random(0).choice
+
+    def size(depth):
+        if not depth:
+            return choose(["n", "m", "integer", "n", 1, 2, 100])
+        return formulas.apply(choose(sorted(formulas.PROVABLE)), size(depth - 1), size(choose(range(depth))))
+
+    signs = list(formulas.COMPARISONS)
+    comparisons = [formulas.Operation(choose(signs), (size(2), size(1))) for _ in range(400)]
+    proved = [each for each in comparisons if formulas.is_provable(each, positive={"n", "m"})]
+
+    assert len(proved) > 20
+    sizes = [1, 2, 3, 99, 100, 101, 20000]
+    for n, m, integer in itertools.product(sizes, sizes, [-20000, -1, 0, *sizes]):
+        assert all(formulas.holds(each, {"n": n, "m": m, "integer": integer}) for each in proved)
 
 
 class PaddedEncoder(nn.Module):

@@ -132,6 +132,15 @@ def test_a_decoder_for_onnxruntime():
     assert (decoder["filename"], decoder["num_key_value_heads"], decoder["head_size"]) == ("model.onnx", 2, 8)
 
 
+def test_a_decoder_with_wide_heads_lists_no_condition_on_strides():
+    model = llama(head_dim=64)
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx", verify=False)
+
+    assert_generates_like(model, "out/model.onnx")
+    assert [text for text in report.output.conditions if "*" in text] == []
+
+
 def test_a_quantized_decoder_calibrates_on_its_own_text():
     llama()
 

@@ -55,11 +55,16 @@ def without_implied(
     known, kept = list(given), list[Formula]()
     operations = [each for each in conditions if isinstance(each, Operation)]
     for condition in sorted(operations, key=lambda each: each.name != "eq"):
-        is_searched = all(abs(part) <= LARGEST_SEARCHED for part in formulas.parts(condition) if isinstance(part, int))
-        if condition not in known and (not is_searched or new_counterexamples(condition, known, variables)):
+        if condition not in known and _may_reject_more(condition, known, variables):
             known.append(condition)
             kept.append(condition)
     return kept
+
+
+def _may_reject_more(condition: Operation, known: list[Formula], variables: Variables) -> bool:
+    if all(abs(part) <= LARGEST_SEARCHED for part in formulas.parts(condition) if isinstance(part, int)):
+        return bool(new_counterexamples(condition, known, variables))
+    return not variables.proves(condition)
 
 
 def _ranges(program: Program, variables: Variables) -> Iterator[Formula]:

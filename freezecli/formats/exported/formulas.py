@@ -9,7 +9,7 @@ import builtins
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
@@ -35,6 +35,8 @@ COMPARISONS: dict[str, type[ast.cmpop]] = {
 CONNECTIVES: dict[str, type[ast.boolop]] = {"and": ast.And, "or": ast.Or}
 NAMES = {syntax: name for name, syntax in {**ARITHMETIC, **COMPARISONS, **CONNECTIVES}.items()}
 OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+# sympy is quick on these, and means by them what Python does.
+PROVABLE = {"add", "sub", "mul", "min", "max"}
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(builtins, name) for name in ("min", "max", "abs", "round", "float", "int")},
     **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "sqrt", "log2")},
@@ -163,6 +165,17 @@ def as_sympy(formula: Formula, symbols: Mapping[str, sympy.Expr]) -> sympy.Basic
     if isinstance(formula, Operation):
         return ON_SYMBOLS[formula.name](*(as_sympy(each, symbols) for each in formula.operands))
     return symbols[formula] if isinstance(formula, str) else sympy.sympify(formula)
+
+
+def is_provable(comparison: Operation, positive: Collection[str]) -> bool:
+    """Whether it holds for all integers, given that these variables are positive. False also where that is unknown."""
+    inner = {name for side in comparison.operands for name in operations(side)}
+    has_floats = any(isinstance(part, float) for part in parts(comparison))
+    if comparison.name not in COMPARISONS or inner - PROVABLE or has_floats:
+        return False
+    symbols = {name: sympy.Dummy(integer=True, positive=name in positive or None) for name in variables(comparison)}
+    left, right = (as_sympy(side, symbols).doit() for side in comparison.operands)
+    return ON_SYMBOLS[comparison.name](sympy.factor_terms(sympy.expand(left - right)), 0) is sympy.true
 
 
 def as_text(formula: Formula, names: Mapping[str, str] | None = None) -> str:

@@ -12,7 +12,7 @@ from torch import fx
 
 from freezecli.core.model import FreeAxes
 from freezecli.formats.exported import _torch, formulas
-from freezecli.formats.exported.formulas import Formula, Inexpressible, Point, apply
+from freezecli.formats.exported.formulas import Formula, Inexpressible, Operation, Point, apply
 
 SMALL = range(1, 41)
 LARGE = [size + step for size in (48, 64, 96, 128, 256, 512, 1024, 4096, 65536) for step in (-1, 0, 1)]
@@ -90,6 +90,11 @@ class Variables:
         ties = self.ties() if breaking else {}
         points = (_tied(self._example | change, ties) for change in breaking)
         return list({tuple(point.values()): point for point in points if self._is_valid(point)}.values())
+
+    def proves(self, comparison: Operation) -> bool:
+        """Whether algebra shows that it holds at all sizes, as torch's comparisons of strides often do."""
+        sizes = [label for label in formulas.variables(comparison) if self.by_name[label].axis is not None]
+        return formulas.is_provable(comparison, positive=sizes)
 
     def _is_valid(self, point: Point) -> bool:
         return all(size > 0 or self.by_name[label].axis is None for label, size in point.items())
