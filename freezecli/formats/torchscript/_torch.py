@@ -1,11 +1,10 @@
 """torch's private names for TorchScript. From 2.16 on there are no public ones."""
 
-import contextlib
 import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,7 +12,7 @@ import torch
 from torch import _C
 from torch.jit import _recursive, _state
 
-from freezecli.base._torch import Schema
+from freezecli.base._torch import Schema, unoptimized
 
 Block: TypeAlias = _C.Block
 Node: TypeAlias = _C.Node
@@ -55,17 +54,6 @@ def load(origin: Path | bytes, device: torch.device) -> tuple[Module, dict[str, 
 def as_python_module(module: Module) -> torch.nn.Module:
     """What torch.jit.load returns: calling it runs the hooks too."""
     return _recursive.wrap_cpp_module(module)
-
-
-@contextlib.contextmanager
-def unoptimized() -> Iterator[None]:
-    """Run our own small graphs as written: optimising them would take longer than running them."""
-    before = _C._get_graph_executor_optimize()
-    _C._set_graph_executor_optimize(False)
-    try:
-        yield
-    finally:
-        _C._set_graph_executor_optimize(before)
 
 
 def type_of(module: Module) -> Type:

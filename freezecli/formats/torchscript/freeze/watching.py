@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from freezecli.base._torch import unoptimized
 from freezecli.core.model import Sample
 from freezecli.core.steps import Observation
 from freezecli.formats.torchscript import _torch
@@ -41,7 +42,7 @@ def observe(
         calls = calls[:1]
         # A pass may have broken the graph, in which case blame can name the pass but no module.
         tolerated = [RuntimeError]
-    with contextlib.suppress(*tolerated), _torch.unoptimized():
+    with contextlib.suppress(*tolerated), unoptimized():
         for path, sample in calls:
             result = runner.prepare(path, sample)()
             if probe := probes.get(path):
