@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     functions: Sequence[str | Mapping[str, Any]]
     passes: Sequence[Any]
     checks: Mapping[str, str]
+    no_checks: bool
     gates: Mapping[str, Any]
     device: str
     dtype: str

@@ -14,6 +14,7 @@ COMMON: list[Decorator] = [
     click.option("-o", "--output", type=FILE, help="Where to write. By default, beside the model."),
     click.option("--recipe", type=FILE, help="YAML settings, which flags override. [default: freezecli.yaml]"),
     with_options(*shared.SOURCE, *shared.INPUTS, shared.DEVICE, shared.VERIFY, *shared.TOLERANCES),
+    click.option("--no-checks", is_flag=True, help="List the file's conditions, but leave their checks out of it."),
     click.option("--baseline", type=FILE, help="Compare the output with this earlier artifact, in the report."),
     click.option("--bench", is_flag=True, help="Time the source and the output, in the report."),
     with_options(shared.REPORT, shared.TRUST, shared.IMPORT, debug_option),

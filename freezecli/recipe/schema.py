@@ -232,6 +232,7 @@ class Target(Settings):
         description="Passes in order. Nested lists are flattened.",
     )
     checks: Checks = Checks()
+    no_checks: bool = Field(default=False, description="List the file's conditions, but leave their checks out of it.")
     gates: Gates = Gates()
     device: Annotated[str, AfterValidator(_device)] = Field(default="cpu", description="cpu, cuda or cuda:N.")
     dtype: Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)] = Field(
