@@ -121,7 +121,7 @@ def test_the_generation_loop():
     model, example = llama(), {}
     freezecli.export_onnx("tiny", "chat/model.onnx", verify=False)
 
-    exec(blocks("docs/sources.md", "python")[0], example)
+    exec(blocks("docs/hub.md", "python")[0], example)
 
     wanted = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6, do_sample=False, eos_token_id=None)
     assert list(itertools.islice(example["generate"]("chat/model.onnx", [5, 6, 7]), 6)) == wanted[0, 3:].tolist()
