@@ -18,7 +18,8 @@ class Options(TypedDict, total=False):
     """The keys of a recipe, which these override."""
 
     args: Mapping[str, Any]
-    weights: PathLike
+    weights: PathLike  # or the text "random"
+    weights_key: str
     task: str
     rename: Mapping[str, str]
     method: str

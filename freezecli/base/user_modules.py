@@ -1,8 +1,12 @@
 """Import a user's own modules, as they are now."""
 
 import contextlib
+import functools
 import importlib
+import os
+import site
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,6 +39,19 @@ def importable(folder: Path) -> Iterator[None]:
             top = folder / name.partition(".")[0]
             if file == top.with_suffix(".py") or file.is_relative_to(top):
                 _IMPORTED[name] = file, _stamp(file)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to Python, to an installed package or to freezecli."""
+    return file.startswith("<frozen") or os.path.realpath(file).startswith(_installed_folders())
+
+
+@functools.cache
+def _installed_folders() -> tuple[str, ...]:
+    ours = str(Path(__file__).parents[1])
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), ours]
+    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
 
 
 def _stamp(file: Path) -> object:

@@ -83,7 +83,14 @@ IMPORT: Decorator = click.option(
 )
 SOURCE: list[Decorator] = [
     click.option("--arg", "args", multiple=True, metavar="NAME=VALUE", help="For net.py:Net: call it with this."),
-    click.option("--weights", type=FILE, help="For net.py:Net: safetensors, a state_dict or a checkpoint."),
+    # As text, so that ./random stays the name of a file.
+    click.option(
+        "--weights",
+        type=click.Path(),
+        metavar="FILE|random",
+        help="For net.py:Net: safetensors, a state_dict or a checkpoint. `random` allows untrained weights.",
+    ),
+    click.option("--weights-key", metavar="KEY", help="Which set of weights in the checkpoint, as in ema.module."),
     click.option("--task", metavar="TASK", help="For hf:OWNER/NAME: the head, as in text-classification."),
 ]
 

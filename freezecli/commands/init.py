@@ -18,11 +18,12 @@ from freezecli.commands.inspect.loaded import gather_facts
 from freezecli.core.model import FreeAxes, Inputs
 from freezecli.jobs.choose import shared_sources
 from freezecli.jobs.runs import Run
-from freezecli.recipe.schema import Recipe
+from freezecli.recipe.schema import RANDOM_WEIGHTS, Recipe
 from freezecli.report.data import Report
 from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, with_fewer_free_axes
 from freezecli.verify.inputs.samples import Trial, describe
 
+TRIED_KEYS = ("input_files", "trust", "imports", "args", "weights", "weights_key", "task")
 OPTIONAL_KEYS = """\
 # dtype: float16              # compute convolutions and matrix products in half precision
 # device: cuda
@@ -85,7 +86,7 @@ def _try_onnx(name: str, inputs: Inputs, starter: Starter, run: Run) -> str | No
 def _why_not(command: str, name: str, starter: Starter, run: Run) -> str | None:
     if not starter.given.verify:
         return None
-    flags = {key: getattr(starter.given, key) for key in ("input_files", "trust", "imports", "args", "weights", "task")}
+    flags = {key: getattr(starter.given, key) for key in TRIED_KEYS}
     keys = flags | {"inputs": starter.inputs, "preserve": starter.preserve, "functions": starter.functions}
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -162,8 +163,15 @@ def _source_lines(starter: Starter, folder: Path) -> list[str]:
     lines = [f"model: {_quoted(relative_path(model, folder) if is_a_place(model) else model.as_posix())}"]
     if given.args:
         lines.append(f"args: {json.dumps(given.args)}")
-    if given.weights:
-        lines.append(f"weights: {_quoted(relative_path(given.weights, folder))}")
+    if given.weights_file:
+        path = relative_path(given.weights_file, folder)
+        if path == RANDOM_WEIGHTS:
+            path = f"./{path}"
+        lines.append(f"weights: {_quoted(path)}")
+    elif given.weights:
+        lines.append(f"weights: {RANDOM_WEIGHTS}")
+    if given.weights_key:
+        lines.append(f"weights_key: {_quoted(given.weights_key)}")
     if given.task:
         lines.append(f"task: {_quoted(given.task)}")
     return lines

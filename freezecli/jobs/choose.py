@@ -14,10 +14,10 @@ from freezecli.base.operator_libraries import import_requested
 from freezecli.base.origins import code_name
 from freezecli.core.model import Source
 from freezecli.jobs.job import Job
-from freezecli.recipe.schema import Recipe
+from freezecli.recipe.schema import RANDOM_WEIGHTS, Recipe
 
 # The settings that a capture depends on.
-CAPTURE_KEYS = {"args", "weights", "task", "inputs", "input_files", "quantize", "runtime"}
+CAPTURE_KEYS = {"args", "weights", "weights_key", "task", "inputs", "input_files", "quantize", "runtime"}
 # The module and the function that make each job.
 JOBS = {
     ("freeze", Format.TORCHSCRIPT): ("freeze", "freeze_script"),
@@ -56,8 +56,10 @@ def shared_sources(
         key = key, stamp_of(path)
     if key not in loaded:
         loaded.clear()
-        is_captured = source_format in CAPTURED
-        loaded[key] = _captured(path, recipe, for_onnx) if is_captured else [load_source(path, source_format, recipe)]
+        if source_format in CAPTURED:
+            loaded[key] = _captured(path, recipe, for_onnx)
+        else:
+            loaded[key] = [load_source(path, source_format, recipe)]
     return loaded[key]
 
 
@@ -79,8 +81,10 @@ def _captured(path: Path, recipe: Recipe, for_onnx: bool) -> list[Source]:
 
 
 def load_source(path: Path, source_format: Format, recipe: Recipe) -> Source:
-    """Of an encoder and a decoder, the decoder."""
+    """Load a model to look at it. Of an encoder and a decoder, that is the decoder."""
     if source_format in CAPTURED:
+        # Nothing is written from it, so it need not be trained.
+        recipe = recipe.model_copy(update={"weights": recipe.weights or RANDOM_WEIGHTS})
         return _captured(path, recipe, for_onnx=True)[-1]
     device = device_named(recipe.device)
     import_requested(recipe.imports, recipe.folder)

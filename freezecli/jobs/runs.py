@@ -93,6 +93,7 @@ class Run:
                 model, source_format, recipe, self.sources, for_onnx=report.command == "export-onnx"
             )
             report.source = dataclasses.replace(FileRecord.of(parts[0].files[0], source_format), path=str(model))
+            report.weights = parts[0].blueprint.weights
             produce_bundle(parts, recipe, output, report, self.enter)
             return
         self.enter(f"loading {model}")
@@ -105,6 +106,8 @@ def _check_source_settings(recipe: "Recipe", model: Path, source_format: Format)
     """Going on without them would write another model than the user has in mind."""
     if (recipe.args or recipe.weights) and source_format is not Format.PYTHON:
         raise UsageError(f"--arg and --weights are for Python code, and {model} is none", "Leave them out.")
+    if recipe.weights_key and not recipe.weights_file:
+        raise UsageError("--weights-key chooses within a checkpoint, and none was given", "Add --weights FILE.")
     if recipe.task and source_format is not Format.HUB:
         raise UsageError(f"--task is for a transformers model, and {model} is none", "Leave it out.")
 
@@ -119,7 +122,7 @@ def run_job(
         recipe = gather_settings(recipe_path, options)
         model = find_model(recipe)
         report_to([])
-        named = filter(None, [recipe_path, recipe.output, recipe.weights, recipe.baseline])
+        named = filter(None, [recipe_path, recipe.output, recipe.weights_file, recipe.baseline])
         refuse_overwriting(recipe.report, [model, *settings_in(model), *recipe.input_files, *named])
         report_to(recipe.report)
         if recipe.note:

@@ -17,6 +17,8 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
@@ -28,7 +30,8 @@ from freezecli.recipe.pass_table import BUILT_IN_PASSES, PASSES, TUNING_PASSES, 
 
 Item = TypeVar("Item")
 PATH_KEYS = ("model", "output", "input_files", "report", "weights", "baseline")
-MODELS_OWN_KEYS = ("output", "report", "trust", "args", "weights", "task", "baseline")
+MODELS_OWN_KEYS = ("output", "report", "trust", "args", "weights", "weights_key", "task", "baseline")
+RANDOM_WEIGHTS = "random"
 DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
@@ -94,6 +97,15 @@ def _path(path: Path) -> Path:
     if "\0" in str(path) or not path.name:
         raise ValueError(f"{str(path)!r} is not the name of a file\nGive a file's path.")
     return path
+
+
+def _file_or_random(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Only the bare word is no file. pydantic would name both halves of the union in an error."""
+    if value == RANDOM_WEIGHTS:
+        return value
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"'weights' cannot be {value!r}\nGive a file's path, or `random`.")
+    return validate(_path(Path(value)))
 
 
 Several = Annotated[list[Item], BeforeValidator(_as_list)]
@@ -205,8 +217,11 @@ class Target(Settings):
     args: Annotated[dict[str, Any], BeforeValidator(_arguments)] = Field(
         default={}, description="For Python code: what it is called with."
     )
-    weights: File | None = Field(
-        default=None, description="For Python code: safetensors, a state_dict or a checkpoint."
+    weights: Annotated[Path | Literal["random"], WrapValidator(_file_or_random)] | None = Field(
+        default=None, description="For Python code: safetensors, a state_dict or a checkpoint, or `random`."
+    )
+    weights_key: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = Field(
+        default=None, description="Which set of weights in the checkpoint, as in ema.module."
     )
     task: str | None = Field(default=None, description="For a transformers model: the head, as in text-classification.")
     rename: Annotated[dict[str, Annotated[str, Field(min_length=1)]], BeforeValidator(_pairs)] = Field(
@@ -264,14 +279,21 @@ class Target(Settings):
             return {"imports" if key == "import" else key: each for key, each in value.items()}  # as the flag has it
         return {"output": value} if isinstance(value, str) else value
 
+    @property
+    def weights_file(self) -> Path | None:
+        return self.weights if isinstance(self.weights, Path) else None
+
     def paths_in(self, folder: Path) -> dict[str, Any]:
         """The keys that hold paths, with those taken as relative to `folder`."""
 
         def placed(value: Any) -> Any:
             return list(map(placed, value)) if isinstance(value, list) else folder / os.path.expanduser(value)  # noqa: PTH111 (Path's raises on an unknown user)
 
-        keys = [key for key in PATH_KEYS if key != "model" or (self.model and is_a_place(self.model))]
-        return {key: placed(getattr(self, key)) for key in keys if getattr(self, key)}
+        paths = {key: getattr(self, key) for key in PATH_KEYS}
+        paths["weights"] = self.weights_file
+        if self.model and not is_a_place(self.model):
+            del paths["model"]
+        return {key: placed(value) for key, value in paths.items() if value}
 
 
 class Recipe(Target):

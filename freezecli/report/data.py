@@ -45,6 +45,15 @@ class FileRecord:
 
 
 @dataclass
+class WeightsRecord:
+    """What --weights gave to a model that is Python code."""
+
+    kind: Literal["state_dict", "module", "random"]
+    path: str | None = None
+    key: str | None = None  # as --weights-key takes it
+
+
+@dataclass
 class Summary:
     operators: dict[str, int]
     parameters: int
@@ -332,6 +341,7 @@ class Report:
     modules: list[ModuleRecord] = field(default_factory=list)
     # For a job that is lossy or has failed.
     layer_errors: list[LayerError] = field(default_factory=list)
+    weights: WeightsRecord | None = None
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -53,6 +53,7 @@ def _answers(report: Report) -> dict[str, list[str]]:
         "Inputs": inputs,
         "Outputs": outputs,
         "Conditions": phrases.conditions(report),
+        "Weights": phrases.weights(report),
         "Made with": list(filter(None, [phrases.made_with(report)])),
         "Functions": phrases.functions(report),
         "Baseline": phrases.baseline(report),

@@ -83,6 +83,16 @@ def _tensor_text(tensor: TensorRecord) -> str:
     return f"{tensor.name}: {tensor.dtype}{sizes}"
 
 
+def weights(report: Report) -> list[str]:
+    record = report.weights
+    if record is None:
+        return []
+    if record.kind == "random":
+        return ["as the model's code makes them, by --weights random"]
+    place = str(record.path) if record.key == "." else f"'{record.key}' in {record.path}"
+    return [f"the pickled module {place}" if record.kind == "module" else place]
+
+
 def made_with(report: Report) -> str:
     opset = report.output.opset if report.output else None
     names = ["freezecli", "torch", *(["onnx", "onnxruntime", "onnxruntime-gpu"] if opset else [])]

@@ -97,6 +97,7 @@ def _answers(report: Report) -> Iterator[Section]:
     yield "inputs", "bold", _cut(inputs, MOST_TENSORS)
     yield "outputs", "bold", _cut(outputs, MOST_TENSORS)
     yield "conditions", "bold", _cut(phrases.conditions(report), MOST_CONDITIONS)
+    yield "weights", "bold", phrases.weights(report)
     yield "made with", "bold", list(filter(None, [phrases.made_with(report)]))
     yield "functions", "bold", _cut(phrases.functions(report), MOST_FUNCTIONS)
     yield "baseline", "bold", phrases.baseline(report)

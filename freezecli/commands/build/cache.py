@@ -26,7 +26,7 @@ from freezecli.base.origins import code_name, hub_name, is_a_place
 from freezecli.base.staging import is_same_file, write_text
 from freezecli.base.versions import library_versions
 from freezecli.commands.build.plan import Target
-from freezecli.recipe.schema import PATH_KEYS
+from freezecli.recipe.schema import PATH_KEYS, RANDOM_WEIGHTS
 from freezecli.report.data import Report
 
 FORMAT_VERSION = 1
@@ -91,7 +91,7 @@ class Cache:
         """The inputs' states. Take them before the job, so that a file which changes meanwhile makes it stale."""
         model, recipe = self._target.model, self._target.recipe
         if code := code_name(model):
-            own = [code.file, recipe.weights]
+            own = [code.file, recipe.weights_file]
         else:
             own = [None if hub_name(model) else model / "config.json" if model.is_dir() else model]
         if recipe.baseline and not is_same_file(recipe.baseline, self._target.output):
@@ -124,9 +124,10 @@ class Cache:
         settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={*PATH_KEYS, "targets"})
         model = self._target.model
         settings["model"] = relative_path(model, self._folder) if is_a_place(model) else model.as_posix()
-        for key, path in {"weights": recipe.weights, "baseline": recipe.baseline}.items():
+        for key, path in {"weights": recipe.weights_file, "baseline": recipe.baseline}.items():
             if path:
                 settings[key] = relative_path(path, self._folder)
+        settings["weights: random"] = recipe.weights == RANDOM_WEIGHTS
         if hub_name(model) or model.is_dir():
             with contextlib.suppress(metadata.PackageNotFoundError):
                 settings["transformers"] = metadata.version("transformers")

@@ -21,6 +21,7 @@ from freezecli.core.model import FreeAxes, Hints, Sample
 from freezecli.formats.exported._torch import expression_of
 from freezecli.formats.exported.formulas import is_long
 from freezecli.formats.python.eager import call_arguments
+from freezecli.report.data import WeightsRecord
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
 
 Export = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], ExportedProgram]
@@ -57,6 +58,10 @@ class Blueprint:
     warnings: list[str] = field(default_factory=list)
     # Free axes that nobody asked for. They are fixed if the model cannot be captured with them in good time.
     spare_axes: Collection[sympy.Symbol] = ()
+    # Where --weights led.
+    weights: WeightsRecord | None = None
+    # Refuses a program whose weights are not fit to be written.
+    check_weights: Callable[[ExportedProgram], None] = lambda _: None
 
 
 def capture(blueprint: Blueprint) -> tuple[ExportedProgram, list[str]]:

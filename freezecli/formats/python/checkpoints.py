@@ -1,22 +1,16 @@
-"""Read --weights, and put them into a model."""
+"""Read the file that --weights names."""
 
 import pickle
-from collections.abc import Mapping
+import types
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from freezecli.base.archives import FETCH_AGAIN, Records
 from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.base.file_formats import is_safetensors, read_head
-from freezecli.base.names import listing
 
-# Where training scripts put the state dict.
-STATE_KEYS = ("state_dict", "model", "model_state_dict", "model_state")
-# What DistributedDataParallel and torch.compile put in front of each name.
-WRAPPER_NAMES = {"module", "_orig_mod"}
 # By words in torch's error.
 NEED_TRUST = {
     "GLOBAL": "holds objects other than tensors",
@@ -24,31 +18,8 @@ NEED_TRUST = {
 }
 
 
-def load_weights(model: nn.Module, path: Path, *, trust: bool) -> None:
-    own = model.state_dict(keep_vars=True)
-    found = _unwrapped(_state_in(_read(path, trust), path), own)
-    # safetensors stores a tied weight under one of its names.
-    given = {id(own[name]) for name in found if name in own}
-    problems = {
-        "lacks": [name for name, tensor in own.items() if name not in found and id(tensor) not in given],
-        "has no place in the model for": [name for name in found if name not in own],
-        "has another shape for": [
-            f"{name} ({list(found[name].shape)}, not {list(tensor.shape)})"
-            for name, tensor in own.items()
-            if _has_a_shape(tensor) and _has_a_shape(found.get(name)) and found[name].shape != tensor.shape
-        ],
-    }
-    if any(problems.values()):
-        message = "; ".join(f"{problem} {listing(names)}" for problem, names in problems.items() if names)
-        raise UsageError(f"{path} {message}", "Check that --arg builds the model that was trained.")
-    model.load_state_dict(found, strict=False)
-
-
-def _has_a_shape(value: object) -> bool:
-    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-
-
-def _read(path: Path, trust: bool) -> Any:
+def read_checkpoint(path: Path, code: types.ModuleType, *, trust: bool) -> object:
+    """`code` is the module that the user named. It may be the script that saved the file."""
     head = read_head(path)
     if head.startswith(b"PK"):
         Records(path).check_sums()
@@ -57,37 +28,36 @@ def _read(path: Path, trust: bool) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=not trust)
-    except Exception as error:
+        if trust:
+            return torch.load(path, map_location="cpu", weights_only=False, pickle_module=_pickle_module_for(code))
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything, and so can the code that a trusted one runs
         if is_out_of_memory(error):
             raise
-        causes = [cause for words, cause in NEED_TRUST.items() if words in str(error)]
-        if isinstance(error, pickle.UnpicklingError) and causes and not trust:
-            hint = "Unpickling it can run any code. If you trust the file, add --trust."
-            raise UsageError(f"{path} {causes[0]}", hint) from error
-        raise UsageError(f"cannot read the weights in {path}: {cause_of(error)}", FETCH_AGAIN) from error
+        raise _explained(error, path, trust) from error
 
 
-def _state_in(saved: Any, path: Path) -> Mapping[str, Any]:
-    if isinstance(saved, nn.Module):
-        return saved.state_dict()
-    if isinstance(saved, Mapping):
-        for key in STATE_KEYS:
-            if isinstance(saved.get(key), Mapping | nn.Module):
-                return _state_in(saved[key], path)
-        if all(isinstance(name, str) for name in saved) and any(isinstance(each, Tensor) for each in saved.values()):
-            return saved
-    holds = f"the keys {listing(list(map(str, saved)))}" if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
-    raise UsageError(
-        f"{path} holds {holds}, and no state dict", f"It may be the whole file, or under {listing(STATE_KEYS)}."
-    )
+def _explained(error: Exception, path: Path, trust: bool) -> UsageError:
+    if isinstance(error, pickle.UnpicklingError) and not trust:
+        for words, cause in NEED_TRUST.items():
+            if words in str(error):
+                hint = "Unpickling it can run any code. If you trust the file, add --trust."
+                return UsageError(f"{path} {cause}", hint)
+    hint = FETCH_AGAIN
+    if trust and isinstance(error, ImportError | AttributeError):
+        hint = "It needs the code that saved it. Define that class in the file that you name, or make it importable."
+    return UsageError(f"cannot read the weights in {path}: {cause_of(error)}", hint)
 
 
-def _unwrapped(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Each under the model's own name. A wrapper may be around any submodule, and the model may have one too."""
+def _pickle_module_for(code: types.ModuleType) -> types.ModuleType:
+    """A stand-in for `pickle` that looks for the classes of a training script in the named code."""
 
-    def bare(name: str) -> str:
-        return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module in ("__main__", code.__name__) and hasattr(code, name):
+                return getattr(code, name)
+            return super().find_class(module, name)
 
-    own_names = {bare(name): name for name in own}
-    return {name if name in own else own_names.get(bare(name), bare(name)): value for name, value in state.items()}
+    stand_in = types.ModuleType("pickle")
+    vars(stand_in).update(Unpickler=Unpickler, load=lambda file, **options: Unpickler(file, **options).load())
+    return stand_in

@@ -1,5 +1,6 @@
 """Call a torch.nn.Module with a sample."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,6 +11,16 @@ from torch import nn
 
 from freezecli.core.model import Results, Sample
 from freezecli.core.results import fresh_copy
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """torch refuses to copy a tensor that was computed from parameters, as `weight_norm` keeps one."""
+    computed = {}
+    for submodule in module.modules():
+        for value in vars(submodule).values():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                computed[id(value)] = value.detach().clone()
+    return copy.deepcopy(module, computed)
 
 
 def nested(sample: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class CapturedSource(ExportedSource):
     def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
         self.blueprint = blueprint
         program, names = capture(blueprint)
+        blueprint.check_weights(program)
         cleanup = contextlib.ExitStack()
         weakref.finalize(self, cleanup.close)
         path = cleanup.enter_context(staged(Path(tempfile.gettempdir(), "captured.pt2")))
