@@ -323,7 +323,7 @@ class ChecksValues(nn.Module):
 def test_an_onnx_file_keeps_an_assertion_on_values():
     report = run_job("onnx", ChecksValues(), "script", X)
 
-    with pytest.raises(Exception, match="requires the check at"):
+    with pytest.raises(Exception, match="requires a check in the top module"):
         load(report.output.path)(X + 100)
 
 

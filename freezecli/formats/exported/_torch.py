@@ -34,8 +34,9 @@ WHILE_LOOP = torch.ops.higher_order.while_loop
 SCAN, MAP = scan_op, map_impl
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+ASSERT_TENSOR = torch.ops.aten._assert_async.msg
 # The assertions whose first operand must be true.
-TESTS = {ASSERT_SCALAR, torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg}
+TESTS = {ASSERT_SCALAR, ASSERT_TENSOR, torch.ops.aten._assert_async.default}
 ASSERTIONS = {
     *TESTS,
     ASSERT_METADATA,

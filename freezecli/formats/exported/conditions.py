@@ -95,7 +95,10 @@ def _assertions(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def _test_of(assertion: fx.Node, variables: Variables) -> Formula | None:
-    value = assertion.all_input_nodes[0].meta["val"]
+    test = assertion.all_input_nodes[0]
+    if test.target is torch.ops.aten.scalar_tensor.default and test.all_input_nodes:
+        test = test.all_input_nodes[0]  # as a body asserts a number
+    value = test.meta["val"]
     if isinstance(value, torch.Tensor):
         return None
     return value if isinstance(value, bool) else variables.formula(_torch.recorded_expression(value))

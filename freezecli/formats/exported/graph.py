@@ -18,6 +18,8 @@ SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
 ARGUMENT_OF = "argument_of"
 # Likewise [call key, position] for each module call that returns it.
 RESULT_OF = "result_of"
+# Likewise the line of code of a branch or loop. It is for messages, and is never saved.
+LINE = "line"
 
 
 class ModuleCall(NamedTuple):
@@ -44,7 +46,7 @@ def module_path(node: fx.Node) -> str:
 
 
 def place_of(node: fx.Node) -> str:
-    line = node.meta.get("custom", {}).get("line")
+    line = node.meta.get("custom", {}).get(LINE)
     return module_label(module_path(node)) + (f", at `{line}`" if line else "")
 
 

@@ -16,7 +16,7 @@ from torch.export import graph_signature as spec
 from freezecli.base._torch import TreeSpec
 from freezecli.base.errors import UnsupportedError
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import ARGUMENT_OF, RESULT_OF, add_role, fetch, graph_modules, insert_call
+from freezecli.formats.exported.graph import ARGUMENT_OF, LINE, RESULT_OF, add_role, fetch, graph_modules, insert_call
 from freezecli.formats.exported.weights import Weight, add_weight, weight_of, weights_of
 
 INPUT_KINDS = {
@@ -217,10 +217,13 @@ def argument_for(value: Any) -> Any:
 
 
 def _drop_provenance(module: fx.GraphModule) -> None:
-    """Remove stack traces, which hold the author's paths, and `from_node`, whose ids differ between runs."""
-    for each in graph_modules(module):
-        for node in each.graph.nodes:
+    """Remove the author's code and paths, and `from_node`, whose ids differ between runs."""
+    for owner in graph_modules(module):
+        for node in owner.graph.nodes:
             for key in ("stack_trace", "from_node"):
                 node.meta.pop(key, None)
+            if LINE in node.meta.get("custom", {}):
+                # A new dictionary, since the draft's node has the same one.
+                node.meta["custom"] = {key: value for key, value in node.meta["custom"].items() if key != LINE}
             if node.op == "call_function":
                 node.meta.setdefault("nn_module_stack", {})

@@ -89,6 +89,23 @@ def always_raises(block: Block) -> bool:
     )
 
 
+def raised_message(raising: Node) -> str:
+    """The words that a `raise` or `assert` gives its exception, with `{}` for what is filled in."""
+    return " ".join(_words_of(raising.inputsAt(0)).removeprefix("AssertionError:").split())
+
+
+def _words_of(text: Value) -> str:
+    node = text.node()
+    if node.kind() == "aten::format":
+        return _words_of(node.inputsAt(0))
+    if node.kind() == "aten::add":
+        return "".join(map(_words_of, inputs_of(node)))
+    constant = constant_of(text)
+    if isinstance(constant, str):
+        return constant
+    return "{}"
+
+
 def add_node(graph: Graph, kind: str, inputs: Sequence[Value], output: Type, name: str | None = None) -> Value:
     """Insert a node at the graph's insertion point, and return its output."""
     node = graph.create(kind, list(inputs), 1)

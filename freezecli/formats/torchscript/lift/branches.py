@@ -9,8 +9,9 @@ from torch import fx
 
 from freezecli.base.errors import UnsupportedError
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import is_scalar, operator_name
+from freezecli.formats.exported.graph import LINE, is_scalar, operator_name
 from freezecli.formats.torchscript.lift import bodies, growing, numbers, values
+from freezecli.formats.torchscript.lift.assertions import has_assertions
 from freezecli.formats.torchscript.lift.builder import Builder, Region, aten
 from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor, number_type
 
@@ -40,7 +41,7 @@ class Site:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return {"line": self.line, "ours": not self.is_models_own}
+        return {LINE: self.line, "ours": not self.is_models_own}
 
 
 def branch(builder: Builder, world: values.World, condition: fx.Node, arms: tuple[Arm, Arm], site: Site) -> list[Any]:
@@ -51,9 +52,9 @@ def branch(builder: Builder, world: values.World, condition: fx.Node, arms: tupl
             with builder.inside() as region:
                 outcomes.append((arm(), world.contents()))
             regions.append(region)
-        except values.Raised:
+        except values.Raised as error:
             world.restore(before)
-            return assertion(builder, condition, arms, raising=index, line=site.line)
+            return assertion(builder, condition, arms, index, error.requirement)
         world.restore(before)
     is_harmless = all(map(_is_harmless, regions))
     if is_harmless and all(number_type(a) is number_type(b) is bool for _, a, b in values.differences(*outcomes)):
@@ -67,12 +68,12 @@ def branch(builder: Builder, world: values.World, condition: fx.Node, arms: tupl
 
 
 def assertion(
-    builder: Builder, condition: fx.Node, arms: tuple[Arm, Arm], raising: int, line: str, *, is_assumed: bool = False
+    builder: Builder, condition: fx.Node, arms: tuple[Arm, Arm], raising: int, text: str, *, is_assumed: bool = False
 ) -> list[Any]:
-    """Record a branch with an arm that raises: assert that the other is taken, and run that."""
-    text = (
-        f"the test at `{line}` is {'true' if raising else 'false'}" if is_assumed else f"the check at `{line}` passes"
-    )
+    """Record a branch with an arm that raises: assert that the other is taken, and run that.
+
+    The text goes into the file, so it must not quote the code.
+    """
     builder.require(numbers.negation(builder, condition) if raising == 0 else condition, text, is_assumed=is_assumed)
     return arms[1 - raising]()
 
@@ -121,6 +122,8 @@ class _Merge:
                 merged = values.replaced(merged, path, self._conflict(ours, theirs))
         written = bodies.written_operands(self._regions)
         pairs = [(ours, theirs) for _, ours, theirs in varying] + [(node, node) for node in written]
+        if not pairs and any(has_assertions(region.module) for region in self._regions):
+            self._record(condition, [(True, True)])  # `cond` needs a result
         results = self._record(condition, pairs) if pairs else []
         for (path, ours, theirs), result in zip(varying, results, strict=False):
             merged = values.replaced(merged, path, result if is_tensor(ours) else builder.number_in(result))

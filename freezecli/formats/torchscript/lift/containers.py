@@ -86,7 +86,7 @@ def operate(builder: Builder, name: str, container: Any, arguments: list[Any]) -
     try:
         return operation(container, *arguments)
     except (LookupError, ValueError) as error:
-        raise Raised(f"{type(error).__name__}: {error}") from error
+        raise Raised(f"{type(error).__name__}: {error}", f"no container raises {type(error).__name__}") from error
 
 
 def _pick(builder: Builder, name: str, items: Any, index: fx.Node) -> Any:

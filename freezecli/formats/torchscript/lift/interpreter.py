@@ -115,8 +115,12 @@ class Interpreter:
             frame.update(zip((value.unique() for value in outputs_of(node)), results, strict=False))
         return [frame[value.unique()] for value in block.outputs()]
 
+    @property
+    def _module_label(self) -> str:
+        return module_label(self._modules[-1].path)
+
     def _place_of(self, node: Node) -> str:
-        return f"{module_label(self._modules[-1].path)}, at `{graphs.source_line(node)}`"
+        return f"{self._module_label}, at `{graphs.source_line(node)}`"
 
     def _explain(self, node: Node, error: CannotLift) -> UnsupportedError:
         return UnsupportedError(f"{error}, in {self._place_of(node)}", error.hint)
@@ -209,11 +213,18 @@ class Interpreter:
 
     def _unpack(self, node: Node, items: Any) -> Any:
         if len(containers.operate(self.builder, "list", items, [])) != node.outputsSize():
-            raise values.Raised(f"{len(items)} values are unpacked into {node.outputsSize()}")
+            requirement = f"{node.outputsSize()} values are unpacked in {self._module_label}"
+            raise values.Raised(f"{len(items)} values are unpacked into {node.outputsSize()}", requirement)
         return items
 
     def _raise(self, node: Node, message: str, *_: Any) -> None:
-        raise values.Raised(f"{message} ({self._place_of(node)})")
+        raise values.Raised(f"{message} ({self._place_of(node)})", self._requirement(node))
+
+    def _requirement(self, raising: Node) -> str:
+        """Names a check by its author's message: its line of code must not get into the file."""
+        if message := graphs.raised_message(raising):
+            return f"the check '{message}' in {self._module_label} passes"
+        return f"a check in {self._module_label} passes"
 
     def _get_attribute(self, node: Node, instance: Instance) -> Any:
         if (instance, node.s("name")) not in self._assigned:
@@ -287,12 +298,14 @@ class Interpreter:
             return self._block(if_true if condition else if_false, frame, [])
         for index, block in enumerate((if_true, if_false)):
             if graphs.always_raises(block):
-                return branches.assertion(self.builder, condition, arms, index, graphs.source_line(node))
+                raising = next(inner for inner in graphs.walk(block) if inner.kind() == "prim::RaiseException")
+                return branches.assertion(self.builder, condition, arms, index, self._requirement(raising))
         site = self._site(node)
         is_taken = holds_for_large_counts(fake_of(condition))
         if is_taken is not None and self.builder.region is self.builder.root:
             if self._place_of(node) in self._one_armed:
-                return branches.assertion(self.builder, condition, arms, int(is_taken), site.line, is_assumed=True)
+                text = f"a branch in {self._module_label} on a count that data decides goes as for large counts"
+                return branches.assertion(self.builder, condition, arms, int(is_taken), text, is_assumed=True)
             site = dataclasses.replace(site, explain=functools.partial(self._on_a_count, node))
         return branches.branch(self.builder, values.World([self.root, *frame.values()]), condition, arms, site)
 

@@ -23,6 +23,7 @@ from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.torchscript._torch import Type
 from freezecli.formats.torchscript.freeze.methods import with_hooks
 from freezecli.formats.torchscript.lift import branches
+from freezecli.formats.torchscript.lift.assertions import NestedAssertions
 from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder
 from freezecli.formats.torchscript.lift.conditions import add_conditions
 from freezecli.formats.torchscript.lift.interpreter import Interpreter
@@ -191,6 +192,7 @@ class _Recording:
             module_classes=self._source.module_classes(),
             range_constraints=_torch.ranges(self.builder.mode, sizes, numbers),
         )
+        NestedAssertions(self.builder.mode, self.builder.variables).settle(self._module)
         add_conditions(program, self.builder, for_onnx=self._for_onnx)
         self._settle_weights()
         return program

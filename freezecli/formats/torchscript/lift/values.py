@@ -28,6 +28,11 @@ class AxisFixed(CannotLift):
 class Raised(Exception):
     """The model raises on the path being followed."""
 
+    def __init__(self, message: str, requirement: str) -> None:
+        """`requirement` says that this does not happen, in words that may go into a file."""
+        super().__init__(message)
+        self.requirement = requirement
+
 
 @dataclass(eq=False)
 class Instance:
