@@ -101,3 +101,9 @@ class Interceptor(TorchDispatchMode):
 def allow_cudnn_tf32(is_allowed: bool) -> None:
     """The public flag refuses to be set once a program has called `disable_global_flags`, as test helpers do."""
     torch._C._set_cudnn_allow_tf32(is_allowed)
+
+
+def is_users_function(step: Any) -> bool:
+    """Whether a step of a backward pass runs the `backward` of an `autograd.Function` that is not one of torch's."""
+    function = getattr(step, "_forward_cls", None)
+    return function is not None and function.__module__.partition(".")[0] != "torch"

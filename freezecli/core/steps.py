@@ -50,6 +50,8 @@ class Written:
     opset: int | None = None
     signature: Signature | None = None
     weight_bytes: Mapping[str, int] | None = None
+    # For a file that is not frozen: its floating-point parameters, whose gradients are the source's.
+    parameters: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ from freezecli.core.steps import Context, Step
 from freezecli.formats.exported._torch import has_free_sizes, take_guards
 from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.freeze import freeze_weights
-from freezecli.formats.exported.gradients import KEEPS_GRADIENTS
+from freezecli.formats.exported.gradients import stop_gradients
+from freezecli.formats.exported.graph import STAYS_IN_TORCH
+from freezecli.formats.exported.input_types import drop_checks_before_casts
 from freezecli.formats.exported.quantized import unify_quantization
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.weights import weights_of
@@ -40,7 +42,8 @@ def lifting(*, for_onnx: bool) -> Step:
         assert context.inputs is not None
         own = source.for_passes(context.recipe.has_custom_passes)
         program = lift(own, context.inputs, context.report.warn, for_onnx=for_onnx)
-        program.module.meta[KEEPS_GRADIENTS] = not for_onnx
+        program.module.meta[STAYS_IN_TORCH] = not for_onnx
+        stop_gradients(program.module)
         if for_onnx:
             unify_quantization(program.module)
         for name, node in zip(program.input_names, program.placeholders, strict=True):
@@ -54,7 +57,9 @@ def lifting(*, for_onnx: bool) -> Step:
 def reading(source: Source, *, for_onnx: bool) -> Step:
     def run(source: ExportedSource, context: Context) -> ProgramDraft:
         may_write = context.recipe.has_custom_passes
-        program = _unused(source).program(for_custom_passes=may_write, keeps_gradients=not for_onnx)
+        program = _unused(source).program(for_custom_passes=may_write, stays_in_torch=not for_onnx)
+        if isinstance(source, CapturedSource):
+            drop_checks_before_casts(program.module)  # the eager model has none
         take_guards(program.fake_mode)  # those of loading, which assume nothing
         if for_onnx:
             unify_quantization(program.module)
@@ -85,6 +90,6 @@ def freezing(recipe: Recipe) -> Step:
         fates = context.report.attributes = freeze_weights(draft.program, recipe, context.source.path)
         live = {weight.name for weight in weights_of(draft.program.module).values() if weight.live}
         editable = [each.name for each in fates if each.fate == "preserved" and each.name in live]
-        return dataclasses.replace(draft, editable=editable)
+        return dataclasses.replace(draft, editable=editable, is_frozen=True)
 
     return Step("freeze_weights", "freezing the weights", run)

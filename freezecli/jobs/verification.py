@@ -11,17 +11,17 @@ from freezecli.base.names import listing, module_label
 from freezecli.core.model import Inputs
 from freezecli.core.steps import Context, Draft, Step, Written
 from freezecli.jobs.describing import observed_signature
+from freezecli.jobs.gradients import compare_gradients
 from freezecli.jobs.job import Job, run_steps
 from freezecli.passes.precision import advice_on_overflow
-from freezecli.recipe.pass_table import BUILT_IN_PASSES, PRECISION_PASS
+from freezecli.recipe.pass_table import PRECISION_PASS
 from freezecli.report.data import Blame, OutputRecord, Report, Signature
 from freezecli.verify.blame import errors_in_step, find_blame
 from freezecli.verify.calling import repeatable
 from freezecli.verify.compare import Tolerance
-from freezecli.verify.gradients import GRADIENT_OPERATORS, GradientRunner, is_float_tensor
 from freezecli.verify.inputs.resolve import flags_to_add, why_no_inputs
 from freezecli.verify.inputs.samples import Trial, methods_that_suit
-from freezecli.verify.plan import Call, Plan, plan_calls
+from freezecli.verify.plan import Call, plan_calls
 from freezecli.verify.probes.explore import Scope
 from freezecli.verify.verifier import Verifier
 
@@ -92,8 +92,7 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
         job.reclaim_memory()
         verification.blame, report.layer_errors = find_blame(steps, replay, verifier, evidence.failed_call, tolerance)
         raise _failure(verification.worst, verification.blame, job.dtype)
-    if _should_compare_gradients(job, context):
-        _compare_gradients(job, context, written)
+    _verify_gradients(job, context, written)
     if in_torch and in_torch.has_branches():
         # A probe is no substitute for a real input that takes an arm.
         _record_branches(in_torch, [call for call in evidence.answered if call.must_be_answered], report)
@@ -102,31 +101,17 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
     return observed_signature(context.inputs, verifier.answers_to(job.methods[0]))
 
 
-def _should_compare_gradients(job: Job, context: Context) -> bool:
-    """For a frozen model that shapes its gradient. Casts, fused kernels and users' passes promise only results."""
-    assert context.inputs is not None and context.report.before is not None
-    is_plain_freeze = job.output_format is job.source.format is not Format.ONNX and not job.dtype
-    if not is_plain_freeze or any(wanted.name not in BUILT_IN_PASSES for wanted in job.recipe.passes):
-        return False
-    has_floats = any(map(is_float_tensor, context.inputs.samples[0].values()))
-    return has_floats and not GRADIENT_OPERATORS.isdisjoint(context.report.before.operators)
-
-
-def _compare_gradients(job: Job, context: Context, written: Written) -> None:
-    assert context.inputs is not None
-    source, verification = job.source, context.report.verification
-    plan = Plan(context.inputs, [Call(job.methods[0], context.inputs.samples[0], "a call that is differentiated")])
-    try:
-        verifier = Verifier(lambda: GradientRunner(source.reference(), source.device), plan, [source.format])
-    except UsageError:
-        return  # the source itself cannot be differentiated
-    job.reclaim_memory()
-    evidence = verifier.check(lambda: GradientRunner(written.open(), source.device), tolerance_for(job))
+def _verify_gradients(job: Job, context: Context, written: Written) -> None:
+    evidence = compare_gradients(job, context, written, tolerance_for(job))
+    if evidence is None:
+        return
+    verification = context.report.verification
     verification.gradients = evidence.outputs
     if not evidence.passed:
         verification.status = "failed"
         verification.outputs += evidence.outputs
-        raise _failure(max(evidence.outputs, key=lambda record: record.severity), Blame("freezing"), None)
+        worst = max(evidence.outputs, key=lambda record: record.severity)
+        raise _failure(worst, Blame("the handling of `detach` and `no_grad`"), None)
 
 
 def _without_cast(steps: Sequence[Step]) -> list[Step]:

@@ -58,6 +58,14 @@ class Editor(abc.ABC):
     def rank(self, value: Value) -> int | None: ...
 
     @abc.abstractmethod
+    def rely_on_dtype(self, call: Call, operands: Sequence[Value]) -> None:
+        """Say that a rewrite is right only if these operands of the call have the dtype that `dtype` gives."""
+
+    @abc.abstractmethod
+    def rely_on_rank(self, value: Value) -> None:
+        """Likewise for what `rank` gives. A format that knows it only from an example has the file check it."""
+
+    @abc.abstractmethod
     def is_written(self, value: Value) -> bool:
         """Whether its memory may change, other than by a call that consumes it."""
 

@@ -26,6 +26,7 @@ def fuse_conv_activation(editor: Editor) -> int:
         convolution = Convolution.of(editor, call)
         assert convolution is not None
         residual = _other_operand(editor, addition, call) if addition else None
+        editor.rely_on_rank(editor.result(call))
         fuse = _with_cudnn if _backend(convolution.tensor) == "cudnn" else _with_onednn
         result = fuse(editor, convolution, residual, activation)
         if not convolution.is_channels_last:

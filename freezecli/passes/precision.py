@@ -63,6 +63,7 @@ class _Caster:
             return False
         if not self._regions.can_change(call) or not (name in self._layers or self._follows(call, numbers)):
             return False
+        editor.rely_on_dtype(call, numbers)
         changed = {key: [self._cast(call, key, value) for value in values] for key, values in operands.items()}
         editor.update(call, changed)
         # What follows an embedding is a transformer's residual stream, whose sums can grow large.

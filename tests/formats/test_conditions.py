@@ -349,11 +349,6 @@ class ScalesBytes(nn.Module):
         return x / 255 if x.dtype == torch.uint8 else x * 1
 
 
-class MakesFloats(nn.Module):
-    def forward(self, x):
-        return x.float() * 200
-
-
 class MixesChannels(nn.Module):
     def forward(self, x):
         return x.mean(2) if x.dim() == 3 else x.tanh()
@@ -363,7 +358,6 @@ class MixesChannels(nn.Module):
     ("cls", "other", "condition"),
     [
         (ScalesBytes, X.abs().to(torch.uint8), "x.dtype == float32"),
-        (MakesFloats, X.abs().to(torch.uint8), "x.dtype == float32"),
         (MixesChannels, rand(2, 4, 3), "x.dim() == 2"),
     ],
 )

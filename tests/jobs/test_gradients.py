@@ -1,4 +1,4 @@
-"""A frozen model keeps its gradient with respect to its inputs."""
+"""A written torch file keeps its source's gradients."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 import freezecli
 from freezecli import VerificationError
 from freezecli.formats.exported.passes import removal
+from freezecli.jobs import programs
 from tests.support import X, assert_close, load, rand, run_job, save, trained
 
 
@@ -110,3 +111,165 @@ def test_a_forward_that_differentiates_is_frozen_and_verified(marks_its_input):
 
     assert (report.verification.status, report.after.parameters) == ("passed", 0)
     assert_close([each.detach() for each in load(report.output.path)(other)], [each.detach() for each in model(other)])
+
+
+class Nested(Layered):
+    def forward(self, x: Tensor):
+        with torch.no_grad():
+            peak = self.first(x).abs().max()
+            with torch.no_grad():
+                mean = x.mean()
+            same, spread = x.float(), x.std()
+        return self.second(same) / peak * mean * spread
+
+
+class SwitchesByHand(Layered):
+    def forward(self, x: Tensor):
+        before = torch.is_grad_enabled()
+        torch.set_grad_enabled(False)
+        target = self.first(x)
+        filled = torch.zeros_like(x)
+        torch.set_grad_enabled(before)
+        filled[:, :2] = self.second(x)[:, :2]
+        with torch.no_grad():
+            peak = filled.max()
+        return filled * target * peak
+
+
+class InBranchAndLoop(Layered):
+    def forward(self, x: Tensor):
+        if x.abs().sum() > 0:
+            with torch.no_grad():
+                peak = x.abs().max()
+            x = self.first(x) / peak
+        for _ in range(1 + int(x.abs().sum() > 0)):
+            with torch.no_grad():
+                shift = self.second(x)
+            x = x * shift
+        return x
+
+
+class Decorated(Layered):
+    """It also counts, in a region that has no result."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    @torch.no_grad()
+    def scale(self, x):
+        with torch.enable_grad():
+            kept = self.first(x)
+        return kept.std(), kept
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.calls += 1
+        with torch.inference_mode():
+            shift = x.mean()
+        with torch.set_grad_enabled(self.training):
+            target = self.second(x)
+        scale, kept = self.scale(x)
+        return (kept + shift) * scale * target + self.calls
+
+
+class OtherPathInGradMode(Teacher):
+    def forward(self, x: Tensor):
+        with torch.no_grad():
+            peak = x.max()
+        if torch.is_grad_enabled():
+            x = x * 2
+        return x / peak
+
+
+def all_gradients(model, x):
+    leaves = {"x": x.clone()} | dict(model.named_parameters())
+    for leaf in leaves.values():
+        leaf.requires_grad_()
+    total = model(leaves["x"]).square().sum()
+    return torch.autograd.grad(total, [leaves[name] for name in sorted(leaves)], materialize_grads=True)
+
+
+def captured(job, model):
+    torch.save(model.state_dict(), "weights.pth")
+    return job(f"{__name__}:{type(model).__name__}", weights="weights.pth", inputs=["x:batch=2,4"], output="out.pt2")
+
+
+@pytest.mark.parametrize("cls", [Teacher, ClampedInPlace, Nested, SwitchesByHand, InBranchAndLoop])
+def test_convert_keeps_no_grad_for_inputs_and_parameters(cls):
+    model, other = trained(cls()), rand(2, 4, seed=2)
+
+    report = run_job("convert", model, "script", X)
+
+    assert [record.name for record in report.verification.gradients] == [
+        "gradient for x",
+        "gradient for the parameters",
+    ]
+    assert_close(all_gradients(load(report.output.path), other), all_gradients(model, other))
+
+
+@pytest.mark.parametrize("cls", [Nested, SwitchesByHand, Decorated])
+def test_captured_code_keeps_every_kind_of_switch(cls):
+    model, other = trained(cls()), rand(3, 4, seed=2)
+
+    report = captured(freezecli.convert, model)
+
+    assert report.verification.gradients
+    assert_close(all_gradients(load(report.output.path), other), all_gradients(model, other))
+
+
+def test_frozen_code_is_still_folded_inside_no_grad():
+    model = trained(Teacher())
+
+    report = captured(freezecli.freeze, model)
+
+    assert "batch_norm" not in report.after.operators
+    assert_close(gradient(load(report.output.path), X), gradient(model, X))
+
+
+def test_a_lost_no_grad_fails_the_verification_of_convert(monkeypatch):
+    monkeypatch.setattr(programs, "stop_gradients", lambda _: None)
+
+    with pytest.raises(VerificationError, match="'gradient for .*' differs"):
+        run_job("convert", trained(Teacher()), "script", X)
+
+
+def test_a_model_that_asks_for_the_grad_mode_is_written_for_inference():
+    model = trained(OtherPathInGradMode())
+
+    for report in (run_job("convert", model, "script", X), captured(freezecli.freeze, model)):
+        assert_close(load(report.output.path)(X), X / X.max())
+        assert any("grad mode" in warning for warning in report.warnings)
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 1)
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
+class OwnBackward(Teacher):
+    def forward(self, x):
+        return Reversal.apply(super().forward(x))
+
+
+def test_a_backward_in_python_is_named_and_not_compared():
+    report = captured(freezecli.freeze, trained(OwnBackward()))
+
+    assert any("`backward` of Reversal" in warning for warning in report.warnings)
+
+
+class SecondOrder(Layered):
+    def forward(self, x: Tensor):
+        energy = (self.first(x).tanh() * x.detach()).sum()
+        slope = torch.autograd.grad([energy], [x], create_graph=True)[0]
+        assert slope is not None
+        return slope
+
+
+def test_a_recorded_backward_pass_can_be_differentiated_again():
+    model = trained(SecondOrder())
+
+    report = freezecli.convert(save(model, "script", []), inputs=["x:2,4"])
+
+    assert report.verification.gradients
+    assert_close(all_gradients(load(report.output.path), X), all_gradients(model, X))

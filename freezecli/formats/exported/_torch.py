@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.passes import replace_set_grad_with_hop_pass as grad_regions
 from torch._export.verifier import TrainingIRVerifier
 from torch._higher_order_ops.map import map_impl
 from torch._higher_order_ops.scan import scan_op
@@ -32,6 +33,7 @@ FakeMode: TypeAlias = FakeTensorMode
 COND = torch.ops.higher_order.cond
 WHILE_LOOP = torch.ops.higher_order.while_loop
 SCAN, MAP = scan_op, map_impl
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 ASSERT_TENSOR = torch.ops.aten._assert_async.msg
@@ -301,6 +303,16 @@ def traced(mode: FakeMode, function: Callable[..., Any], fakes: Sequence[Any]) -
         module = make_fx(function)(*fakes)
     module.graph.eliminate_dead_code()
     return module
+
+
+def handling_grad_switches(handle: Callable[[fx.GraphModule], None]) -> contextlib.AbstractContextManager[Any]:
+    """Have torch.export leave the calls of `SET_GRAD_ENABLED` in a new graph to this function."""
+
+    def run(module: fx.GraphModule, signature: Any) -> tuple[fx.GraphModule, Any]:
+        handle(module)
+        return module, signature
+
+    return mock.patch.object(grad_regions, grad_regions.replace_set_grad_with_hop_pass.__name__, run)
 
 
 def end_of(graph: fx.Graph) -> fx.Node:

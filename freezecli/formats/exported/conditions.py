@@ -12,10 +12,12 @@ from freezecli.core.steps import Condition
 from freezecli.formats.exported import _torch, formulas, guard_text
 from freezecli.formats.exported.assumptions import new_counterexamples
 from freezecli.formats.exported.formulas import Formula, Inexpressible, Operation, apply
-from freezecli.formats.exported.graph import all_calls, arguments_of, bodies_of, operator_name, place_of
+from freezecli.formats.exported.graph import all_calls, arguments_of, bodies_of, graph_modules, operator_name, place_of
+from freezecli.formats.exported.input_types import checks_of
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.replay import size_test
 from freezecli.formats.exported.variables import Variables
+from freezecli.verify.inputs.samples import dtype_name
 
 # torch checks a lower bound only from here on: it records as if no size were 0 or 1, and then accepts both.
 LEAST_CHECKED_BOUND = 3
@@ -173,10 +175,16 @@ def _types(program: Program) -> Iterator[str]:
     for name, node in zip(program.input_names, program.placeholders, strict=True):
         if not isinstance(value := node.meta["val"], torch.Tensor):
             continue
-        if any(user.target is _torch.ASSERT_METADATA and arguments_of(user)["dtype"] for user in node.users):
-            yield f"{name}.dtype == {str(value.dtype).removeprefix('torch.')}"
-        if f"{paths.get(node)}.dim() == {value.dim()}" in program.guards:
+        if checks_of(node, "dtype"):
+            yield f"{name}.dtype == {dtype_name(value.dtype)}"
+        if checks_of(node, "size") or f"{paths.get(node)}.dim() == {value.dim()}" in program.guards:
             yield f"{name}.dim() == {value.dim()}"
+    inputs = set(program.placeholders)
+    for owner in graph_modules(program.module):
+        for node in owner.graph.nodes:
+            if node not in inputs and (checks := checks_of(node, "dtype")):
+                dtype = dtype_name(node.meta["val"].dtype)
+                yield f"the inputs' dtypes make `{node.name}` in {place_of(checks[0])} {dtype}"
 
 
 def turning_points(module: fx.GraphModule, variables: Variables) -> list[sympy.Basic]:

@@ -32,6 +32,7 @@ class ProgramDraft:
     extra_files: Mapping[str, bytes]
     editable: Sequence[str] = ()
     free_axes: FreeAxes = field(default_factory=dict)  # for the names in conditions
+    is_frozen: bool = False
     level: Level = Level.PROGRAM
 
     def __post_init__(self) -> None:
@@ -123,12 +124,16 @@ class ProgramDraft:
         with path.open("wb") as file:
             torch.export.save(exported, file, extra_files=as_text(self.extra_files))
         release_pages()
+        parameters = []
+        if not self.is_frozen:
+            parameters = [name for name, value in exported.named_parameters() if value.is_floating_point()]
         return Written(
             summarize(exported),
             partial(_open, path, self.program.input_names, self.device),
             self.editable,
             conditions.listed(self.program, self.free_axes),
             conditions.turning_points(self.program.module, conditions.variables_of(self.program, self.free_axes)),
+            parameters=parameters,
         )
 
 

@@ -1,6 +1,6 @@
 """An Editor over a program, with the bodies of its branches and loops."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from freezecli.base._torch import Schema, schema_of
 from freezecli.formats.exported import graph
 from freezecli.formats.exported.aliasing import Aliases
 from freezecli.formats.exported.inference import Inference
+from freezecli.formats.exported.input_types import Dtypes, require_rank
 from freezecli.formats.exported.nesting import callers_in, handed_to, in_running_order, outermost, place_in_root
 from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.weights import add_constant, constant_value, remove_weight, store, weight_of, weights_of
@@ -23,6 +24,7 @@ class ProgramEditor(Editor):
         self._module = module
         self._graph = module.graph
         self._inference = Inference(module.meta["fake_mode"])
+        self._dtypes = Dtypes(module)
         consuming, self._written = set(filter(self.consumes, self.calls())), set[fx.Node]()
         for each in [module.graph, *callers_in(module.graph)]:
             self._written.update(filter(Aliases(each, as_pure=consuming).writers, each.nodes))
@@ -66,6 +68,15 @@ class ProgramEditor(Editor):
 
     def rank(self, value: fx.Node) -> int:
         return int(value.meta["val"].dim())
+
+    def rely_on_dtype(self, call: fx.Node, operands: Sequence[fx.Node]) -> None:
+        # The layers take one dtype for all operands, so the source rejects any other than that of a certain one.
+        if not any(map(self._dtypes.is_certain, operands)):
+            for operand in operands:
+                self._dtypes.require(operand, call)
+
+    def rely_on_rank(self, value: fx.Node) -> None:
+        require_rank(self._module, value)
 
     def is_written(self, value: fx.Node) -> bool:
         return value in self._written

@@ -20,6 +20,8 @@ ARGUMENT_OF = "argument_of"
 RESULT_OF = "result_of"
 # Likewise the line of code of a branch or loop. It is for messages, and is never saved.
 LINE = "line"
+# Key in a program's metadata: it is written as a .pt2, whose callers may differentiate it, and pass any dtype or rank.
+STAYS_IN_TORCH = "stays_in_torch"
 
 
 class ModuleCall(NamedTuple):

@@ -21,8 +21,15 @@ from freezecli.formats.exported.calling import ExportedRunner, LiftedRunner, inp
 from freezecli.formats.exported.files.archive import Archive
 from freezecli.formats.exported.files.structure import leaf_names
 from freezecli.formats.exported.freeze import refuse_training_mode
-from freezecli.formats.exported.gradients import KEEPS_GRADIENTS
-from freezecli.formats.exported.graph import all_calls, graph_modules, is_getitem, operator_name, scope_of
+from freezecli.formats.exported.gradients import stop_gradients
+from freezecli.formats.exported.graph import (
+    STAYS_IN_TORCH,
+    all_calls,
+    graph_modules,
+    is_getitem,
+    operator_name,
+    scope_of,
+)
 from freezecli.formats.exported.program import Program, unlift
 from freezecli.formats.exported.wrappers import inline_wrappers
 from freezecli.passes.memory import element_count
@@ -114,11 +121,12 @@ class ExportedSource:
         if self.archive.has_unread_examples:
             warn("the file's example inputs were not read: they are more than tensors, and need --trust")
 
-    def program(self, *, for_custom_passes: bool = False, keeps_gradients: bool = False) -> Program:
+    def program(self, *, for_custom_passes: bool = False, stays_in_torch: bool = False) -> Program:
         """A copy to work on. Built-in passes replace weights; only a custom one may write to them."""
         module = unlift(self._separate_load(stays_unchanged=not for_custom_passes))
-        module.meta[KEEPS_GRADIENTS] = keeps_gradients
+        module.meta[STAYS_IN_TORCH] = stays_in_torch
         inline_wrappers(module)
+        stop_gradients(module)
         signature = self.exported.module_call_graph[0].signature
         assert signature is not None
         return Program(

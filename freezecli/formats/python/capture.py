@@ -21,6 +21,7 @@ from freezecli.core.model import FreeAxes, Hints, Sample
 from freezecli.formats.exported._torch import expression_of
 from freezecli.formats.exported.formulas import is_long
 from freezecli.formats.python.eager import call_arguments
+from freezecli.formats.python.grad_mode import noting_grad_mode
 from freezecli.report.data import WeightsRecord
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
 
@@ -100,7 +101,7 @@ def _capture(blueprint: Blueprint, module: nn.Module, free_axes: FreeAxes) -> tu
     _tie_axes(module, names, free_axes)
     try:
         # torch prints the graph so far when it fails.
-        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
+        with noting_grad_mode(module), contextlib.redirect_stderr(io.StringIO()):
             return blueprint.export(module, args, kwargs, shapes), names
     except Exception as error:
         if isinstance(error, FreezeError) or is_out_of_memory(error):

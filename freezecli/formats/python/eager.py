@@ -73,9 +73,12 @@ class EagerRunner:
         self._module = module.to(device)
         self._device = device
 
-    def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
-        args, kwargs = call_arguments(self._module, fresh_copy(sample, self._device))
+    def bind(self, method: str, arguments: Sample) -> Callable[[], Any]:
+        args, kwargs = call_arguments(self._module, arguments)
         return lambda: self._module(*args, **kwargs)
+
+    def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
+        return self.bind(method, fresh_copy(sample, self._device))
 
     def call(self, method: str, sample: Sample) -> Results:
         with torch.no_grad():

@@ -176,4 +176,4 @@ class ScriptRunner:
             return Results.of(self.prepare(method, sample)())
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        return self._python_module.state_dict()
+        return self._python_module.state_dict(keep_vars=True)

@@ -7,6 +7,8 @@ Beyond the conditions in `passes.affine`:
 2. nothing but the folded operator reads the layer's values;
 3. both lie in the same ONNX function, or in none;
 4. for batch norm: it is in eval mode, its statistics are constants, and the layer's channels are on axis 1.
+
+Where a fold is right only for the recorded rank of the layer's result, the file checks the inputs that could change it.
 """
 
 from collections.abc import Callable
@@ -16,7 +18,8 @@ import torch
 from torch import fx
 
 from freezecli.base.names import join
-from freezecli.formats.exported.graph import arguments_of, is_getitem, operator_name, replace, set_argument
+from freezecli.formats.exported.graph import arguments_of, is_getitem, operator_name, replace, scope_of, set_argument
+from freezecli.formats.exported.input_types import require_rank
 from freezecli.formats.exported.nesting import in_running_order, outermost, readers_of
 from freezecli.formats.exported.weights import add_constant_for, constant_value, shared_storages, store, weight_of
 from freezecli.passes import affine
@@ -24,6 +27,8 @@ from freezecli.passes.affine import Affine, Layer
 from freezecli.passes.memory import storage_key
 
 BATCH_NORMS = {"aten::batch_norm", "aten::_native_batch_norm_legit_no_training"}
+# The model itself never gave these another rank.
+NORMS_OF_ONE_RANK = (".BatchNorm2d", ".BatchNorm3d")
 Reader = Callable[[fx.GraphModule, fx.Node, fx.Node, Layer], Affine | None]
 
 
@@ -44,6 +49,8 @@ def _fold(module: fx.GraphModule, read_affine: Reader) -> int:
             merged = step and layer.followed_by(step)
             if not merged:
                 break
+            if _relies_on_rank(module, follower, layer):
+                require_rank(module, node)
             _set_layer(module, node, merged)
             if isinstance(follower.meta["val"], tuple | list):
                 for user in list(follower.users):
@@ -51,6 +58,14 @@ def _fold(module: fx.GraphModule, read_affine: Reader) -> int:
             replace(follower, node)
             folded += 1
     return folded
+
+
+def _relies_on_rank(module: fx.GraphModule, follower: fx.Node, layer: Layer) -> bool:
+    """Whether the operator would do something else than the fold to a result with other axes than recorded."""
+    if operator_name(follower) in BATCH_NORMS:
+        return not any(call.cls.endswith(NORMS_OF_ONE_RANK) for call in scope_of(follower)[-1:])
+    constants = [constant_value(module, operand) for operand in follower.all_input_nodes]
+    return any(constant is not None and constant.dim() > layer.trailing_axes + 1 for constant in constants)
 
 
 def _own_layer(module: fx.GraphModule, node: fx.Node, shared: set[int]) -> Layer | None:

@@ -3,19 +3,16 @@
 linear(dropout(detach(x), train=False))    ->    linear(x)
 """
 
-import torch
 from torch import fx
 
 from freezecli.base._torch import schema_of
 from freezecli.formats.exported import _torch, graph
 from freezecli.formats.exported.aliasing import written_by
 from freezecli.formats.exported.gradients import DETACHES, carrying_gradients
+from freezecli.formats.exported.input_types import Dtypes, is_idle_cast
 from freezecli.formats.exported.nesting import OPERANDS_AT, drop_unread_operands
 from freezecli.formats.exported.weights import remove_weight, weight_of
 from freezecli.passes.effects import is_idle_dropout
-
-IDENTITIES = DETACHES | {"aten::alias"}
-CASTS = {"aten::to", "aten::type_as"}
 
 
 def remove_dropout(module: fx.GraphModule) -> int:
@@ -30,35 +27,24 @@ def remove_dropout(module: fx.GraphModule) -> int:
 
 
 def remove_no_ops(module: fx.GraphModule) -> int:
-    """Remove operators that return their argument itself, and checks of what the graph's metadata already shows.
+    """Remove operators that return their argument itself on every input, and checks that cannot fail.
 
-    A `detach` stays if a gradient from an input would pass without it.
+    A `detach` stays if a gradient from an input or a parameter would pass without it.
     """
-    checks = [
-        node for node in graph.all_calls(module) if node.target is _torch.ASSERT_METADATA and _is_idle_check(node)
-    ]
-    for node in checks:
-        node.graph.erase_node(node)
+    dtypes = Dtypes(module)
+    for check in dtypes.idle_checks:
+        check.graph.erase_node(check)
     carrying = carrying_gradients(module)
-    detaches = (node for node in graph.all_calls(module) if graph.operator_name(node) in DETACHES)
-    needed = {node for node in detaches if node.args[0] in carrying}
-    idle = [node for node in graph.all_calls(module) if _returns_its_argument(node) and node not in needed]
-    return len(checks) + _bypass(idle)
-
-
-def _is_idle_check(node: fx.Node) -> bool:
-    arguments = graph.arguments_of(node)
-    return arguments["size"] is None and arguments["stride"] is None
-
-
-def _returns_its_argument(node: fx.Node) -> bool:
-    name = graph.operator_name(node)
-    if name not in CASTS:
-        return name in IDENTITIES
-    arguments = graph.arguments_of(node)
-    before, after = arguments["self"].meta["val"], node.meta["val"]
-    keeps_memory = not arguments.get("copy") and arguments.get("memory_format") in (None, torch.preserve_format)
-    return keeps_memory and (before.dtype, before.device) == (after.dtype, after.device)
+    idle = []
+    for node in graph.all_calls(module):
+        name = graph.operator_name(node)
+        if (
+            name == "aten::alias"
+            or (name in DETACHES and node.args[0] not in carrying)
+            or (is_idle_cast(node) and all(map(dtypes.is_certain, node.all_input_nodes)))
+        ):
+            idle.append(node)
+    return len(dtypes.idle_checks) + _bypass(idle)
 
 
 def _bypass(nodes: list[fx.Node]) -> int:
@@ -69,14 +55,14 @@ def _bypass(nodes: list[fx.Node]) -> int:
 
 def remove_dead_code(module: fx.GraphModule) -> int:
     removed = 0
-    for each in reversed(graph.graph_modules(module)):
-        for node in reversed(each.graph.nodes):
+    for owner in reversed(graph.graph_modules(module)):
+        for node in reversed(owner.graph.nodes):
             if node.target in OPERANDS_AT:
                 drop_unread_operands(node)
-            weight = weight_of(module, node) if each is module else None
+            weight = weight_of(module, node) if owner is module else None
             if node.users or node.op in ("placeholder", "output") or (weight and weight.live) or _has_effect(node):
                 continue
-            each.graph.erase_node(node)
+            owner.graph.erase_node(node)
             removed += node.op == "call_function"
             if weight:
                 remove_weight(module, node.target)

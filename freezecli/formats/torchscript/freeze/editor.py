@@ -95,6 +95,12 @@ class MethodEditor(Editor):
     def rank(self, value: Value) -> int | None:
         return self._ranks.get(value.unique())
 
+    def rely_on_dtype(self, call: Node, operands: Sequence[Value]) -> None:
+        """Nothing to check: only the dtypes of weights are known."""
+
+    def rely_on_rank(self, value: Value) -> None:
+        """Nothing to check: only the ranks that the graph proves are known."""
+
     def is_written(self, value: Value) -> bool:
         return value.unique() in self.written
 

@@ -184,7 +184,7 @@ class _Merge:
             arms.append(bodies.attach(builder, body, name))
         fakes = tuple(bodies.fresh_like(builder, fake_of(a), fake_of(b)) for a, b in zip(*results, strict=True))
         node = builder.record(_torch.COND, (condition, *arms, tuple(operands)), {}, fakes)
-        node.meta["custom"] = self._site.metadata
+        node.meta["custom"] = node.meta.get("custom", {}) | self._site.metadata
         return list(builder.unpacked(node))
 
 

@@ -13,6 +13,7 @@ from freezecli.base._torch import schema_of
 from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch, formulas
 from freezecli.formats.exported.aliasing import written_by
+from freezecli.formats.exported.gradients import note_grad_mode
 from freezecli.formats.exported.graph import is_random, nodes_in, operator_name
 from freezecli.formats.exported.variables import Variables
 from freezecli.formats.exported.weights import add_constant
@@ -60,6 +61,13 @@ class Asked:
     layout: set[fx.Node] = field(default_factory=set)
 
 
+@dataclass(frozen=True)
+class GradMode:
+    # What the code is told if it asks. Until it switches, that is the mode in which the model is meant to be called.
+    is_enabled: bool
+    is_switched_off: bool = False
+
+
 class Builder:
     def __init__(self, module: fx.GraphModule, *, trusts_guards: bool) -> None:
         """`trusts_guards` lets torch's guards decide tests on sizes, which makes those tests conditions."""
@@ -68,8 +76,7 @@ class Builder:
         # Tests on sizes that were taken to hold.
         self.decided: list[torch.SymBool] = []
         self.has_doubted_guards = False
-        self.is_grad_enabled = False
-        self.without_grad: set[fx.Node] = set()
+        self.grad_mode = GradMode(is_enabled=False)
         # For each placeholder of a body, the outer value that it stands for.
         self.captured: dict[fx.Node, fx.Node] = {}
         self._trusts_guards = trusts_guards
@@ -178,8 +185,8 @@ class Builder:
         graph = self.region.module.graph
         node = graph.create_node("call_function", target, local[0], dict(local[1]), name=_short_name(target))
         node.meta.update(val=value, nn_module_stack=self.stack)
-        if not self.is_grad_enabled:
-            self.without_grad.add(node)
+        if self.grad_mode.is_switched_off:
+            note_grad_mode(node, is_enabled=False)
         return node
 
     def unpacked(self, node: fx.Node) -> Any:

@@ -9,13 +9,10 @@ from freezecli.formats.exported import _torch, conditions, guard_text
 from freezecli.formats.exported.assumptions import needed_guards
 from freezecli.formats.exported.formulas import apply
 from freezecli.formats.exported.graph import all_calls, bodies_of, insert_call, is_scalar, operator_name
-from freezecli.formats.exported.passes.removal import CASTS
+from freezecli.formats.exported.input_types import LOOK_UPS
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.squeezes import RESHAPES, guard_squeezes
 from freezecli.formats.torchscript.lift.builder import Builder, aten
-
-# Their result's dtype is that of their first operand, whatever the others have.
-LOOK_UPS = {f"aten::{name}" for name in ("embedding", "index", "index_select", "gather", "masked_fill", "index_put")}
 
 
 def add_conditions(program: Program, builder: Builder, *, for_onnx: bool) -> None:
@@ -38,13 +35,9 @@ def add_conditions(program: Program, builder: Builder, *, for_onnx: bool) -> Non
 
 def _check_types(program: Program, builder: Builder) -> Iterator[str]:
     """Assert dtypes in the graph, and give the guards on ranks and strides."""
-    calls = list(all_calls(program.module))
-    # Passes drop a cast that changes nothing for the example, and fold weights by the rank of what they meet.
-    idle_casts = [each for node in calls if _is_idle_cast(node) for each in node.all_input_nodes]
-    in_bodies = [each for node in calls if bodies_of(node) for each in node.all_input_nodes]
-    weighted = [node for node in calls if any(each.op == "get_attr" for each in node.all_input_nodes)]
-    typed = _behind(builder, [*builder.asked.dtype, *idle_casts, *in_bodies], _passes_dtype_on)
-    ranked = _behind(builder, [*builder.asked.shape, *weighted, *typed], lambda node: node.all_input_nodes)
+    in_bodies = [each for node in all_calls(program.module) if bodies_of(node) for each in node.all_input_nodes]
+    typed = _behind(builder, [*builder.asked.dtype, *in_bodies], _passes_dtype_on)
+    ranked = _behind(builder, [*builder.asked.shape, *in_bodies], lambda node: node.all_input_nodes)
     strided = _behind(builder, builder.asked.layout, lambda node: node.all_input_nodes)
     for node, path in guard_text.input_paths(program).items():
         if not isinstance(fake := node.meta["val"], torch.Tensor):
@@ -58,19 +51,10 @@ def _check_types(program: Program, builder: Builder) -> Iterator[str]:
             yield f"{path}.size()[{axis}] == 1 or {path}.stride()[{axis}] == {' * '.join(later) or 1}"
 
 
-def _is_idle_cast(node: fx.Node) -> bool:
-    return operator_name(node) in CASTS and node.meta["val"].dtype is node.all_input_nodes[0].meta["val"].dtype
-
-
 def _assert_dtype(placeholder: fx.Node) -> None:
-    """With the sizes: a check of the dtype alone counts as a no-op, since torch puts one before every cast."""
-    graph, fake = placeholder.graph, placeholder.meta["val"]
+    graph = placeholder.graph
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        sizes = [
-            size if isinstance(size, int) else insert_call(placeholder, aten.sym_size.int, (placeholder, axis), size)
-            for axis, size in enumerate(fake.shape)
-        ]
-        insert_call(placeholder, _torch.ASSERT_METADATA, (placeholder, sizes, None, fake.dtype), None)
+        insert_call(placeholder, _torch.ASSERT_METADATA, (placeholder, None, None, placeholder.meta["val"].dtype), None)
 
 
 def _behind(builder: Builder, nodes: Iterable[fx.Node], step: Callable[[fx.Node], list[fx.Node]]) -> set[fx.Node]:

@@ -8,15 +8,19 @@ from torch import fx
 from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.aliasing import written_by
-from freezecli.formats.exported.graph import bodies_of, fetch, is_getitem, is_random, is_scalar
-from freezecli.formats.torchscript.lift.builder import Builder
+from freezecli.formats.exported.gradients import DETACHES, is_without_grad
+from freezecli.formats.exported.graph import bodies_of, fetch, is_getitem, is_random, is_scalar, operator_name
+from freezecli.formats.torchscript.lift.builder import Builder, GradMode
 from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor
 
 
-def gradients(builder: Builder, outputs: list[fx.Node], inputs: list[fx.Node], seeds: Any, *_: Any) -> list[Any]:
+def gradients(
+    builder: Builder, outputs: list[fx.Node], inputs: list[fx.Node], seeds: Any, _: Any, create_graph: bool, *__: Any
+) -> list[Any]:
     """None for an input that no output depends on."""
-    outputs, inputs = (list(map(builder.local, each)) for each in (outputs, inputs))
-    seeds = [seed if seed is None else builder.local(seed) for seed in seeds or [None] * len(outputs)]
+    outputs = [builder.local(output) for output in outputs]
+    inputs = [builder.local(node) for node in inputs]
+    seeds = [seed and builder.local(seed) for seed in seeds or [None] * len(outputs)]
     steps = _steps_from(builder.region.module.graph, inputs)
     read = [each for step in steps for each in step.all_input_nodes]
     given = [each for each in dict.fromkeys([*inputs, *read, *outputs, *filter(None, seeds)]) if each not in steps]
@@ -27,7 +31,7 @@ def gradients(builder: Builder, outputs: list[fx.Node], inputs: list[fx.Node], s
             known |= {each: known[each].detach().requires_grad_() for each in inputs}
             for step in steps:
                 args, kwargs = fx.node.map_arg((step.args, step.kwargs), known.get)
-                with torch.set_grad_enabled(step not in builder.without_grad):
+                with torch.set_grad_enabled(not is_without_grad(step)):
                     known[step] = step.target(*args, **kwargs)  # type: ignore[operator]
             pairs = [(known[each], known.get(seed)) for each, seed in zip(outputs, seeds, strict=True)]
             ends, weights = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
@@ -37,7 +41,11 @@ def gradients(builder: Builder, outputs: list[fx.Node], inputs: list[fx.Node], s
         backward = _torch.traced(builder.mode, differentiate, list(map(fake_of, given)))
     except Exception as error:
         raise CannotLift(f"`torch.autograd.grad` cannot be recorded: {cause_of(error)}") from error
-    return _replayed(builder, backward, given)
+    mode = builder.grad_mode
+    builder.grad_mode = GradMode(is_enabled=create_graph, is_switched_off=not create_graph)
+    results = _replayed(builder, backward, given)
+    builder.grad_mode = mode
+    return results
 
 
 def _steps_from(graph: fx.Graph, inputs: list[fx.Node]) -> dict[fx.Node, None]:
@@ -50,7 +58,9 @@ def _steps_from(graph: fx.Graph, inputs: list[fx.Node]) -> dict[fx.Node, None]:
             is_computed = node.op == "call_function" and not is_scalar(node) and node.meta["val"] is not None
             if is_written and not is_computed:
                 raise CannotLift("`torch.autograd.grad` follows a write to an input or a weight")
-            if is_computed and (is_written or not reached.isdisjoint(node.all_input_nodes)):
+            is_cut_off = operator_name(node) in DETACHES or (is_without_grad(node) and not written_by(node))
+            follows = not is_cut_off and not reached.isdisjoint(node.all_input_nodes)
+            if is_computed and (is_written or follows):
                 reached.add(node)
                 written.update(_torch.fake_storage(fake_of(each)) for each in written_by(node))
         if len(reached) == count:
@@ -69,6 +79,8 @@ def _replayed(builder: Builder, module: fx.GraphModule, arguments: list[fx.Node]
             known[node] = builder.constant(fetch(module, node.target))
         elif is_getitem(node):
             known[node] = args[0][args[1]]
+        elif operator_name(node) in DETACHES:
+            known[node] = args[0]  # autograd's own, which would cut off the gradient of the gradient
         elif node.op == "call_function":
             known[node] = builder.call(node.target, *args, **kwargs)
     return list(fx.node.map_arg(module.graph.output_node().args[0], known.get))  # type: ignore[arg-type]

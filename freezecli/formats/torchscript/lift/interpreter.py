@@ -20,7 +20,7 @@ from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Block, Graph, Node
 from freezecli.formats.torchscript.graph import inputs_of, outputs_of
 from freezecli.formats.torchscript.lift import branches, containers, numbers, sparse, tensors, values
-from freezecli.formats.torchscript.lift.builder import Builder
+from freezecli.formats.torchscript.lift.builder import Builder, GradMode
 from freezecli.formats.torchscript.lift.loops import ENDLESS, Loop
 from freezecli.formats.torchscript.lift.quantized import Quantized
 from freezecli.formats.torchscript.lift.values import CannotLift, Instance, fake_of, is_tensor, number_type
@@ -78,7 +78,7 @@ class Interpreter:
         self._quantized = Quantized(builder, for_onnx=for_onnx)
         self._device = source.device
         # A model that differentiates is called with grad on.
-        builder.is_grad_enabled = computes_gradients(function.graph for function in self._functions.values())
+        builder.grad_mode = GradMode(computes_gradients(function.graph for function in self._functions.values()))
         self._modules = [root]
         self._calls: collections.Counter[str] = collections.Counter()
         self._built_ins: dict[tuple[str, ...], Callable[..., list[Any]]] = {}
@@ -93,8 +93,7 @@ class Interpreter:
             "prim::RaiseException": self._raise,
             "prim::Enter": lambda _, manager: self._manage(manager, "__enter__", []),
             "prim::Exit": lambda _, manager: self._manage(manager, "__exit__", [None] * 3),
-            "aten::is_grad_enabled": lambda _: builder.is_grad_enabled,
-            "aten::set_grad_enabled": lambda _, enabled: setattr(builder, "is_grad_enabled", enabled),
+            "aten::is_grad_enabled": self._get_grad_mode,
             "prim::tolist": lambda _, *arguments: tensors.BUILT_INS["tolist"](self.builder, *arguments),
         }
 
@@ -132,6 +131,9 @@ class Interpreter:
             return self._if(node, frame, _usable(arguments[0]))
         if kind == "prim::Loop":
             return self._loop(node, frame, _usable(arguments[0]), _usable(arguments[1]), arguments[2:])
+        if kind == "aten::set_grad_enabled":
+            self._set_grad_mode(arguments[0])
+            return [None]
         if kind in IGNORED:
             return [None]
         if kind != "prim::SetAttr":
@@ -226,6 +228,18 @@ class Interpreter:
             return f"the check '{message}' in {self._module_label} passes"
         return f"a check in {self._module_label} passes"
 
+    def _get_grad_mode(self, node: Node) -> GradMode | bool:
+        """The whole mode if it is only saved, to be set again. A plain False would then read as `no_grad`."""
+        if all(use.user.kind() in ("prim::SetAttr", "aten::set_grad_enabled") for use in node.output().uses()):
+            return self.builder.grad_mode
+        return self.builder.grad_mode.is_enabled
+
+    def _set_grad_mode(self, mode: Any) -> None:
+        if not isinstance(mode, GradMode):
+            is_off = _usable(mode) is False
+            mode = GradMode(is_enabled=not is_off, is_switched_off=is_off)
+        self.builder.grad_mode = mode
+
     def _get_attribute(self, node: Node, instance: Instance) -> Any:
         if (instance, node.s("name")) not in self._assigned:
             self.read_first.add((instance, node.s("name")))
@@ -234,6 +248,8 @@ class Interpreter:
     def _set_attribute(self, node: Node, instance: Instance, value: Any) -> None:
         if self.builder.region is self.builder.root:
             self._assigned.add((instance, node.s("name")))
+        if isinstance(value, GradMode) and instance.handle is not None:
+            value = value.is_enabled  # a module's attribute may become state
         instance.fields[node.s("name")] = value
 
     def _index_modules(self, _: Node, container: Instance, index: Any) -> Any:
@@ -338,6 +354,8 @@ def _is_container(value: Any) -> bool:
 def _usable(value: Any) -> Any:
     if isinstance(value, values.Conflict):
         raise value.error
+    if isinstance(value, GradMode):
+        return value.is_enabled
     return value
 
 

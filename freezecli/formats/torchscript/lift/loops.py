@@ -174,7 +174,7 @@ class Loop:
         fakes = tuple(bodies.fresh_fake(builder, each) for each in inputs[: len(initial)])
         carried = tuple(map(self._copied, initial))
         node = builder.record(_torch.WHILE_LOOP, (condition, body, carried, tuple(operands)), {}, fakes)
-        node.meta["custom"] = self.site.metadata
+        node.meta["custom"] = node.meta.get("custom", {}) | self.site.metadata
         return self._final_state(turn, builder.unpacked(node), written, start)
 
     def _final_state(self, turn: _Turn, results: list[fx.Node], written: list[fx.Node], start: int) -> Any:
