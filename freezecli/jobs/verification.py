@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from freezecli.base.errors import UsageError, VerificationError
+from freezecli.base.errors import VerificationError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import listing, module_label
 from freezecli.core.model import Inputs

@@ -230,7 +230,7 @@ def test_frozen_code_is_still_folded_inside_no_grad():
 def test_a_lost_no_grad_fails_the_verification_of_convert(monkeypatch):
     monkeypatch.setattr(programs, "stop_gradients", lambda _: None)
 
-    with pytest.raises(VerificationError, match="'gradient for .*' differs"):
+    with pytest.raises(VerificationError, match=r"'gradient for .*' differs"):
         run_job("convert", trained(Teacher()), "script", X)
 
 

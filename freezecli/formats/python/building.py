@@ -43,9 +43,8 @@ class Built:
 def build_model(name: Path, code: CodeName, recipe: Recipe) -> Built:
     draws = Draws()
     # Whatever the weights do not set is the same in each run.
-    with seeded(0), draws.followed():
-        with blaming(f"cannot import {code.where}"):
-            module = _import_file(code.file) if code.file else importlib.import_module(code.where)
+    with seeded(0), draws.followed(), blaming(f"cannot import {code.where}"):
+        module = _import_file(code.file) if code.file else importlib.import_module(code.where)
     factory = _member(module, code)
     weights = None
     if recipe.weights_file:

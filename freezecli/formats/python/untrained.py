@@ -127,9 +127,7 @@ def random_weights(tensors: Mapping[str, Tensor], twins: Mapping[str, Tensor] | 
     found = {}
     for name, tensor in tensors.items():
         twin = (twins or {}).get(name, tensor)
-        if nn.parameter.is_lazy(tensor) or not are_equal(tensor, twin):
-            found[name] = tensor
-        elif is_drawn(tensor) and (isinstance(tensor, nn.Parameter) or twin is tensor):
+        if nn.parameter.is_lazy(tensor) or not are_equal(tensor, twin) or (is_drawn(tensor) and (isinstance(tensor, nn.Parameter) or twin is tensor)):
             found[name] = tensor
     return found
 
