@@ -60,17 +60,19 @@ def publish(
     """Rename the staged file into place, with those of the output's companion files that were staged.
 
     An earlier output is moved aside before its companions change, so that it never pairs with this run's.
-    A file of a companion's name that is not ours is never removed or changed.
+    A file of a companion's name that is not ours is never removed or changed. A companion may lie in a subfolder.
     """
     folder = stage.parent.parent
     with _locked(output.parent):
         _sweep(output.parent)
-        fresh = [path.name for path in companions if stage.with_name(path.name).exists()]
-        stale = [path.name for path in companions if os.path.lexists(path) and _may_go(path, stage, is_ours)]
+        names = [path.relative_to(output.parent).as_posix() for path in companions]
+        fresh = [name for name in names if (stage.parent / name).exists()]
+        there = [name for name in names if os.path.lexists(output.parent / name)]
+        stale = [name for name in there if _may_go(output.parent / name, stage.parent / name, stage, is_ours)]
         if not (fresh or stale):
             stage.replace(output)
             return
-        if blocked := [name for name in stale if output.with_name(name).is_dir()]:
+        if blocked := [name for name in stale if (output.parent / name).is_dir()]:
             raise IsADirectoryError(errno.EISDIR, f"{blocked[0]} is a folder")
         (folder / "earlier").mkdir()
         (folder / "journal").write_text(json.dumps({"output": output.name, "companions": fresh}))
@@ -78,15 +80,28 @@ def publish(
             stale.insert(0, output.name)
         try:
             for name in stale:
-                output.with_name(name).replace(folder / "earlier" / name)
+                _move(name, output.parent, folder / "earlier")
             for name in [*fresh, output.name]:
-                stage.with_name(name).replace(output.with_name(name))
+                _move(name, stage.parent, output.parent)
         finally:
             _undo_unfinished(folder)
 
 
-def _may_go(path: Path, stage: Path, is_ours: Callable[[Path], bool]) -> bool:
-    new = stage.with_name(path.name)
+def _move(name: str, origin: Path, destination: Path) -> None:
+    """The subfolders in the name are made as needed, and removed once they are empty."""
+    (destination / name).parent.mkdir(parents=True, exist_ok=True)
+    (origin / name).replace(destination / name)
+    with contextlib.suppress(OSError):
+        for subfolder in Path(name).parents[:-1]:
+            (origin / subfolder).rmdir()
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a name from a file leads to a place within the folder that it is joined to."""
+    return not Path(name).anchor and ".." not in Path(name).parts
+
+
+def _may_go(path: Path, new: Path, stage: Path, is_ours: Callable[[Path], bool]) -> bool:
     if not path.is_file() or is_ours(path):
         return True
     if new.exists() and not filecmp.cmp(path, new, shallow=False):
@@ -127,11 +142,13 @@ def _undo_unfinished(folder: Path) -> None:
         return  # nothing is moved before the journal is whole
     output = Path(journal["output"]).name
     if (folder / "new" / output).exists():
-        for name in (Path(each).name for each in journal["companions"]):
+        for name in filter(stays_inside, journal["companions"]):
             if not (folder / "new" / name).exists():
-                (folder.parent / name).replace(folder / "new" / name)
-        for path in sorted((folder / "earlier").iterdir(), key=lambda path: path.name == output):
-            path.replace(folder.parent / path.name)
+                _move(name, folder.parent, folder / "new")
+        earlier = folder / "earlier"
+        files = [path for path in earlier.rglob("*") if path.is_symlink() or not path.is_dir()]
+        for path in sorted(files, key=lambda path: path == earlier / output):
+            _move(path.relative_to(earlier).as_posix(), earlier, folder.parent)
     (folder / "journal").unlink()
 
 

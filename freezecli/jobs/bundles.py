@@ -28,34 +28,36 @@ def produce_bundle(
         _produce_part(main, recipe, output, report, progress)
         return
     parts = [_part_path(output, source.blueprint.part) for source in sources]
-    written = [path for part in parts for path in (part, *companions(part, Format.ONNX))]
-    refuse_overwriting(written, [*main.files, *recipe.input_files])
+    for part in parts:
+        refuse_overwriting([part, *companions(part, Format.ONNX)], [*main.files, *recipe.input_files])
     with staged(output) as stage:
         sidecars = _stage_sidecars(main, recipe, stage, output)
         report.parts = [
             Report(report.command, versions=report.versions, source=dataclasses.replace(report.source))
             for _ in sources[:-1]
         ]
-        reports, possible = [*report.parts, report], list[Path]()
+        reports = [*report.parts, report]
         try:
             for source, part, own in zip(sources, parts, reports, strict=True):
                 settings = _settings_for(source, sources, recipe)
                 _produce_part(source, settings, stage.with_name(part.name), own, _without_folder(stage, progress))
-                assert own.output is not None
-                possible += [part, *companions(part, own.output.format)]
-            files = _publish(
-                stage, part, output, [*possible, *(output.with_name(each.name) for each in sidecars)], sidecars
-            )
+            assert report.output is not None
+            files = _publish(stage.parent, output, parts, report.output.format, sidecars, main.files)
         except BaseException:
             for own in reports:
-                own.output, own.status = None, "failed"
+                own.output = None
+                own.status = "failed"
             raise
-    for record in (each for own in reports if own.output for each in [own.output, *own.output.companions]):
-        record.path = str(output.with_name(Path(record.path).name))
-    assert report.output is not None
+    for own in reports:
+        assert own.output is not None
+        for record in (own.output, *own.output.companions):
+            record.path = str(output.with_name(Path(record.path).name))
     report.output.companions = files
-    if weakest := next((own for own in report.parts if own.verification.status != "passed"), None):
-        report.verification.status, report.verification.reason = "skipped", weakest.verification.reason
+    for own in report.parts:
+        if own.verification.status != "passed":
+            report.verification.status = "skipped"
+            report.verification.reason = own.verification.reason
+            break
 
 
 def _produce_part(
@@ -70,7 +72,7 @@ def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], rec
     """The recipe without what names something of another part only. A name that no part has stays, and is refused."""
 
     def is_for_it(name: str, has: Callable[[CapturedSource, str], bool]) -> bool:
-        return has(source, name) or not any(has(each, name) for each in sources)
+        return has(source, name) or not any(has(other, name) for other in sources)
 
     own: dict[str, object] = {
         "rename": {old: new for old, new in recipe.rename.items() if is_for_it(old, _has_input_or_output)},
@@ -100,36 +102,50 @@ def _part_path(output: Path, part: str) -> Path:
     return output.with_name(f"{output.stem}.{part}{output.suffix}") if part else output
 
 
-def _stage_sidecars(source: CapturedSource, recipe: Recipe, stage: Path, output: Path) -> list[Path]:
-    """First, so that a file which is in the way is known before anybody waits."""
+def _stage_sidecars(source: CapturedSource, recipe: Recipe, stage: Path, output: Path) -> list[str]:
+    """Returns their names. They come first, so that a file which is in the way is known before anybody waits."""
+    folder = stage.parent
     if source.blueprint.write_sidecars:
-        source.blueprint.write_sidecars(stage.parent, output.name, recipe.rename)
-    for path in list(stage.parent.iterdir()):
-        if any(is_same_file(output.with_name(path.name), own) for own in source.files):
-            path.unlink()  # the output goes into the model's own folder
-    sidecars = sorted(stage.parent.iterdir())
-    ownership.refuse_replacing_others(output, sidecars)
+        source.blueprint.write_sidecars(folder, output.name, recipe.rename)
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    # The output may go into the model's own folder.
+    sidecars = [name for name in names if not _is_among(output.parent / name, source.files)]
+    ownership.refuse_replacing_others(output, folder, sidecars)
     return sidecars
 
 
-def _publish(stage: Path, main: Path, output: Path, possible: list[Path], sidecars: list[Path]) -> list[FileRecord]:
-    """Returns the records of all files but the main one. A sidecar that was there already stays its owner's."""
-    ownership.refuse_replacing_others(output, sidecars)
-    ours, record = ownership.still_ours(output), ownership.record_path(output)
-    others = [path for path in dict.fromkeys(possible) if path != main]
-    staged_files = {path: stage.with_name(path.name) for path in others if stage.with_name(path.name).exists()}
-    records = [
-        dataclasses.replace(FileRecord.of(new, path.suffix[1:]), path=str(path)) for path, new in staged_files.items()
-    ]
-    foreign = [path for path, new in staged_files.items() if new in sidecars and path.exists() and path not in ours]
-    stage.with_name(record.name).write_text(
-        ownership.record_of(new for new in sidecars if output.with_name(new.name) not in foreign)
-    )
-    models = [path for path in possible if path.suffix == output.suffix]
+def _is_among(path: Path, files: Sequence[Path]) -> bool:
+    return any(is_same_file(path, file) for file in files)
+
+
+def _publish(
+    stage_folder: Path, output: Path, parts: list[Path], file_format: str, sidecars: list[str], read: Sequence[Path]
+) -> list[FileRecord]:
+    """Returns the records of all files but the last part. A sidecar that the user had put there stays the user's."""
+    ownership.refuse_replacing_others(output, stage_folder, sidecars)
+    folder = output.parent
+    ours = ownership.still_ours(output)
+    shared = ownership.written_for_others(output)
+    owned = [name for name in sidecars if name in ours or name in shared or not (folder / name).exists()]
+    outdated = [name for name in ours if name not in {*sidecars, *shared} and not _is_among(folder / name, read)]
+    record = ownership.record_path(output)
+    (stage_folder / record.name).write_text(ownership.record_of(stage_folder, owned))
+
+    model_files = []
+    for part in parts:
+        model_files += [path.name for path in (part, *companions(part, file_format))]
+    main = parts[-1]
+    model_files.remove(main.name)
+    records = []
+    for name in [*model_files, *sidecars]:
+        new = stage_folder / name
+        if new.exists():
+            records.append(dataclasses.replace(FileRecord.of(new, new.suffix[1:]), path=str(folder / name)))
+
+    replaced = [folder / name for name in [*owned, *outdated, record.name]]
 
     def is_ours(path: Path) -> bool:
-        return path in (*ours, record, *models) or any(ownership.is_part_of(path, model) for model in models)
+        return path in (*replaced, *parts) or any(ownership.is_part_of(path, part) for part in parts)
 
-    beside = [path for path in dict.fromkeys([*others, *ours, record]) if path not in foreign]
-    publish(stage.with_name(main.name), main, beside, is_ours)
+    publish(stage_folder / main.name, main, [*(folder / name for name in model_files), *replaced], is_ours)
     return records

@@ -81,10 +81,11 @@ class Cache:
         report = self._entry.report
         for record, path in ((report.source, self._target.model), (report.output, self._target.output)):
             assert record is not None
+            folder_then = Path(record.path).parent
             is_part = record is report.output and Path(record.path).name != path.name
             record.path = str(path.with_name(Path(record.path).name) if is_part else path)
             for companion in record.companions if record.format not in CAPTURED else ():
-                companion.path = str(path.with_name(Path(companion.path).name))
+                companion.path = str(path.parent / os.path.relpath(companion.path, folder_then))
         return report
 
     def inputs_now(self) -> dict[str, FileState]:
