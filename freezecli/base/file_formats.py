@@ -5,7 +5,7 @@ from pathlib import Path
 
 from freezecli.base.archives import FETCH_AGAIN, Records
 from freezecli.base.errors import UsageError
-from freezecli.base.origins import code_name, hub_name
+from freezecli.base.origins import ENTRY_FILES, code_name, hub_name
 
 HOW_TO_EXPORT = """Load it where the model's code is, and save a model file:
   program = torch.export.export(model.eval(), (example_input,))
@@ -26,7 +26,7 @@ CAPTURED = (Format.PYTHON, Format.HUB)
 
 
 def detect_format(path: Path) -> Format:
-    if hub_name(path) or (path / "config.json").is_file():
+    if hub_name(path) or any((path / name).is_file() for name in ENTRY_FILES):
         return Format.HUB
     if code_name(path):
         return Format.PYTHON

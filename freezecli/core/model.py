@@ -40,6 +40,8 @@ class Inputs:
     axes_are_guessed: bool = False
     # For --quantize, in place of the samples.
     calibration: list[Sample] = field(default_factory=list)
+    # A decoder's calls for the tokens after the user's prompts. Only verification makes them.
+    steps: list[Sample] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Hints:
     calibration: list[Sample] = field(default_factory=list)
     # Adds the inputs that follow from those that a user gave.
     complete: Callable[[Sample], Sample] | None = None
+    # A decoder's calls for the tokens after a prompt.
+    steps_after: Callable[[Sample], list[Sample]] | None = None
 
 
 class Runner(Protocol):

@@ -193,6 +193,8 @@ def _extracting(selection: Selection) -> Step:
         report.functions = extract_functions(draft.model, selection, own_values, report.warn)
         draft.conditions = [*draft.conditions, *draft.model.meta.get(CONDITIONS, ())]
         draft.rename(context.recipe.rename)
+        if isinstance(source, CapturedSource):
+            draft.make_optional(source.blueprint.defaults)
         return draft
 
     return Step("extract_functions", "extracting functions", run)

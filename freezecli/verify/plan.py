@@ -57,7 +57,7 @@ class Plan:
 
 def plan_calls(inputs: Inputs, signatures: Mapping[str, Sequence[Argument]], editable: Sequence[str]) -> Plan:
     plan = Plan(inputs, signatures=signatures)
-    for number, sample in enumerate(inputs.samples, start=1):
+    for number, sample in enumerate([*inputs.samples, *inputs.steps], start=1):
         plan.calls += round_of(sample, signatures, f"input {number}", Kind.GIVEN)
     if editable and plan.calls:
         first = plan.calls[0]

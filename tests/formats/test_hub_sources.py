@@ -15,6 +15,8 @@ import torch
 import transformers
 
 import freezecli
+from freezecli.formats.python.hub.parts import hub_blueprints
+from freezecli.recipe.schema import Recipe
 from tests.cli.test_errors import refusal
 from tests.support import assert_close, cli
 
@@ -39,6 +41,11 @@ def llama(cls="LlamaForCausalLM", **settings):
 
 def bert(cls="BertForSequenceClassification", **settings):
     return saved(cls, vocab_size=40, **SIZES, **settings)
+
+
+def blueprint_of(name="tiny", **settings):
+    """All that is known before the capture, which is what takes time."""
+    return hub_blueprints(Path(name), Recipe(**settings))[-1]
 
 
 def run(path, feeds):

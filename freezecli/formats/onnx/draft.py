@@ -78,6 +78,14 @@ class OnnxDraft:
             values[old].name = new
         self.renames, self._signature = renames, _signature(self.model)
 
+    def make_optional(self, defaults: Sample) -> None:
+        """An input that is an initializer too may be left out. Passes would fold it, so this comes after them."""
+        inputs = {value.name: value for value in self.model.graph.inputs}
+        for name, default in defaults.items():
+            value = inputs[self.renames.get(name, name)]
+            value.const_value = ir.tensor(default.numpy(), name=value.name)
+            self.model.graph.register_initializer(value)
+
     def problems(self) -> list[str]:
         problems = []
         try:

@@ -121,7 +121,8 @@ class OnnxRunner:
             hint = "If it lacks an operator for a dtype, convert the model to float32. Or try another --opset."
             raise UnsupportedError(f"onnxruntime cannot load {path.name}: {cause_of(error)}", hint) from error
         self.uses_cuda = sessions.CUDA in self._session.get_providers()
-        self._inputs = [each.name for each in self._session.get_inputs()]
+        inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
+        self._inputs = [value.name for value in inputs]
         self._state = self._first_state = read_state(path, self._inputs)
 
     def reset(self) -> None:

@@ -63,6 +63,8 @@ class Blueprint:
     weights: WeightsRecord | None = None
     # Refuses a program whose weights are not fit to be written.
     check_weights: Callable[[ExportedProgram], None] = lambda _: None
+    # The values of inputs that the caller of an ONNX file may leave out.
+    defaults: Sample = field(default_factory=dict)
 
 
 def capture(blueprint: Blueprint) -> tuple[ExportedProgram, list[str]]:

@@ -97,7 +97,11 @@ def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs
     for sample in samples:
         given.check_named_sizes(sample, free_axes)
     origin = "from " + ", ".join(map(str, recipe.input_files)) if recipe.input_files else "generated from --input"
-    return Inputs(samples, free_axes, origin, calibration=[] if recipe.input_files else hints.calibration)
+    inputs = Inputs(samples, free_axes, origin, calibration=[] if recipe.input_files else hints.calibration)
+    if hints.steps_after and recipe.verify:
+        # Each step holds a whole cache, so a hundred files are not all followed.
+        return dataclasses.replace(inputs, steps=hints.steps_after(samples[0]))
+    return inputs
 
 
 def _specs(texts: Sequence[str]) -> dict[str, Spec]:

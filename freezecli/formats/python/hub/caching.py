@@ -1,7 +1,8 @@
 """Give a generating model a `forward` whose cache is plain tensors, and run it for a few tokens."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ def _cache_of(layers: Sequence[dict[str, Tensor]]) -> Any:
     cache = transformers.DynamicCache()
     for index, layer in enumerate(layers):
         cache.update(layer["key"][:, :, :0], layer["value"][:, :, :0], index)
-        cache.layers[index].keys, cache.layers[index].values = layer["key"], layer["value"]
+        cache.layers[index].keys = layer["key"]
+        cache.layers[index].values = layer["value"]
     return cache
 
 
@@ -32,14 +34,16 @@ def _with_cache(forward: Callable[..., Any], cache: Any) -> dict[str, Any]:
 
 
 def _named(cache: Any, pattern: str) -> dict[str, Tensor]:
-    return {
-        pattern.format(index, kind): tensor
-        for index, layer in enumerate(cache.layers)
-        for kind, tensor in (("key", layer.keys), ("value", layer.values))
-    }
+    tensors = {}
+    for index, layer in enumerate(cache.layers):
+        tensors[pattern.format(index, "key")] = layer.keys
+        tensors[pattern.format(index, "value")] = layer.values
+    return tensors
 
 
-def decoder_forward(forward: Callable[..., Any]) -> Forward:
+def decoder_forward(model: Any) -> Forward:
+    forward = model.forward
+
     def step(past_key_values: Sequence[dict[str, Tensor]] = (), **inputs: Tensor) -> dict[str, Tensor]:
         cache = _cache_of(past_key_values)
         logits = forward(**inputs, **_with_cache(forward, cache)).logits
@@ -48,8 +52,9 @@ def decoder_forward(forward: Callable[..., Any]) -> Forward:
     return step
 
 
-def encoder_forward(forward: Callable[..., Any]) -> Forward:
+def encoder_forward(model: Any) -> Forward:
     """The decoder is run for one token, of which only its keys and values for the encoder's result are kept."""
+    forward = model.forward
 
     def encode(**inputs: Tensor) -> dict[str, Tensor]:
         first = next(iter(inputs.values()))
@@ -62,7 +67,9 @@ def encoder_forward(forward: Callable[..., Any]) -> Forward:
     return encode
 
 
-def crossing_decoder_forward(forward: Callable[..., Any], encoder_width: int) -> Forward:
+def crossing_decoder_forward(model: Any, encoder_width: int) -> Forward:
+    forward = model.forward
+
     def step(
         input_ids: Tensor, past_key_values: Sequence[dict[str, Any]], encoder_attention_mask: Tensor | None = None
     ) -> dict[str, Tensor]:
@@ -84,15 +91,56 @@ def positions_of(mask: Tensor, count: int) -> Tensor:
 
 
 def as_past(results: dict[str, Tensor]) -> Sample:
-    return {PAST + name.removeprefix(PRESENT): each for name, each in results.items() if name.startswith(PRESENT)}
+    return {PAST + name.removeprefix(PRESENT): value for name, value in results.items() if name.startswith(PRESENT)}
 
 
-def generate(step: Forward, sample: Sample, choose: Callable[[Tensor], Tensor]) -> Iterator[tuple[Sample, Tensor]]:
-    """Each call's inputs and its last logits, without end. `choose` picks the next tokens."""
-    while True:
+def emptied(cache: Sample, batch: int = 1) -> Sample:
+    return {name: value.new_zeros(batch, value.shape[1], 0, value.shape[3]) for name, value in cache.items()}
+
+
+def as_prompt(empty: Sample, has_positions: bool, given: Sample) -> Sample:
+    """A first call, but for what is given."""
+    if "input_ids" not in given:
+        return given
+    ids = given["input_ids"]
+    prompt = {"input_ids": ids, "attention_mask": given.get("attention_mask", torch.ones_like(ids))}
+    if has_positions:
+        prompt["position_ids"] = positions_of(prompt["attention_mask"], ids.shape[1])
+    return prompt | emptied(empty, len(ids)) | given
+
+
+@dataclass(frozen=True)
+class Generation:
+    calls: list[Sample]
+    # The tokens that all calls were given, and the last call's scores for the next one.
+    ids: Tensor
+    logits: Tensor
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    return logits.argmax(-1, keepdim=True)
+
+
+def generate(
+    step: Forward,
+    sample: Sample,
+    count: int,
+    choose: Callable[[Tensor], Tensor] = _likeliest,
+    *,
+    keeps_calls: bool = True,
+) -> Generation:
+    """Make `count` calls. `choose` picks the next tokens. Each call that is kept holds a whole cache."""
+    calls = []
+    ids = []
+    for _ in range(count):
         results = step(**nested(sample))
-        yield sample, results["logits"][:, -1]
-        sample = sample | as_past(results) | {"input_ids": choose(results["logits"][:, -1])}
+        logits = results["logits"][:, -1]
+        ids.append(sample["input_ids"])
+        if keeps_calls:
+            calls.append(sample)
+        sample = sample | as_past(results) | {"input_ids": choose(logits)}
         if "attention_mask" in sample:
-            mask = sample["attention_mask"] = torch.nn.functional.pad(sample["attention_mask"], (0, 1), value=1)
-            sample |= {"position_ids": positions_of(mask, 1)} if "position_ids" in sample else {}
+            sample["attention_mask"] = torch.nn.functional.pad(sample["attention_mask"], (0, 1), value=1)
+        if "position_ids" in sample:
+            sample["position_ids"] = positions_of(sample["attention_mask"], 1)
+    return Generation(calls, torch.cat(ids, 1), logits)

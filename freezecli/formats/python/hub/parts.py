@@ -1,8 +1,9 @@
 """The blueprints of a hub model: one for most, and an encoder and a decoder for those that have both."""
 
+import contextlib
+import dataclasses
 import functools
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,17 @@ from transformers.exporters import DynamoConfig, DynamoExporter
 from freezecli.base._torch import pytree
 from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
 from freezecli.base.names import listing
+from freezecli.base.origins import ENTRY_FILES
 from freezecli.core.model import FreeAxes, Hints, Sample
 from freezecli.formats.python.capture import Blueprint
 from freezecli.formats.python.eager import nested
-from freezecli.formats.python.hub import caching, sidecars
+from freezecli.formats.python.hub import accounting, caching, sidecars
+from freezecli.formats.python.hub.checkpoint import SMALL_FILES, WEIGHT_FILES, find_checkpoint
+from freezecli.formats.python.hub.embedders import find_embedder
 from freezecli.formats.python.hub.examples import BATCH, CALIBRATED_TOKENS, PROSE, TEXTS_IN_A_CALL, Examples
-from freezecli.formats.python.hub.loading import find_checkpoint, load_model
+from freezecli.formats.python.hub.genai import GENAI_CONFIG, Generating
+from freezecli.formats.python.hub.loading import load_model
+from freezecli.formats.python.hub.stages import PROMPT_LENGTH
 from freezecli.recipe.schema import Recipe
 
 LENGTH, PAST, ENCODER_LENGTH = sympy.symbols("length past encoder_length")
@@ -30,18 +36,36 @@ VERIFIED_STEPS = 4
 # Logits through the cache may differ this much from those without it, as a share of their largest.
 CACHE_TOLERANCE = 1e-3
 
+# Makes the `forward` that a file has, from the model that it is to call.
+Adapt = Callable[[Any], caching.Forward]
+
 
 def hub_blueprints(name: Path, recipe: Recipe) -> list[Blueprint]:
     hub = _HubModel(name, recipe)
     with torch.no_grad():
-        if not hub.model.can_generate():
-            return [hub.whole()]
-        try:
-            return hub.encoder_and_decoder() if hub.model.config.is_encoder_decoder else [hub.decoder()]
-        except Exception as error:
-            if isinstance(error, FreezeError) or is_out_of_memory(error):
-                raise
-            raise _no_cache(name, cause_of(error)) from error
+        with _failing_as(functools.partial(_cannot_run, name)):
+            hub.refuse_leaving_out()
+            if hub.embedder or not hub.model.can_generate():
+                return [hub.whole()]
+        with _failing_as(functools.partial(_no_cache, name)):
+            if hub.model.config.is_encoder_decoder:
+                return hub.encoder_and_decoder()
+            return [hub.decoder()]
+
+
+@contextlib.contextmanager
+def _failing_as(refusal: Callable[[str], UnsupportedError]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever the model raises when it is called in a way that it is not made for
+        if isinstance(error, FreezeError) or is_out_of_memory(error):
+            raise
+        raise refusal(cause_of(error)) from error
+
+
+def _cannot_run(name: Path, cause: str) -> UnsupportedError:
+    hint = "Write a function that builds it, and name that as net.py:function with --input."
+    return UnsupportedError(f"{name} does not run on the inputs that are usual for its kind: {cause}", hint)
 
 
 def _no_cache(name: Path, cause: str) -> UnsupportedError:
@@ -54,56 +78,83 @@ def _export(module: nn.Module, _: tuple[Any, ...], inputs: dict[str, Any], shape
     return DynamoExporter().export_program(module, inputs, config)[0]  # type: ignore[no-any-return]
 
 
-def _greedy(logits: Tensor) -> Tensor:
-    return logits.argmax(-1, keepdim=True)
-
-
 class _HubModel:
+    """Nothing in a blueprint may refer to this object, which would keep its copy of the weights alive."""
+
     def __init__(self, name: Path, recipe: Recipe) -> None:
-        self._checkpoint, self._recipe = find_checkpoint(name, trust=recipe.trust), recipe
-        loaded = load_model(self._checkpoint, recipe.task)
-        self.model, self._untrained, self._warnings = loaded.model, loaded.untrained, loaded.warnings
+        self._recipe = recipe
+        self._checkpoint, self.embedder = find_embedder(find_checkpoint(name, trust=recipe.trust), recipe.task)
+        self._checkpoint.fetch(*SMALL_FILES)
+        self._loaded = load_model(self._checkpoint, recipe.task, self.embedder)
+        self.model = self._loaded.model
         self._examples = Examples(self._checkpoint, self.model)
         self._needs_calibration = bool(recipe.quantize) and not recipe.input_files
 
+    def refuse_leaving_out(self) -> None:
+        name, task = self._checkpoint.name, self._recipe.task
+        accounting.refuse_dropped_weights(name, self._loaded, head_is_chosen=bool(task or self.embedder))
+        sample = self._examples.to_verify()[0]
+        arguments = sample | _without_cache(self._examples)
+        if self.model.config.is_encoder_decoder and self.model.can_generate():
+            arguments["decoder_input_ids"] = self._start_tokens(sample)
+        accounting.refuse_unread(name, self.model, list(sample), lambda: self.model(**arguments), task)
+
     def whole(self) -> Blueprint:
-        # A checkpoint for masked words has no pooler, though the class without a head makes one.
-        lacks_pooler = any(name.startswith("pooler.") for name in self._untrained)
-        unwanted = {"past_key_values", "loss"} | ({"pooler_output"} if lacks_pooler else set())
-        settings = {"use_cache": False} if "use_cache" in self._examples.accepted else {}
-
-        def without_extras(forward: Callable[..., Any]) -> caching.Forward:
-            return lambda **inputs: {
-                name: value
-                for name, value in forward(**inputs, **settings, return_dict=True).items()
-                if name not in unwanted and isinstance(value, Tensor)
-            }
-
-        samples, calibration = self._examples.to_verify(), self._examples.to_calibrate()
-        if self._untrained:
-            self._refuse_if_untrained(*without_extras(self.model.forward)(**samples[0]).values())
-        return self._blueprint(without_extras, samples, self._examples.free_axes(samples[0]), calibration)
+        examples = self._examples
+        samples = examples.to_verify()
+        free_axes = examples.free_axes(samples[0])
+        calibration = examples.to_calibrate()
+        defaults: Sample = {}
+        if self.embedder and self.embedder.excludes_prompts:
+            defaults[PROMPT_LENGTH] = torch.tensor([examples.prompt_length(self.embedder.default_prompt)])
+            calibration = [sample | defaults for sample in calibration]
+            # As if the first two tokens were a prompt.
+            prompted = [sample | {PROMPT_LENGTH: torch.tensor([2])} for sample in samples]
+            samples = [samples[0] | defaults, *prompted]
+        if self.embedder:
+            adapt = functools.partial(self.embedder.forward, settings=_without_cache(examples))
+        else:
+            # A checkpoint for masked words has no pooler, though the class without a head makes one.
+            has_pooler = not any(name.startswith("pooler.") for name in self._loaded.untrained)
+            adapt = functools.partial(_plain_forward, settings=_without_cache(examples), has_pooler=has_pooler)
+        if self._loaded.untrained or self.embedder:
+            self._refuse_if_untrained(*adapt(self.model)(**samples[0]).values())
+        hints = self._hints(samples, free_axes, calibration)
+        return dataclasses.replace(self._blueprint(adapt, hints), defaults=defaults)
 
     def decoder(self) -> Blueprint:
-        step, examples = caching.decoder_forward(self.model.forward), self._examples
-        empty = _emptied(caching.as_past(step(**examples.tokenized(PROSE[:1], PROMPT_TOKENS, "left"))))
-        complete = functools.partial(_as_prompt, empty, "position_ids" in examples.accepted)
-        # The first prompts differ in length, so one is padded.
-        prompts = [examples.tokenized(texts, PROMPT_TOKENS, "left") for texts in (PROSE[:2], PROSE[2:3])]
+        examples = self._examples
+        step = caching.decoder_forward(self.model)
+        empty = caching.emptied(caching.as_past(step(**examples.tokenized(PROSE[:1], PROMPT_TOKENS, "left"))))
+        complete = functools.partial(caching.as_prompt, empty, "position_ids" in examples.accepted)
         samples: list[Sample] = []
-        for prompt in map(complete, prompts):
-            calls, logits = zip(*itertools.islice(caching.generate(step, prompt, _greedy), VERIFIED_STEPS), strict=True)
-            ids = torch.cat([call["input_ids"] for call in calls], 1)
-            whole = complete({"input_ids": ids, "attention_mask": calls[-1]["attention_mask"]})
+        # The first prompts differ in length, so one is padded.
+        for texts in (PROSE[:2], PROSE[2:3]):
+            prompt = complete(examples.tokenized(texts, min(PROMPT_TOKENS, self._longest_prompt()), "left"))
+            generation = caching.generate(step, prompt, VERIFIED_STEPS)
+            whole = complete({"input_ids": generation.ids, "attention_mask": generation.calls[-1]["attention_mask"]})
             plain = {name: value for name, value in whole.items() if name not in empty}
-            self._check_cache(logits[-1], self.model(**plain, use_cache=False).logits[:, -1])
-            samples += calls
-        axes: FreeAxes = {name: {0: BATCH, 2: PAST} if name in empty else {0: BATCH, 1: LENGTH} for name in samples[0]}
+            self._check_cache(generation.logits, self.model(**plain, use_cache=False).logits[:, -1])
+            samples += generation.calls
+        axes: FreeAxes = {name: {0: BATCH, 1: LENGTH} for name in samples[0]}
+        axes |= {name: {0: BATCH, 2: PAST} for name in empty}
         axes["attention_mask"] = {0: BATCH, 1: PAST + LENGTH}
         calibration = [complete({"input_ids": ids}) for ids in self._own_texts(step, complete)]
-        shape = list(next(iter(empty.values())).shape)
-        generating = sidecars.Generating(list(samples[0]), len(empty) // 2, shape[1], shape[3])
-        return self._blueprint(caching.decoder_forward, samples, axes, calibration, complete, generating=generating)
+        load = self._loader(caching.decoder_forward)
+        hints = dataclasses.replace(
+            self._hints(samples, axes, calibration),
+            complete=complete,
+            steps_after=functools.partial(_steps_after, load, self._longest_prompt(), samples[1:VERIFIED_STEPS]),
+        )
+        generating = Generating(self.model.config, self.model.generation_config, examples.tokenizer, samples[0])
+        return self._blueprint(caching.decoder_forward, hints, generating=generating)
+
+    def _longest_prompt(self) -> int:
+        """One that leaves room for the verified steps."""
+        context = self._examples.context
+        if context is None:
+            return torch.iinfo(torch.int64).max
+        return max(context - VERIFIED_STEPS, 1)
 
     def _own_texts(self, step: caching.Forward, complete: Callable[[Sample], Sample]) -> list[Tensor]:
         """To calibrate on: the model's own continuations, which are in its language and style."""
@@ -111,52 +162,62 @@ class _HubModel:
             return []
         prompts = self._examples.tokenized(PROSE, PROMPT_TOKENS // 2, "left")["input_ids"]
         chance = torch.Generator().manual_seed(0)
-        calls = caching.generate(
-            step, complete({"input_ids": prompts}), lambda logits: logits.softmax(-1).multinomial(1, generator=chance)
-        )
+
+        def draw(logits: Tensor) -> Tensor:
+            return logits.softmax(-1).multinomial(1, generator=chance)
+
         count = self._examples.longest(CALIBRATED_TOKENS) - prompts.shape[1] + 1
-        ids = torch.cat([call["input_ids"] for call, _ in itertools.islice(calls, count)], 1)
-        return list(ids.split(TEXTS_IN_A_CALL // 2))
+        generation = caching.generate(step, complete({"input_ids": prompts}), count, draw, keeps_calls=False)
+        return list(generation.ids.split(TEXTS_IN_A_CALL // 2))
 
     def encoder_and_decoder(self) -> list[Blueprint]:
-        examples, encode = self._examples, caching.encoder_forward(self.model.forward)
-        sources, calibration = examples.to_verify(), examples.to_calibrate() if self._needs_calibration else []
-        width = encode(**sources[0])["last_hidden_state"].shape[-1]
+        examples = self._examples
+        sources = examples.to_verify()
+        calibration = examples.to_calibrate() if self._needs_calibration else []
+        encoder_hints = self._hints(sources, examples.free_axes(sources[0]), calibration)
+
+        width = caching.encoder_forward(self.model)(**sources[0])["last_hidden_state"].shape[-1]
         adapt = functools.partial(caching.crossing_decoder_forward, encoder_width=width)
-        samples = [call for source in sources for call in self._decoding(source, encode, adapt, VERIFIED_STEPS)]
+        samples: list[Sample] = []
+        for source in sources:
+            samples += self._decoding(source, adapt, VERIFIED_STEPS).calls
         axes: FreeAxes = {name: {0: BATCH, 2: PAST if ".decoder." in name else ENCODER_LENGTH} for name in samples[0]}
         axes["input_ids"] = {0: BATCH, 1: LENGTH}
         if "encoder_attention_mask" in axes:
             axes["encoder_attention_mask"] = {0: BATCH, 1: ENCODER_LENGTH}
-        decoded = [self._decoding(source, encode, adapt, PROMPT_TOKENS) for source in calibration]
-        at_once = [calls[0] | {"input_ids": torch.cat([call["input_ids"] for call in calls], 1)} for calls in decoded]
+        decoded = [self._decoding(source, adapt, PROMPT_TOKENS) for source in calibration]
+        at_once = [generation.calls[0] | {"input_ids": generation.ids} for generation in decoded]
         return [
-            self._blueprint(
-                caching.encoder_forward, sources, examples.free_axes(sources[0]), calibration, part="encoder"
-            ),
-            self._blueprint(adapt, samples, axes, at_once, part="decoder"),
+            self._blueprint(caching.encoder_forward, encoder_hints, part="encoder"),
+            self._blueprint(adapt, self._hints(samples, axes, at_once), part="decoder"),
         ]
 
-    def _decoding(self, source: Sample, encode: caching.Forward, adapt: Any, steps: int) -> list[Sample]:
-        step, config = adapt(self.model.forward), self.model.generation_config
-        crossing = {name: each for name, each in encode(**source).items() if name.startswith(caching.PAST)}
-        start = next((each for each in (config.decoder_start_token_id, config.bos_token_id) if each is not None), 0)
-        first: Sample = {"input_ids": torch.full((len(source[self._examples.main_input]), 1), start)}
+    def _start_tokens(self, source: Sample) -> Tensor:
+        config = self.model.generation_config
+        start = config.decoder_start_token_id
+        if start is None:
+            start = config.bos_token_id or 0
+        return torch.full((len(source[self._examples.main_input]), 1), start)
+
+    def _decoding(self, source: Sample, adapt: Adapt, steps: int) -> caching.Generation:
+        step = adapt(self.model)
+        encoded = caching.encoder_forward(self.model)(**source)
+        crossing = {name: tensor for name, tensor in encoded.items() if name.startswith(caching.PAST)}
+        first: Sample = {"input_ids": self._start_tokens(source)}
         if "attention_mask" in source:
             first["encoder_attention_mask"] = source["attention_mask"]
-        cache = _emptied(caching.as_past(step(**nested(first | crossing))), len(first["input_ids"])) | crossing
+        cache = caching.emptied(caching.as_past(step(**nested(first | crossing))), len(first["input_ids"])) | crossing
         first |= {name: cache[name] for name in sorted(cache, key=lambda name: int(name.split(".")[1]))}
-        calls, logits = zip(*itertools.islice(caching.generate(step, first, _greedy), steps), strict=True)
-        ids = torch.cat([call["input_ids"] for call in calls], 1)
-        self._check_cache(logits[-1], self.model(**source, decoder_input_ids=ids, use_cache=False).logits[:, -1])
-        return list(calls)
+        generation = caching.generate(step, first, steps)
+        without = self.model(**source, decoder_input_ids=generation.ids, use_cache=False).logits[:, -1]
+        self._check_cache(generation.logits, without)
+        return generation
 
     def _refuse_if_untrained(self, *results: Tensor) -> None:
         """A missing weight does no harm if only training reads it."""
-        if self._untrained and any(each.isnan().any() for each in results):
-            message = (
-                f"{self._checkpoint.name} lacks {listing(self._untrained)}, which {type(self.model).__name__} needs"
-            )
+        untrained = self._loaded.untrained
+        if untrained and any(result.isnan().any() for result in results):
+            message = f"{self._checkpoint.name} lacks {listing(untrained)}, which {type(self.model).__name__} needs"
             raise UsageError(message, "They would be random. Choose a --task that the model was trained for.")
 
     def _check_cache(self, through_cache: Tensor, without: Tensor) -> None:
@@ -165,53 +226,91 @@ class _HubModel:
         if not torch.allclose(through_cache, without, rtol=0, atol=CACHE_TOLERANCE * float(without.abs().max())):
             raise _no_cache(self._checkpoint.name, "its logits differ with and without one")
 
-    def _blueprint(
-        self,
-        adapt: Callable[[Callable[..., Any]], caching.Forward],
-        samples: list[Sample],
-        free_axes: FreeAxes,
-        calibration: list[Sample],
-        complete: Callable[[Sample], Sample] | None = None,
-        part: str = "",
-        generating: sidecars.Generating | None = None,
-    ) -> Blueprint:
-        checkpoint, recipe, examples = self._checkpoint, self._recipe, self._examples
-
-        def load() -> nn.Module:
-            model: nn.Module = load_model(checkpoint, recipe.task).model
-            forward = adapt(model.forward)
-            model.forward = lambda **inputs: forward(**inputs)
-            return model
-
-        complete = complete or functools.partial(_with_text_defaults, list(samples[0]))
-        hints = Hints(
+    def _hints(self, samples: list[Sample], free_axes: FreeAxes, calibration: list[Sample]) -> Hints:
+        return Hints(
             samples[0],
             free_axes,
             further=samples[1:],
-            origin=examples.origin,
+            origin=self._examples.origin,
             calibration=calibration,
-            complete=complete,
+            complete=functools.partial(_with_text_defaults, list(samples[0])),
         )
-        files = sorted(
-            (path for path in checkpoint.folder.iterdir() if sidecars.is_the_models(path)),
-            key=lambda path: path.name != "config.json",
-        )
-        savers = [
-            self.model.config,
-            self.model.can_generate() and self.model.generation_config,
-            examples.tokenizer,
-            examples.processor,
-        ]
-        write = sidecars.Sidecars(checkpoint.folder, savers, generating if recipe.runtime else None).write
-        has_no_tokenizer = examples.main_input == "input_ids" and not examples.is_real
-        warnings = [f"{checkpoint.name} has no tokenizer, so its tokens were made up"] if has_no_tokenizer else []
-        warnings += self._warnings
+
+    def _loader(self, adapt: Adapt) -> Callable[[], nn.Module]:
+        load_again = functools.partial(load_model, self._checkpoint, self._recipe.task, self.embedder)
+
+        def load() -> nn.Module:
+            model: nn.Module = load_again().model
+            forward = adapt(model)
+            model.forward = lambda **inputs: forward(**inputs)
+            return model
+
+        return load
+
+    def _blueprint(self, adapt: Adapt, hints: Hints, part: str = "", generating: Generating | None = None) -> Blueprint:
+        checkpoint = self._checkpoint
+        examples = self._examples
         is_decoder = generating is not None
-        return Blueprint(checkpoint.name, files, load, hints, _export, part, is_decoder, write, warnings, PICTURE_SIDES)
+        warnings = [*checkpoint.warnings, *self._loaded.warnings]
+        if examples.main_input == "input_ids" and not examples.is_real:
+            warnings.insert(0, f"{checkpoint.name} has no tokenizer, so its tokens were made up")
+        if generating and self._recipe.runtime:
+            warnings += generating.warnings()
+        if generating and (generating.objection() or not self._recipe.runtime):
+            generating = None
+        copied = sidecars.files_to_copy(
+            checkpoint, self.model.config, examples.tokenizer, examples.processor, self.embedder
+        )
+        generation_config = self.model.generation_config if self.model.can_generate() else None
+        beside = sidecars.Sidecars(checkpoint, copied, generation_config, examples.tokenizer, is_decoder, generating)
+        return Blueprint(
+            checkpoint.name,
+            self._files_read(list(copied.values())),
+            self._loader(adapt),
+            hints,
+            export=_export,
+            part=part,
+            is_decoder=is_decoder,
+            write_sidecars=beside.write,
+            warnings=warnings,
+            spare_axes=PICTURE_SIDES,
+        )
+
+    def _files_read(self, copied: list[Path]) -> list[Path]:
+        """The first lies in the model's own folder, and stands for it in a report."""
+        checkpoint = self._checkpoint
+        files = []
+        for name in ENTRY_FILES:
+            files += checkpoint.within("").present(name)
+        files += checkpoint.present(*SMALL_FILES, *WEIGHT_FILES)
+        return [path for path in dict.fromkeys([*files, *copied]) if path.name != GENAI_CONFIG]
 
 
-def _emptied(cache: Sample, batch: int = 1) -> Sample:
-    return {name: each.new_zeros(batch, each.shape[1], 0, each.shape[3]) for name, each in cache.items()}
+def _without_cache(examples: Examples) -> dict[str, bool]:
+    if "use_cache" in examples.accepted:
+        return {"use_cache": False}
+    return {}
+
+
+def _plain_forward(model: Any, settings: dict[str, bool], has_pooler: bool) -> caching.Forward:
+    forward = model.forward
+    unwanted = {"past_key_values", "loss"}
+    if not has_pooler:
+        unwanted.add("pooler_output")
+
+    def run(**inputs: Tensor) -> dict[str, Tensor]:
+        outputs = forward(**inputs, **settings, return_dict=True)
+        return {name: value for name, value in outputs.items() if name not in unwanted and isinstance(value, Tensor)}
+
+    return run
+
+
+def _steps_after(load: Callable[[], nn.Module], longest: int, own_steps: list[Sample], prompt: Sample) -> list[Sample]:
+    """The calls that go on from a user's prompt, or from ours if that fills the model's context."""
+    if prompt["attention_mask"].shape[1] > longest:
+        return own_steps
+    with torch.no_grad():
+        return caching.generate(load(), prompt, VERIFIED_STEPS).calls[1:]
 
 
 def _with_text_defaults(names: list[str], given: Sample) -> Sample:
@@ -223,13 +322,3 @@ def _with_text_defaults(names: list[str], given: Sample) -> Sample:
         "token_type_ids": torch.zeros_like(given["input_ids"]),
     }
     return {name: value for name, value in defaults.items() if name in names} | given
-
-
-def _as_prompt(empty: Sample, has_positions: bool, given: Sample) -> Sample:
-    """A first call, but for what is given."""
-    if "input_ids" not in given:
-        return given
-    ids = given["input_ids"]
-    mask = given.get("attention_mask", torch.ones_like(ids))
-    positions = {"position_ids": caching.positions_of(mask, ids.shape[1])} if has_positions else {}
-    return {"input_ids": ids, "attention_mask": mask, **positions, **_emptied(empty, len(ids))} | given

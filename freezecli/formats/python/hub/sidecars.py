@@ -1,86 +1,125 @@
-"""The files that go beside a hub model's output: its config, tokenizer and processor, and genai_config.json."""
+"""The files that go beside a hub model's output: its config, tokenizer and processor, and an embedder's stages.
+
+They are the author's own files, which older libraries can read too, and are changed only where they have to be.
+"""
 
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from freezecli.formats.python.hub.caching import PAST, PRESENT
+import transformers
 
-# What transformers reads from a folder. An output that a user has put there is none of it.
-MODEL_SUFFIXES = {".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".py", ".spm"}
-GENAI_CONFIG = "genai_config.json"
-DEFAULT_CONTEXT = 2048
+from freezecli.formats.python.hub.checkpoint import CONFIG, MODULES, Checkpoint
+from freezecli.formats.python.hub.embedders import Embedder
+from freezecli.formats.python.hub.genai import GENAI_CONFIG, Generating
+from freezecli.formats.python.hub.local_paths import without_local_paths
+from freezecli.formats.python.hub.preprocessors import TOKENIZER_CONFIG, VOCABULARIES, load_tokenizer
+
+GENERATION_CONFIG, FAST_TOKENIZER = "generation_config.json", "tokenizer.json"
+# Not whatever lies in the folder: that may be a training log, or somebody's notes.
+CUSTOMARY = (
+    CONFIG,
+    GENERATION_CONFIG,
+    "*processor_config.json",
+    "audio_tokenizer_config.json",
+    TOKENIZER_CONFIG,
+    FAST_TOKENIZER,
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "normalizer.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "alphabet.json",
+    "language_model/*",
+)
 
 
-def is_the_models(path: Path) -> bool:
-    return (
-        path.is_file() and path.suffix in MODEL_SUFFIXES and path.name != GENAI_CONFIG and not path.name.startswith(".")
-    )
+def files_to_copy(
+    checkpoint: Checkpoint, config: Any, tokenizer: Any, processor: Any, embedder: Embedder | None
+) -> dict[str, Path]:
+    """By their names beside the output. A transformer's subfolder is not kept, since its files go with the model."""
+    paths = checkpoint.fetch(*CUSTOMARY)
+    if tokenizer is not None:
+        names = [*tokenizer.vocab_files_names.values(), *tokenizer.init_kwargs.get("fast_tokenizer_files", ())]
+        paths += checkpoint.fetch(*VOCABULARIES, *(Path(name).name for name in names))
+    if checkpoint.trust:
+        paths += checkpoint.present(*_own_code(config, tokenizer, processor))
+    files = {path.relative_to(checkpoint.folder).as_posix(): path for path in paths}
+    if embedder:
+        files |= embedder.files
+    return files
 
 
-@dataclass(frozen=True)
-class Generating:
-    inputs: list[str]
-    layers: int
-    cached_heads: int
-    head_width: int
+def _own_code(*parts: Any) -> list[str]:
+    """The names of the Python files without which these cannot be loaded. The model's code is not among them."""
+    with tempfile.TemporaryDirectory() as folder:
+        for part in filter(None, parts):
+            part.save_pretrained(folder)
+        return [path.name for path in Path(folder).glob("*.py")]
 
 
 @dataclass(frozen=True)
 class Sidecars:
-    origin: Path
-    # The config, and whichever of the generation config, tokenizer and processor there are.
-    savers: Sequence[Any]
+    checkpoint: Checkpoint
+    copied: Mapping[str, Path]
+    generation_config: Any
+    tokenizer: Any
+    is_decoder: bool
+    # Only if genai_config.json is to be written.
     generating: Generating | None
 
     def write(self, folder: Path, output_name: str, renames: Mapping[str, str]) -> None:
-        for saver in filter(None, self.savers):
-            saver.save_pretrained(folder)
-        for path in list(folder.iterdir()):
-            if path.is_dir():
-                shutil.rmtree(path)
-            elif (self.origin / path.name).is_file():
-                # The author's own bytes, which older libraries can read too.
-                shutil.copyfile(self.origin / path.name, path)
+        for name, path in self.copied.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        if self.generation_config is not None and GENERATION_CONFIG not in self.copied:
+            self.generation_config.to_json_file(folder / GENERATION_CONFIG)
+        if getattr(self.tokenizer, "is_fast", False) and FAST_TOKENIZER not in self.copied:
+            # Loaded anew, since a tokenizer remembers how it last truncated and padded.
+            load_tokenizer(self.checkpoint).backend_tokenizer.save(str(folder / FAST_TOKENIZER))
+        if self.is_decoder and self.tokenizer is not None:
+            _name_the_class(folder / TOKENIZER_CONFIG, self.tokenizer)
+        if MODULES in self.copied and self.checkpoint.subfolder:
+            rows = json.loads((folder / MODULES).read_bytes())
+            rows[0]["path"] = ""
+            _write_json(folder / MODULES, rows)
+        for path in folder.rglob("*.json"):
+            if "config" in path.name:
+                _remove_local_paths(path)
         if self.generating and output_name.endswith(".onnx"):
-            config = self._genai_config(self.generating, output_name, renames)
-            (folder / GENAI_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+            _write_json(folder / GENAI_CONFIG, self.generating.settings(output_name, renames))
 
-    def _genai_config(self, generating: Generating, output_name: str, renames: Mapping[str, str]) -> dict[str, Any]:
-        config, generation = self.savers[0].get_text_config(), self.savers[1]
-        inputs = {name: renames.get(name, name) for name in generating.inputs if not name.startswith(PAST)}
-        inputs |= {f"past_{kind}_names": f"{PAST}.%d.{kind}" for kind in ("key", "value")}
-        outputs = {"logits": renames.get("logits", "logits")}
-        outputs |= {f"present_{kind}_names": f"{PRESENT}.%d.{kind}" for kind in ("key", "value")}
-        decoder = {
-            "filename": output_name,
-            "session_options": {"provider_options": []},
-            "inputs": inputs,
-            "outputs": outputs,
-            "hidden_size": config.hidden_size,
-            "head_size": generating.head_width,
-            "num_attention_heads": config.num_attention_heads,
-            "num_key_value_heads": generating.cached_heads,
-            "num_hidden_layers": generating.layers,
-        }
-        tokens = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        tokens = {name: value for name, value in tokens.items() if value is not None}
-        ends = tokens.setdefault("eos_token_id", config.vocab_size - 1)
-        tokens.setdefault("pad_token_id", ends[0] if isinstance(ends, list) else ends)
-        context = getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT
-        settings = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
-        search = {name: value for name in settings if (value := getattr(generation, name, None)) is not None}
-        return {
-            "model": {
-                "type": "decoder",
-                "vocab_size": config.vocab_size,
-                "context_length": context,
-                **tokens,
-                "decoder": decoder,
-            },
-            # The file reads the length of the past from the cache's shape.
-            "search": {"max_length": context, "past_present_share_buffer": False, **search},
-        }
+
+def _name_the_class(path: Path, tokenizer: Any) -> None:
+    """transformers can tell a tokenizer's class from the model's config. onnxruntime-genai cannot."""
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    named = (settings.get("tokenizer_class") or "").removesuffix("Fast")
+    is_generic = type(tokenizer) is transformers.PreTrainedTokenizerFast
+    is_retired = is_generic and not hasattr(transformers, named)
+    if named and not is_retired:
+        return
+    # The name that all releases know.
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast" if is_generic else type(tokenizer).__name__
+    for role, token in tokenizer.special_tokens_map.items():
+        settings.setdefault(role, token)
+    _write_json(path, settings)
+
+
+def _remove_local_paths(path: Path) -> None:
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError:
+        return  # the model was loaded without it, so nothing reads it
+    cleaned = without_local_paths(settings)
+    if json.dumps(cleaned) != json.dumps(settings):
+        _write_json(path, cleaned)
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
