@@ -1,31 +1,32 @@
 """Import a user's own modules, as they are now."""
 
 import contextlib
-import functools
 import importlib
-import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from freezecli.base.digests import stamp_of
+from freezecli.base.reads import Reads
 
-# The modules that were imported from a user's folder, each with its file and that file's stamp.
-_IMPORTED: dict[str, tuple[Path, object]] = {}
+# The modules that were imported from a user's folder, each with its file.
+_IMPORTED: dict[str, Path] = {}
+# Those files, and the ones whose content the modules may have kept.
+_READS = Reads()
 
 
 @contextlib.contextmanager
 def importable(folder: Path) -> Iterator[None]:
-    """Search the folder first. If a module that an earlier job took from a folder was edited, all are read again."""
+    """Search the folder first. If a module that an earlier job took from a folder is outdated, all are read again."""
     folder = folder.resolve()
-    if any(not file.is_relative_to(folder) or _stamp(file) != stamp for file, stamp in _IMPORTED.values()):
+    if not (_READS.are_current() and all(file.is_relative_to(folder) for file in _IMPORTED.values())):
         for name in _IMPORTED:
             sys.modules.pop(name, None)
         _IMPORTED.clear()
+        _READS.files.clear()
+        _READS.folders.clear()
     importlib.invalidate_caches()
-    known, wrote_none = set(sys.modules), sys.dont_write_bytecode
+    known = set(sys.modules)
+    wrote_none = sys.dont_write_bytecode
     sys.path.insert(0, str(folder))
     # Python takes bytecode as current if the source's size and second agree, which would hide a quick edit.
     sys.dont_write_bytecode = True
@@ -38,21 +39,16 @@ def importable(folder: Path) -> Iterator[None]:
             file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
             top = folder / name.partition(".")[0]
             if file == top.with_suffix(".py") or file.is_relative_to(top):
-                _IMPORTED[name] = file, _stamp(file)
+                _IMPORTED[name] = file
+                _READS.note(file)
 
 
-@functools.lru_cache(maxsize=4096)
-def is_installed(file: str) -> bool:
-    """Whether a file belongs to Python, to an installed package or to freezecli."""
-    return file.startswith("<frozen") or os.path.realpath(file).startswith(_installed_folders())
+def with_earlier_reads(reads: Reads, *, but: Path | None) -> Reads:
+    """Add what earlier jobs read: a module that stays imported does not read it again.
 
-
-@functools.cache
-def _installed_folders() -> tuple[str, ...]:
-    ours = str(Path(__file__).parents[1])
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), ours]
-    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
-
-
-def _stamp(file: Path) -> object:
-    return stamp_of(file) if file.exists() else None
+    `but` is a file that runs anew in each job. If it imports no module of the user's, nothing stays.
+    """
+    if set(_IMPORTED.values()) <= {but}:
+        return reads
+    _READS.update(reads)
+    return Reads(dict(_READS.files), set(_READS.folders))

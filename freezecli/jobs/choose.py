@@ -71,13 +71,13 @@ def _captured(path: Path, recipe: Recipe, for_onnx: bool) -> list[Source]:
     if code := code_name(path):
         from freezecli.formats.python.user_code import code_blueprint
 
-        return [CapturedSource(code_blueprint(path, code, recipe, for_onnx=for_onnx), device)]
+        return [CapturedSource(code_blueprint(path, code, recipe, for_onnx=for_onnx), device, for_onnx=for_onnx)]
     try:
         from freezecli.formats.python.hub.parts import hub_blueprints
     except ImportError as error:
         hint = "Install freezecli with its extra, as in `pip install '.[hub]'`."
         raise UsageError(f"{path} needs a current transformers: {cause_of(error)}", hint) from error
-    return [CapturedSource(blueprint, device) for blueprint in hub_blueprints(path, recipe)]
+    return [CapturedSource(blueprint, device, for_onnx=for_onnx) for blueprint in hub_blueprints(path, recipe)]
 
 
 def load_source(path: Path, source_format: Format, recipe: Recipe) -> Source:

@@ -44,7 +44,7 @@ class Steered(Net):
 
 class Misleading(Net):
     def forward(self, x):
-        return super().forward(x) + torch.compiler.is_exporting()
+        return super().forward(x) + (type(x) is torch.Tensor)
 """
 ARGUMENTS = ["--arg", "width=6", "--arg", "act=tanh", "--input", "x:batch=1,4"]
 UNSEEN = [(rand(5, 4),), (rand(1, 4),)]

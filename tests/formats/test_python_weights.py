@@ -32,6 +32,13 @@ class Sized(Net):
     def __init__(self, width):
         super().__init__(width)
 
+class Labelled(Net):
+    def get_extra_state(self):
+        return {"gain": torch.tensor(self.gain), "name": "cats"}
+
+    def set_extra_state(self, state):
+        self.gain = int(state["gain"])
+
 def loaded():
     model = Net()
     model.load_state_dict(torch.load("raw.pt"))
@@ -182,6 +189,12 @@ def test_several_sets_are_listed_and_each_can_be_chosen(nets, keys):
     assert sorted(raised.value.message.partition(": ")[2].replace(" (under no key)", "").split(", ")) == sorted(keys)
     for key, model in zip(keys, nets, strict=True):
         assert_is(loaded_from(checkpoint, weights_key=key), model)
+
+
+def test_extra_state_is_loaded_whole(nets):
+    state = under("model.", nets[0]) | {"model._extra_state": {"gain": torch.tensor(3), "name": "dogs"}}
+
+    assert loaded_from({"state_dict": state}, "Labelled").model.gain == 3
 
 
 def test_averages_that_cannot_be_matched_still_need_a_choice(nets):

@@ -1,10 +1,14 @@
 """torch's private names for models that are Python code."""
 
 import collections
-from collections.abc import Mapping
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.fx import _symbolic_trace
 
 # The dictionaries in which a module keeps what looks like its attributes.
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -37,5 +41,45 @@ def is_buffer(holder: object, name: str) -> bool:
     return isinstance(holder, nn.Module) and name in holder._buffers
 
 
+@contextlib.contextmanager
+def buffer_set_aside(module: nn.Module, name: str) -> Iterator[Tensor]:
+    """Free a buffer's name for a plain attribute, unseen by the hooks through which torch.export follows buffers."""
+    buffers = dict(module._buffers)
+    buffer = module._buffers.pop(name)
+    assert buffer is not None
+    try:
+        yield buffer
+    finally:
+        vars(module).pop(name, None)
+        # In their old order, which torch.export relies on.
+        later = dict(module._buffers)
+        module._buffers.clear()
+        module._buffers.update(buffers | later)
+
+
 def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+@contextlib.contextmanager
+def hiding_the_capture(hides: Callable[[], bool]) -> Iterator[None]:
+    """Have `is_compiling` and its kin say no whenever `hides` says yes.
+
+    Their code is replaced, since `from torch.compiler import is_compiling` has bound the function itself.
+    """
+    with contextlib.ExitStack() as stack:
+        for flag in (torch.compiler.is_compiling, torch.compiler.is_exporting, _symbolic_trace.is_fx_tracing):
+            truth = types.FunctionType(flag.__code__, flag.__globals__)
+            stack.callback(setattr, flag, "__code__", flag.__code__)
+            stack.callback(setattr, flag, "__defaults__", flag.__defaults__)
+            flag.__code__ = _answer.__code__
+            flag.__defaults__ = (truth, hides)
+        yield
+
+
+def _answer(truth: Callable[[], bool], hides: Callable[[], bool]) -> bool:
+    return truth() and not hides()
+
+
+def is_hiding(frame: types.FrameType) -> bool:
+    return frame.f_code is _answer.__code__

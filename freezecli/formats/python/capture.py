@@ -1,6 +1,7 @@
 """Record a module with torch.export, past its traps: axes that a size of 1 fixes, and axes that must agree."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import sysconfig
@@ -17,10 +18,13 @@ from torch.export import ExportedProgram
 
 from freezecli.base._torch import pytree
 from freezecli.base.errors import FreezeError, UnsupportedError, cause_of, is_out_of_memory
+from freezecli.base.reads import Reads
 from freezecli.core.model import FreeAxes, Hints, Sample
 from freezecli.formats.exported._torch import expression_of
 from freezecli.formats.exported.formulas import is_long
+from freezecli.formats.python.asked_types import Deciders, watch_for_questions
 from freezecli.formats.python.eager import call_arguments
+from freezecli.formats.python.eager_path import EagerPath
 from freezecli.formats.python.grad_mode import noting_grad_mode
 from freezecli.report.data import WeightsRecord
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
@@ -36,7 +40,7 @@ ADVICE = {
 OTHER_ADVICE = "torch.export cannot record that step. Rewrite it, or save the model with torch.jit.script."
 
 
-def _export(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> ExportedProgram:
+def export_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> ExportedProgram:
     return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
 
 
@@ -49,7 +53,7 @@ class Blueprint:
     # A new copy in eval mode, whose results are in plain containers.
     load: Callable[[], nn.Module]
     hints: Hints
-    export: Export = _export
+    export: Export = export_module
     # Which of a model's several files this is, as in model.encoder.onnx.
     part: str = ""
     # Its attention is causal, and its keys and values pass through a cache.
@@ -59,6 +63,8 @@ class Blueprint:
     warnings: list[str] = field(default_factory=list)
     # Free axes that nobody asked for. They are fixed if the model cannot be captured with them in good time.
     spare_axes: Collection[sympy.Symbol] = ()
+    # What its code opened, beside `files`.
+    reads: Reads = field(default_factory=Reads)
     # Where --weights led.
     weights: WeightsRecord | None = None
     # Refuses a program whose weights are not fit to be written.
@@ -67,45 +73,70 @@ class Blueprint:
     defaults: Sample = field(default_factory=dict)
 
 
-def capture(blueprint: Blueprint) -> tuple[ExportedProgram, list[str]]:
-    """The program, and the names of its flat inputs. An axis that the model fixes comes out fixed."""
+@dataclass(frozen=True)
+class Capture:
+    program: ExportedProgram
+    input_names: list[str]
+    # The inputs whose dtype or rank the code asked for.
+    asked: Deciders
+    warnings: list[str] = field(default_factory=list)
+
+
+def capture(blueprint: Blueprint, *, for_onnx: bool) -> Capture:
+    """An axis that the model fixes comes out fixed."""
+    eager_path = EagerPath()
+    while True:
+        try:
+            with eager_path.kept():
+                captured = _capture_with_most_axes(blueprint, for_onnx)
+        except UnsupportedError:
+            if not eager_path.concede():
+                raise
+        else:
+            return dataclasses.replace(captured, warnings=eager_path.warnings())
+
+
+def _capture_with_most_axes(blueprint: Blueprint, for_onnx: bool) -> Capture:
     free_axes = blueprint.hints.free_axes or {}
-    needed = {
-        name: {axis: label for axis, label in axes.items() if label not in blueprint.spare_axes}
-        for name, axes in free_axes.items()
-    }
+    needed: FreeAxes = {}
+    for name, axes in free_axes.items():
+        needed[name] = {axis: label for axis, label in axes.items() if label not in blueprint.spare_axes}
     if needed != free_axes:
         with contextlib.suppress(UnsupportedError):
-            return _capture(blueprint, _stopping_at_long_sizes(blueprint.load()), free_axes)
-    return _capture(blueprint, blueprint.load(), needed)
+            return _capture(blueprint, _stopping_at_long_sizes(blueprint.load()), free_axes, for_onnx)
+    return _capture(blueprint, blueprint.load(), needed, for_onnx)
 
 
 def _stopping_at_long_sizes(module: nn.Module) -> nn.Module:
     """Each layer that pads to a multiple of its window nests the remainders of the one before."""
 
     def check(_: nn.Module, inputs: Any) -> None:
-        sizes = (size for each in pytree.tree_leaves(inputs) for size in getattr(each, "shape", ()))
-        if any(not isinstance(size, int) and is_long(size) for size in map(expression_of, sizes)):
-            raise UnsupportedError("a free size has grown too intricate", "Give that axis a fixed size.")
+        for value in pytree.tree_leaves(inputs):
+            sizes = map(expression_of, getattr(value, "shape", ()))
+            if any(not isinstance(size, int) and is_long(size) for size in sizes):
+                raise UnsupportedError("a free size has grown too intricate", "Give that axis a fixed size.")
 
-    for each in module.modules():
-        each.register_forward_pre_hook(check)
+    for submodule in module.modules():
+        submodule.register_forward_pre_hook(check)
     return module
 
 
-def _capture(blueprint: Blueprint, module: nn.Module, free_axes: FreeAxes) -> tuple[ExportedProgram, list[str]]:
+def _capture(blueprint: Blueprint, module: nn.Module, free_axes: FreeAxes, for_onnx: bool) -> Capture:
     example = _general_example(blueprint.hints.sample, free_axes)
     names = pytree.tree_leaves(call_arguments(module, {name: name for name in example}))
     args, kwargs = call_arguments(module, example)
     shapes = torch.export.ShapesCollection()
     for name, axes in free_axes.items():
         shapes[example[name]] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+    asked = Deciders()
+    if not for_onnx:  # whose signature fixes dtypes and ranks
+        asked = watch_for_questions(module)
     _tie_axes(module, names, free_axes)
     try:
         # torch prints the graph so far when it fails.
         with noting_grad_mode(module), contextlib.redirect_stderr(io.StringIO()):
-            return blueprint.export(module, args, kwargs, shapes), names
-    except Exception as error:
+            return Capture(blueprint.export(module, args, kwargs, shapes), names, asked)
+    except Exception as error:  # torch.export has no class of its own for what it cannot record
         if isinstance(error, FreezeError) or is_out_of_memory(error):
             raise
         advice = next((text for word, text in ADVICE.items() if word in f"{type(error)} {error}"), OTHER_ADVICE)
@@ -138,7 +169,9 @@ def _tie_axes(module: nn.Module, names: list[str], free_axes: FreeAxes) -> None:
     @functools.wraps(forward)
     def tied(*args: Any, **kwargs: Any) -> Any:
         inputs = dict(zip(names, pytree.tree_leaves((args, kwargs)), strict=True))
-        places = [(label, inputs[name].shape[axis]) for name, axes in free_axes.items() for axis, label in axes.items()]
+        places = []
+        for name, axes in free_axes.items():
+            places += [(label, inputs[name].shape[axis]) for axis, label in axes.items()]
         sizes = dict(reversed(places))
         for label, size in places:
             if size != sum(sizes[term] for term in sympy.Add.make_args(label)):

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from freezecli.base.names import join
 from freezecli.core.model import Results, Sample
 from freezecli.core.results import fresh_copy
+from freezecli.formats.exported._torch import own_tensors
 
 
 def copy_of(module: nn.Module) -> nn.Module:
@@ -85,5 +87,7 @@ class EagerRunner:
             return Results.of(self.prepare(method, sample)())
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        module = self._module
-        return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+        tensors = {}
+        for path, module in self._module.named_modules(remove_duplicate=False):
+            tensors.update({join(path, name): tensor for name, tensor in own_tensors(module).items()})
+        return tensors

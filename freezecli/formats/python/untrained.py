@@ -127,7 +127,8 @@ def random_weights(tensors: Mapping[str, Tensor], twins: Mapping[str, Tensor] | 
     found = {}
     for name, tensor in tensors.items():
         twin = (twins or {}).get(name, tensor)
-        if nn.parameter.is_lazy(tensor) or not are_equal(tensor, twin) or (is_drawn(tensor) and (isinstance(tensor, nn.Parameter) or twin is tensor)):
+        may_be_by_design = not isinstance(tensor, nn.Parameter) and twin is not tensor
+        if nn.parameter.is_lazy(tensor) or not are_equal(tensor, twin) or (is_drawn(tensor) and not may_be_by_design):
             found[name] = tensor
     return found
 

@@ -3,20 +3,26 @@
 import dataclasses
 import functools
 import inspect
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
+from freezecli.base._torch import pytree
 from freezecli.base.errors import UsageError
 from freezecli.base.origins import CodeName
-from freezecli.base.user_modules import importable
+from freezecli.base.reads import noting_reads
+from freezecli.base.user_modules import importable, with_earlier_reads
 from freezecli.core.model import Argument, Hints, Source
 from freezecli.formats.python.building import Built, blaming, build_model
-from freezecli.formats.python.capture import Blueprint
+from freezecli.formats.python.capture import Blueprint, export_module
+from freezecli.formats.python.carrying import carry_as_buffers
 from freezecli.formats.python.eager import EagerRunner, copy_of, in_plain_containers
+from freezecli.formats.python.state import StateFinder
 from freezecli.formats.python.untrained import refuse_random_weights
 from freezecli.formats.python.variables import Variables
 from freezecli.recipe.schema import Recipe
@@ -28,8 +34,20 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def code_blueprint(name: Path, code: CodeName, recipe: Recipe, *, for_onnx: bool) -> Blueprint:
-    with importable(code.file.parent if code.file else recipe.folder):
-        built = build_model(name, code, recipe)
+    with importable(code.file.parent if code.file else recipe.folder), noting_reads() as reads:
+        blueprint = _blueprint(name, build_model(name, code, recipe), recipe, for_onnx)
+    # The recipe's own files are known, and are this job's alone.
+    for path in filter(None, [recipe.weights_file, *recipe.input_files]):
+        reads.files.pop(path.absolute(), None)
+    reads = with_earlier_reads(reads, but=code.file.resolve() if code.file else None)
+    # Native code may open these unheard.
+    for value in pytree.tree_leaves(recipe.args):
+        if isinstance(value, str | Path) and os.path.isfile(value):  # noqa: PTH113 (Path's raises on a long text)
+            reads.note(Path(value))
+    return dataclasses.replace(blueprint, reads=reads)
+
+
+def _blueprint(name: Path, built: Built, recipe: Recipe, for_onnx: bool) -> Blueprint:
     built.model.eval()
     at_start = Variables(built.model, built.package)
 
@@ -57,7 +75,20 @@ def code_blueprint(name: Path, code: CodeName, recipe: Recipe, *, for_onnx: bool
     check = functools.partial(
         refuse_random_weights, weights=built.random_weights, has_checkpoint=bool(recipe.weights_file)
     )
-    return Blueprint(name, files, load, hints, warnings=built.warnings, weights=built.origin, check_weights=check)
+    state = StateFinder(name, load, built.package, hints).state_to_carry()
+
+    def export(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> ExportedProgram:
+        try:
+            if state:
+                carry_as_buffers(module, built.package, state)
+            return export_module(module, args, kwargs, shapes)
+        finally:
+            # A cache that copies share would keep tensors without values.
+            at_start.restore()
+
+    return Blueprint(
+        name, files, load, hints, export, warnings=built.warnings, weights=built.origin, check_weights=check
+    )
 
 
 def _is_pickled_in_half_precision(built: Built) -> bool:

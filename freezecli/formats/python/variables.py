@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import io
 import logging
 import pickle
 import random
@@ -21,8 +22,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from freezecli.base.installed import is_installed
 from freezecli.base.names import join
-from freezecli.base.user_modules import is_installed
 from freezecli.formats.python import _torch
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
@@ -84,6 +85,11 @@ class Variable:
     parts: dict[Position, object] = field(default_factory=dict)
     # Each container in it, with a shallow copy.
     containers: list[tuple[Any, Any]] = field(default_factory=list)
+
+    @property
+    def is_attribute(self) -> bool:
+        """Whether code reads it as `holder.name`, and never by its bare name."""
+        return not isinstance(self.holder, types.CellType | _Globals | None)
 
     def assign(self, value: object) -> None:
         if isinstance(self.holder, types.CellType):
@@ -185,7 +191,7 @@ class Variables(dict[str, Variable]):
         for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
             if parameter.default is not parameter.empty:
                 self._add(None, label, name, parameter.default)
-        self._add_globals(function.__globals__, list(_names_in(function.__code__)), set())
+        self._add_globals(function.__globals__, list(names_in(function.__code__)), set())
 
     def _add_globals(self, scope: dict[str, Any], names: list[str], visited: set[int]) -> None:
         visited.add(id(scope))
@@ -262,11 +268,11 @@ def _items(container: Any) -> list[tuple[object, object]]:
     return list(enumerate(container))
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _attributes(holder: object) -> dict[str, Any]:
@@ -299,13 +305,21 @@ def _objects_behind(value: object) -> list[object]:
     return [value]
 
 
+class _SteadyPickler(pickle.Pickler):
+    def persistent_id(self, value: object) -> str | None:
+        """A tensor's pickle has its address, which differs each time that packed weights are unpacked."""
+        return "tensor" if isinstance(value, Tensor) else None
+
+
 def _summary(value: object) -> object:
     """An object's class, or what can be seen of one that keeps its state in native code, as an iterator does."""
     if isinstance(value, types.GeneratorType):
         return repr(inspect.getgeneratorlocals(value))
     if (hasattr(value, "__dict__") or _slots(value) or callable(value)) and not isinstance(value, random.Random):
         return type(value).__qualname__
+    pickled = io.BytesIO()
     try:
-        return hashlib.sha256(pickle.dumps(value)).digest()
+        _SteadyPickler(pickled).dump(value)
+        return hashlib.sha256(pickled.getbuffer()).digest()
     except (TypeError, AttributeError, RuntimeError, pickle.PicklingError):
         return re.sub(r"0x[0-9a-f]+", "", repr(value))

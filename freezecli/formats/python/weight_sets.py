@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from freezecli.base.errors import cause_of, is_out_of_memory
@@ -16,7 +15,6 @@ from freezecli.formats.python.eager import copy_of
 
 # What DistributedDataParallel and torch.compile put in front of each name.
 WRAPPER_NAMES = {"module", "_orig_mod"}
-EXTRA_STATE = "_extra_state"
 AVERAGED = re.compile(r"(?<![a-z])(ema|swa)|shadow|averag|avg|polyak", re.IGNORECASE)
 
 
@@ -34,7 +32,9 @@ class Contents:
     """A checkpoint with its keys and prefixes joined into dotted names."""
 
     def __init__(self, saved: object) -> None:
-        self.values: dict[str, Any] = {}
+        self.values: dict[str, Tensor] = {}
+        # All else, containers too: a module may keep anything in its state dict.
+        self._others: dict[str, object] = {}
         self.modules: dict[str, nn.Module] = {}
         # The layers' versions, by which their hooks bring old names up to date.
         self._versions: dict[str, Any] = {}
@@ -48,9 +48,11 @@ class Contents:
             if not _torch.is_torchscript(value):
                 self.modules.update(value.named_modules(prefix=key))
             value = value.state_dict()
-        if key.endswith(EXTRA_STATE):
+        if isinstance(value, Tensor):
             self.values[key] = value
-        elif isinstance(value, Mapping):
+            return
+        self._others[key] = value
+        if isinstance(value, Mapping):
             for path, version in _torch.versions_in(value).items():
                 self._versions[join(key, path).rstrip(".")] = version
             for name, part in value.items():
@@ -60,13 +62,18 @@ class Contents:
         elif isinstance(value, list | tuple):
             for position, part in enumerate(value):
                 self._add(join(key, str(position)), part, holders)
-        elif isinstance(value, Tensor | torch.dtype):
-            self.values[key] = value
         elif AVERAGED.search(key) and hasattr(value, "__dict__") and not callable(value):
             self._add(key, vars(value), holders)
 
-    def under(self, key: str) -> dict[str, Any]:
-        return _torch.with_versions(_under(self.values, key), _under(self._versions, key))
+    def under(self, key: str, own: Mapping[str, Any]) -> dict[str, Any]:
+        """The tensors under a key, and whatever else has a name that is in the model's own state dict."""
+        state = _under(self.values, key)
+        own_names = set(map(_bare, own))
+        for name, value in _under(self._others, key).items():
+            if _bare(name) in own_names:
+                state = {other: part for other, part in state.items() if not is_within(other, name)}
+                state[name] = value
+        return _torch.with_versions(state, _under(self._versions, key))
 
 
 def _under(values: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -83,7 +90,7 @@ def weight_sets(contents: Contents, model: nn.Module) -> list[WeightSet]:
     sets: list[WeightSet] = []
     # The innermost first: a set may lie among the names of another, as `ema.weight` does beside `weight`.
     for key in sorted(_likely_keys(contents, model), key=len, reverse=True):
-        state = contents.under(key)
+        state = contents.under(key, own)
         weights = _tried(key, state, model, own)
         if weights.problem and _drop_other_sets(state, key, sets, own):
             weights = _tried(key, state, model, own)
@@ -106,7 +113,7 @@ def _likely_keys(contents: Contents, model: nn.Module) -> list[str]:
         for key in ancestors(name):
             sizes[key] += value.numel() if _has_a_shape(value) else 0
     own_names = set(map(_bare, model.state_dict()))
-    named = set()
+    named = set[str]()
     for name in contents.values:
         named.update(key for key in ancestors(name) if _bare(name.removeprefix(f"{key}.")) in own_names)
     return [key for key, size in sizes.items() if 2 * size >= needed or key in named]
@@ -177,7 +184,7 @@ def _has_a_shape(value: object) -> bool:
 
 
 def _averages(contents: Contents, model: nn.Module, fitting: list[WeightSet]) -> Iterator[WeightSet]:
-    """Averages are often kept of the parameters alone, in a list or under changed names. The buffers are the raw ones."""
+    """Averages are often kept of the parameters alone, in a list or under changed names. Buffers are the raw ones."""
     if not fitting:
         return
     raw = min(fitting, key=is_average).state
