@@ -14,6 +14,7 @@ from freezecli.base.errors import FreezeError, UsageError
 from freezecli.base.file_formats import CAPTURED, Format, detect_format
 from freezecli.base.guard import collector_relaxed, explained, room_for_nesting
 from freezecli.base.origins import settings_in
+from freezecli.base.reads import Reads
 from freezecli.base.staging import check_writable
 from freezecli.base.versions import library_versions
 from freezecli.report.data import ErrorRecord, FileRecord, Report
@@ -30,6 +31,8 @@ class Run:
 
     def __init__(self, progress: Progress = lambda _: None) -> None:
         self.sources: dict[Hashable, list[Source]] = {}
+        # What the code of the last job's model opened.
+        self.reads = Reads()
         self._progress = progress
         self._stage = "reading the settings"
         forget_digests()
@@ -72,6 +75,7 @@ class Run:
             report_to([])
 
     def job(self, recipe: "Recipe", model: Path, report: Report) -> None:
+        self.reads = Reads()
         source_format = detect_format(model)
         if source_format not in CAPTURED:
             report.source = FileRecord.of(model, source_format)
@@ -93,6 +97,7 @@ class Run:
                 model, source_format, recipe, self.sources, for_onnx=report.command == "export-onnx"
             )
             report.source = dataclasses.replace(FileRecord.of(parts[0].files[0], source_format), path=str(model))
+            self.reads = parts[0].blueprint.reads
             report.weights = parts[0].blueprint.weights
             produce_bundle(parts, recipe, output, report, self.enter)
             return

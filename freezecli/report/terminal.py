@@ -45,6 +45,8 @@ def print_target(report: Report, console: Console) -> None:
     if report.status == "written":
         print_report(report, console)
         console.print()
+    elif report.warnings:
+        print_trimmed(_sections([("warning", "yellow", report.warnings)]), console)
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:

@@ -205,18 +205,12 @@ def test_the_cache_holds_in_a_copy_of_the_folder_and_skipping_imports_no_torch()
         assert not imported & {"torch", "onnx", "numpy", "sympy"}
 
 
-def test_an_entry_of_cache_format_1_is_read(request, monkeypatch):
-    stored = json.loads((request.config.rootpath / "tests/data/cache_format_1.json").read_text())
+def test_the_record_of_an_earlier_release_is_stale(request):
     small_project()
     build()
-    entry = next(Path(".freezecli").iterdir())
-    current = json.loads(entry.read_text())
-    entry.write_text(json.dumps(stored | {key: current[key] for key in ("inputs", "outputs", "versions")}))
+    shutil.copy(request.config.rootpath / "tests/data/cache_format_1.json", next(Path(".freezecli").iterdir()))
 
-    report = build()
-
-    assert report["status"] == "up_to_date"
-    assert report["verification"]["outputs"] == stored["report"]["verification"]["outputs"]
+    assert states() == [("written", "no record of a build")]
 
 
 @pytest.mark.parametrize(

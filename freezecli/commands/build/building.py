@@ -1,6 +1,7 @@
 """Build each stale target. One that fails does not stop the others."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from freezecli.base.destination import refuse_overwriting
 from freezecli.base.errors import FreezeError, UsageError, VerificationError
 from freezecli.base.names import counted
 from freezecli.base.origins import settings_in
+from freezecli.commands.build.branches import head_of
 from freezecli.commands.build.cache import Cache
 from freezecli.commands.build.plan import Target, chosen, targets_of
 from freezecli.jobs.runs import Progress, Run, paths_in
@@ -31,7 +33,8 @@ def build_recipe(
     progress: Progress = lambda _: None,
     finished: Callable[[Report], None] = lambda _: None,
 ) -> Report:
-    run, report = Run(progress), Report("build")
+    run = Run(progress)
+    report = Report("build")
     flags = {key: value for key, value in options.items() if key != "report"}
     with run.reporting(report, paths_in(options.get("report"))) as report_to:
         if force and check:
@@ -44,9 +47,16 @@ def build_recipe(
         report_to(paths)
         targets = targets_of(recipe, recipe_path, flags)
         report_to([])
-        models = [path for target in targets for path in (target.model, *settings_in(target.model))]
-        reports = [*paths, *(path for target in targets for path in target.recipe.report)]
+        models = []
+        reports = list(paths)
+        outputs = []
+        for target in targets:
+            models += [target.model, *settings_in(target.model)]
+            reports += target.recipe.report
+            outputs += target.files
         refuse_overwriting(reports, [recipe_path, *models])
+        # Targets that share a load of a model must be recorded with one commit.
+        head_at_start = functools.cache(head_of)
         report_to(paths)
         failures: list[tuple[Target, FreezeError]] = []
         for target in chosen(targets, only):
@@ -54,18 +64,21 @@ def build_recipe(
             report.targets.append(own)
             try:
                 with run.reporting(own, [] if check else target.recipe.report):
-                    _update(target, own, run, force=force, check=check)
+                    run.enter(f"checking {target.output}")
+                    head = head_at_start(target.model)
+                    cache = Cache(target, [*outputs, *reports, *recipe.report], head.commit)
+                    _update(target, cache, own, run, force=force, check=check)
+                    if head.warning:
+                        own.warn(head.warning)
             except FreezeError as error:
                 failures.append((target, error))
             finished(own)
         _summarize(report)
-        _raise_for(failures, [each for each in report.targets if each.status == "stale"])
+        _raise_for(failures, [own for own in report.targets if own.status == "stale"])
     return report
 
 
-def _update(target: Target, report: Report, run: Run, *, force: bool, check: bool) -> None:
-    run.enter(f"checking {target.output}")
-    cache = Cache(target)
+def _update(target: Target, cache: Cache, report: Report, run: Run, *, force: bool, check: bool) -> None:
     report.stale_reason = "--force" if force else cache.why_stale()
     if report.stale_reason is None:
         vars(report).update(vars(cache.report()), status="up_to_date", target=report.target, stale_reason=None)
@@ -78,7 +91,7 @@ def _update(target: Target, report: Report, run: Run, *, force: bool, check: boo
         inputs = cache.inputs_now()
         run.job(target.recipe, target.model, report)
         try:
-            cache.record(inputs, report)
+            cache.record(inputs, run.reads, report)
         except UsageError as error:
             report.warn(f"this target will be built again next time: {error.message}")
 
@@ -89,12 +102,14 @@ def _summarize(report: Report) -> None:
     if len(targets) == 1:
         vars(report).update(vars(targets[0]), command="build", targets=targets)
         return
-    report.status = min((each.status for each in targets), key=STATUSES.index)
-    sources = [each.source for each in targets if each.source]
-    report.source = sources[0] if len({each.sha256 for each in sources}) == 1 else None
-    weakest = min(targets, key=lambda each: (VERDICTS.index(each.verification.status), -_severity(each)))
+    report.status = min((target.status for target in targets), key=STATUSES.index)
+    sources = [target.source for target in targets if target.source]
+    if len({source.sha256 for source in sources}) == 1:
+        report.source = sources[0]
+    weakest = min(targets, key=lambda target: (VERDICTS.index(target.verification.status), -_severity(target)))
     report.verification = dataclasses.replace(weakest.verification)
-    report.warnings = [f"{each.target}: {warning}" for each in targets for warning in each.warnings]
+    for target in targets:
+        report.warnings += [f"{target.target}: {warning}" for warning in target.warnings]
 
 
 def _severity(report: Report) -> float:
@@ -105,10 +120,10 @@ def _raise_for(failures: Sequence[tuple[Target, FreezeError]], stale: Sequence[R
     """Raise one error for all targets that failed or are stale. The first failure decides the exit code."""
     if failures:
         (target, first), *others = failures
-        more = [line for each, error in others for line in (f"{each.output}: {error}").splitlines()]
+        more = [f"{other.output}: {error}" for other, error in others]
         raise type(first)(f"{target.output}: {first.message}", "\n".join([first.hint, *more])) from first
     if stale:
-        names = ", ".join(str(each.target) for each in stale)
+        names = ", ".join(str(own.target) for own in stale)
         raise VerificationError(
             f"{counted(len(stale), 'stale target')}: {names}", "Run `freezecli build` without --check."
         )
