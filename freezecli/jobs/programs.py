@@ -1,10 +1,13 @@
 """The steps that lead to an exported program, which several jobs share, and `convert`, which is just one of them."""
 
+import contextlib
 import copy
 import dataclasses
 import weakref
 
+from freezecli.base.errors import UnsupportedError
 from freezecli.base.file_formats import Format
+from freezecli.base.names import listing
 from freezecli.core.model import Source
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported._torch import has_free_sizes, take_guards
@@ -13,12 +16,14 @@ from freezecli.formats.exported.freeze import freeze_weights
 from freezecli.formats.exported.gradients import stop_gradients
 from freezecli.formats.exported.graph import STAYS_IN_TORCH
 from freezecli.formats.exported.input_types import drop_checks_before_casts
+from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.quantized import unify_quantization
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.weights import weights_of
 from freezecli.formats.python.source import CapturedSource
 from freezecli.formats.torchscript.lift.lifter import lift
 from freezecli.formats.torchscript.source import ScriptSource
+from freezecli.jobs.examples import free_numbers, make_up_example, set_example
 from freezecli.jobs.job import Job
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
@@ -42,6 +47,8 @@ def lifting(*, for_onnx: bool) -> Step:
         assert context.inputs is not None
         own = source.for_passes(context.recipe.has_custom_passes)
         program = lift(own, context.inputs, context.report.warn, for_onnx=for_onnx)
+        if _would_hold_real_inputs(context, for_onnx):
+            program = _lifted_without_real_inputs(program, own, context)
         program.module.meta[STAYS_IN_TORCH] = not for_onnx
         stop_gradients(program.module)
         if for_onnx:
@@ -54,12 +61,38 @@ def lifting(*, for_onnx: bool) -> Step:
     return Step("lift", "lifting the TorchScript code", run)
 
 
+def _would_hold_real_inputs(context: Context, for_onnx: bool) -> bool:
+    """Of a program that was recorded on the job's inputs. A replay's file is never published."""
+    return bool(context.recipe.input_files) and not for_onnx and not context.is_replay
+
+
+def _lifted_without_real_inputs(program: Program, source: ScriptSource, context: Context) -> Program:
+    """A file also notes the value that each free integer was recorded with, so those need a second recording."""
+    assert context.inputs is not None
+    example = make_up_example(program, context)
+    set_example(program, example)
+    numbers = free_numbers(program)
+    if not numbers:
+        return program
+    first, *others = context.inputs.samples
+    samples = [first | {name: example[name] for name in numbers}, *others]
+    with contextlib.suppress(UnsupportedError):
+        again = lift(source, dataclasses.replace(context.inputs, samples=samples), lambda _: None, for_onnx=False)
+        if again.guards == program.guards and free_numbers(again) == numbers:
+            set_example(again, example)
+            return again
+    context.report.warn(f"the file shows the given value of {listing(numbers)}, on which its recording depends")
+    return program
+
+
 def reading(source: Source, *, for_onnx: bool) -> Step:
     def run(source: ExportedSource, context: Context) -> ProgramDraft:
         may_write = context.recipe.has_custom_passes
         program = _unused(source).program(for_custom_passes=may_write, stays_in_torch=not for_onnx)
         if isinstance(source, CapturedSource):
             drop_checks_before_casts(program.module)  # the eager model has none
+            if _would_hold_real_inputs(context, for_onnx):
+                set_example(program, make_up_example(program, context))
         take_guards(program.fake_mode)  # those of loading, which assume nothing
         if for_onnx:
             unify_quantization(program.module)
