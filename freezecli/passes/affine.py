@@ -15,6 +15,7 @@ CONVOLUTIONS = frozenset({"aten::conv1d", "aten::conv2d", "aten::conv3d", "aten:
 TRANSPOSED_CONVOLUTIONS = frozenset({"aten::conv_transpose1d", "aten::conv_transpose2d", "aten::conv_transpose3d"})
 LAYERS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"aten::linear"}
 ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+SIGN_READERS = frozenset({"aten::atan2", "aten::arctan2", "aten::angle", "aten::copysign", "aten::signbit"})
 # In half precision a folded weight rounds differently enough to change the result.
 EXACT_ENOUGH = (torch.float32, torch.float64)
 
@@ -25,6 +26,11 @@ class Affine:
 
     scale: Tensor
     shift: Tensor
+
+    @property
+    def negates_zeros(self) -> bool:
+        """Then a zero becomes -0.0, where the folded layer would give 0.0. Only `SIGN_READERS` can tell."""
+        return bool(((self.scale < 0) & (self.shift == 0)).any())
 
 
 @dataclass(frozen=True)

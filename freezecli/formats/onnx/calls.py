@@ -11,6 +11,7 @@ from torch import fx
 from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import SCALARS, is_getitem, is_scalar, operator_name
+from freezecli.formats.onnx.zero_signs import ZERO_SIGN, stake_of
 from freezecli.passes.affine import LAYERS
 from freezecli.passes.regions import ACTIVATIONS
 
@@ -58,6 +59,7 @@ def alone(node: fx.Node, mode: _torch.FakeMode, resize: Callable[[Any], Any] | N
         fakes = fx.node.map_arg((call.args, call.kwargs), lambda each: each.meta["val"])
         value = _torch.fake_call(mode, call.target, *fakes)[0]  # type: ignore[arg-type]
     call.meta = {"val": value, "nn_module_stack": {}, HAS_FINITE_OPERANDS: node.meta.get(HAS_FINITE_OPERANDS)}
+    call.meta[ZERO_SIGN] = stake_of(node)
     results = [call]
     if isinstance(value, list | tuple):
         results = [graph.call_function(operator.getitem, (call, index)) for index in used_results(node)]
@@ -95,7 +97,7 @@ def call_key(node: fx.Node) -> Hashable:
         (positions[leaf], _type_key(leaf.meta["val"])) if isinstance(leaf, fx.Node) else repr(leaf) for leaf in leaves
     )
     results = tuple(used_results(node)) if isinstance(node.meta["val"], list | tuple) else None
-    return node.target, arguments, repr(structure), results, bool(node.meta.get(HAS_FINITE_OPERANDS))
+    return node.target, arguments, repr(structure), results, bool(node.meta.get(HAS_FINITE_OPERANDS)), stake_of(node)
 
 
 def _type_key(value: Any) -> Hashable:

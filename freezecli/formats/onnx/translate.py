@@ -28,6 +28,7 @@ from freezecli.formats.onnx.lowering import Lowering, NoTranslation
 from freezecli.formats.onnx.numbers import dtype_of_number
 from freezecli.formats.onnx.refusals import Refusals
 from freezecli.formats.onnx.sizes import is_size_arithmetic
+from freezecli.formats.onnx.zero_signs import mark_zero_signs, stake_of, with_zero_signs
 
 Values = dict[fx.Node, Any]
 PIECE_BYTES = 64 << 20
@@ -58,9 +59,11 @@ class Translator:
         self._outer_scope: tuple[ModuleCall, ...] = ()
         self._name = "call"
         self._refusals = Refusals()
+        self._keeps_zero_signs = False
 
     def program(self, module: fx.GraphModule, values: Values, skip: Sequence[fx.Node]) -> list[Any]:
         """As `graph`, and then raise if any operator had no translation."""
+        mark_zero_signs(module)
         results = self.graph(module, values, skip)
         self._refusals.raise_if_any()
         return results
@@ -140,6 +143,8 @@ class Translator:
 
     def call(self, node: fx.Node, values: Values, *, may_decompose: bool = True) -> Any:
         """Translate one call whose operands are in `values`."""
+        if may_decompose:  # it is a call of the program, and not a part of one
+            self._keeps_zero_signs = bool(stake_of(node))
         if is_getitem(node):
             result = values[node.all_input_nodes[0]][node.args[1]]
         elif isinstance(known := _torch.expression_of(node.meta.get("val")), bool | int | float):
@@ -182,7 +187,9 @@ class Translator:
             if node.op_type == "Identity" and not node.domain and node.inputs[0] is not None:
                 copier.values[node.outputs[0]] = copier.values[node.inputs[0]]
             else:
-                self._add(copier.node(node))
+                copy = self._add(copier.node(node))
+                if self._keeps_zero_signs and node.op_type == "Where":
+                    copier.values[node.outputs[0]] = with_zero_signs(copy, self._add)
         return [copier.values[value] for value in graph.outputs]
 
     def _run(self, body: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:

@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from freezecli.base.names import join
-from freezecli.formats.exported.graph import arguments_of, is_getitem, operator_name, replace, scope_of, set_argument
+from freezecli.formats.exported.graph import all_calls, arguments_of, is_getitem, operator_name, replace, scope_of, set_argument
 from freezecli.formats.exported.input_types import require_rank
 from freezecli.formats.exported.nesting import in_running_order, outermost, readers_of
 from freezecli.formats.exported.weights import add_constant_for, constant_value, shared_storages, store, weight_of
@@ -42,12 +42,13 @@ def fold_arithmetic(module: fx.GraphModule) -> int:
 
 def _fold(module: fx.GraphModule, read_affine: Reader) -> int:
     shared = shared_storages(module)
+    reads_signs = any(operator_name(node) in affine.SIGN_READERS for node in all_calls(module))
     folded = 0
     for node in [node for node in in_running_order(module.graph) if operator_name(node) in affine.LAYERS]:
         while (layer := _own_layer(module, node, shared)) and (follower := _only_reader(node)):
             step = read_affine(module, node, follower, layer)
             merged = step and layer.followed_by(step)
-            if not merged:
+            if not step or not merged or (reads_signs and step.negates_zeros):
                 break
             if _relies_on_rank(module, follower, layer):
                 require_rank(module, node)

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from freezecli.formats.exported.graph import arguments_of, operator_name
 from freezecli.formats.onnx.checking.operands import Operands, is_elementwise, is_float
+from freezecli.formats.onnx.zero_signs import stake_of
 from freezecli.verify.compare import Tolerance, typical_magnitude
 from freezecli.verify.watching.shaking import GATED
 
@@ -24,6 +25,11 @@ APPROXIMATE_NEAR_ZERO = {"aten::elu", "aten::selu", "aten::celu"}
 EXACT_WHEN_WHOLE = {"aten::log2", "aten::log10", "aten::sqrt", "aten::exp2", "aten::div", "aten::floor_divide"}
 # Which of several equal values these point at is not defined.
 ANY_OF_EQUALS = ("sort", "topk", "kthvalue", "median", "mode", "cummax", "cummin", "pool")
+# For these the sign of a zero result is defined. For others it may depend on which of torch's kernels runs.
+DEFINE_ZERO_SIGNS = {
+    *("where", "masked_fill", "neg", "add", "sub", "mul", "div", "reciprocal", "sqrt", "copysign", "atan2"),
+    *("floor", "ceil", "round", "trunc"),
+}
 # In standard errors, for the means of a random operator's draws.
 BEYOND_CHANCE = 8
 
@@ -45,6 +51,10 @@ def difference(run: Run, expected: Sequence[Tensor], actual: Sequence[Tensor]) -
     for index, (wanted, found) in enumerate(zip(expected, actual, strict=True)):
         if (wanted.shape, wanted.dtype) != (found.shape, found.dtype):
             return f"{_type(found)} where torch gives {_type(wanted)}"
+        if _must_keep_zero_signs(run.node) and wanted.is_floating_point():
+            wrong = (wanted == 0) & (found == 0) & (wanted.signbit() != found.signbit())
+            if wrong.any():
+                return f"{_first(found, wrong)} where torch gives {_first(wanted, wrong)}{_place(run, wrong)}"
         if wanted.equal(found):
             continue
         if wanted.is_floating_point():
@@ -56,6 +66,11 @@ def difference(run: Run, expected: Sequence[Tensor], actual: Sequence[Tensor]) -
         if wrong.any():
             return f"{_first(found, wrong)} where torch gives {_first(wanted, wrong)}{_place(run, wrong)}"
     return None
+
+
+def _must_keep_zero_signs(node: fx.Node) -> bool:
+    is_real = is_float(node.meta["val"]) and not node.meta["val"].is_complex()
+    return bool(stake_of(node)) and is_real and operator_name(node).removeprefix("aten::") in DEFINE_ZERO_SIGNS
 
 
 def difference_in_distribution(expected: Tensor, actual: Tensor) -> str | None:

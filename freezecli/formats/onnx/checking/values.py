@@ -105,8 +105,10 @@ FOR_EVERY_OPERATOR = (
         lambda draw, shape, _: draw.integers(shape, 1, 20) * (draw.integers(shape, 0, 2) * 2 - 1),
     ),
 )
+SIGNED_ZEROS = Probe("zeros of both signs", lambda draw, shape: draw.among(shape, (0.0, -0.0, -0.0, 1, -1)))
 # Sums and products of these would overflow or not by the order of their terms.
 FOR_ELEMENTWISE = (
+    SIGNED_ZEROS,
     Probe("huge values", lambda draw, shape: draw.normal(shape, 1e30)),
     Probe("minute values", lambda draw, shape: draw.normal(shape, 1e-30)),
     Probe("whole powers", lambda draw, shape: draw.among(shape, (2, 3, 4, 8, 9, 10, 1000, 8192, 32768, 1e6))),

@@ -60,8 +60,10 @@ def _divide(dividend: Any, divisor: Any, *, rounding_mode: str | None = None) ->
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """Of integers, by squaring."""
+    """Of integers, by squaring. torch takes a half power for a root, which differs at -0.0 and -infinity."""
     x, power = promoted(base, exponent)
+    if type(exponent) is float and abs(exponent) == 0.5 and x.dtype in (torch.float32, torch.float64):
+        return x.sqrt() if exponent > 0 else x.rsqrt()
     if not is_integer(x):
         return NotImplemented
     result = torch.ones_like(x + power)

@@ -65,7 +65,9 @@ def _digamma(x: Tensor) -> Tensor:
     series = polynomial(1 / (far * far), (0, *(b / (2 * k) for k, b in enumerate(BERNOULLI, 1))))
     direct = far.log() - 0.5 / far - series - (1 / _below_shift(z)).sum(-1)
     angle = math.pi * (x - x.round())
-    return torch.where(x < 0, torch.where(angle == 0, math.nan, direct - math.pi * angle.cos() / angle.sin()), direct)
+    reflected = torch.where(angle == 0, math.nan, direct - math.pi * angle.cos() / angle.sin())
+    # The sign of a zero picks the side of the pole.
+    return torch.where(x == 0, -1 / x, torch.where(x < 0, reflected, direct))
 
 
 def _zeta_of_positive(s: Tensor, q: Tensor) -> Tensor:

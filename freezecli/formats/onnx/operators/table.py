@@ -10,11 +10,12 @@ from torch import fx
 
 from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.onnx.operators.tools import being_traced
+from freezecli.formats.onnx.zero_signs import stake_of
 
 Form = Callable[..., Any]
 # An operator may have a form in several. The first that does not decline is taken, so those for some dtypes lead.
 FAMILIES = (
-    *("complex_numbers", "promotion", "doubles", "integers"),
+    *("complex_numbers", "promotion", "signed_zeros", "doubles", "integers"),
     *("arithmetic", "convolutions", "cumulative", "detection", "distances", "elementary", "fourier", "indexing"),
     *("layers", "linear_algebra", "making", "pooling", "quantization", "recurrent", "reductions", "resampling"),
     *("selection", "sorting", "special"),
@@ -47,6 +48,8 @@ def may_have_form(node: fx.Node) -> bool:
         families.discard("integers")
     if torch.float64 not in dtypes:
         families.discard("doubles")
+    if not stake_of(node):
+        families.discard("signed_zeros")
     return bool(families)
 
 

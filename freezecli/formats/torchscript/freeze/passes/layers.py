@@ -78,6 +78,7 @@ class _Folder:
         self._effects = effects
         self._shared = shared
         self._grad_mode = GradMode(method.graph)
+        self._reads_signs = any(method.graph.findAllNodes(kind) for kind in affine.SIGN_READERS)
 
     @functools.cached_property
     def _ranks(self) -> dict[int, int]:
@@ -104,6 +105,8 @@ class _Folder:
         is_norm = follower.kind() == "aten::batch_norm"
         step = self._batch_norm(node, follower, layer) if is_norm else self._arithmetic(node, follower, layer)
         if step is None or (combined := layer.followed_by(step)) is None:
+            return None
+        if self._reads_signs and step.negates_zeros:
             return None
         result = node.output()
         if is_norm and result.unique() in self._ranks:
