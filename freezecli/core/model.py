@@ -61,6 +61,8 @@ class Hints:
     complete: Callable[[Sample], Sample] | None = None
     # A decoder's calls for the tokens after a prompt.
     steps_after: Callable[[Sample], list[Sample]] | None = None
+    # For a random model whose inputs set how much noise it adds: the sample with that at zero.
+    without_noise: Callable[[Sample], Sample] | None = None
 
 
 class Runner(Protocol):

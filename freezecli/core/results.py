@@ -24,6 +24,8 @@ class Results:
     structure: Any = None
     # The values that depend on a random generator other than torch's.
     random: frozenset[str] = frozenset()
+    # Those of them whose shape depends on it too.
+    random_shapes: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, returned: Any) -> "Results":

@@ -10,6 +10,7 @@ import torch
 
 from freezecli.base.errors import UsageError
 from freezecli.core.model import Inputs, Runner, Sample, Source
+from freezecli.core.safeguards import Safeguard
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Report, Signature, Summary
@@ -78,6 +79,9 @@ class Draft(Protocol):
     def problems(self) -> list[str]:
         """What the checks find wrong with the graph."""
 
+    def remove_checks(self) -> None:
+        """Leave the checks of its conditions out of the file. The conditions are still listed."""
+
     def runner(self) -> Runner:
         """Run the draft as it stands, leaving its state as it was."""
 
@@ -102,6 +106,8 @@ class Context:
     is_replay: bool = False
     # For a long step, to say how far it is.
     progress: Callable[[str], None] = lambda _: None
+    # What earlier runs of the steps have shown the file to need.
+    safeguards: Sequence[Safeguard] = ()
 
 
 @dataclass(frozen=True)

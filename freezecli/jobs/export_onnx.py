@@ -13,6 +13,7 @@ from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import lies_in, listing, matching
 from freezecli.core.model import Source
+from freezecli.core.safeguards import ExactSigmoid, NoNanInInput, NotEmpty, SafeguardsNeeded
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.functional import make_functional
@@ -24,6 +25,7 @@ from freezecli.formats.onnx import flat
 from freezecli.formats.onnx.bfloat16 import compute_in_float32
 from freezecli.formats.onnx.checking.check import Checker, WrongForm
 from freezecli.formats.onnx.draft import OnnxDraft
+from freezecli.formats.onnx.finite import plan_checks
 from freezecli.formats.onnx.functions.attributes import attached_values
 from freezecli.formats.onnx.functions.extract import extract_functions
 from freezecli.formats.onnx.functions.scopes import assign_scopes
@@ -31,6 +33,7 @@ from freezecli.formats.onnx.functions.selection import Selection
 from freezecli.formats.onnx.model import IS_LIVE, NEXT_STATE, STATE, Translation, translate_program
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
+from freezecli.formats.onnx.safeguards import add_safeguards
 from freezecli.formats.onnx.sessions import runs_opset
 from freezecli.formats.onnx.sizes import localize_sizes
 from freezecli.formats.python.source import CapturedSource
@@ -44,6 +47,7 @@ from freezecli.report.data import Blame
 
 OLDEST_OPSET = 13
 INT4_OPSET = 21
+SAFEGUARDS = (NotEmpty, NoNanInInput, ExactSigmoid)
 
 
 def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
@@ -72,17 +76,19 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
         Level.PROGRAM,
         Step("translate", "translation to ONNX", partial(_translate, selection)),
         Step("check_operators", "verifying each operator", _check_operators),
+        _safeguarding(selection),
         Level.ONNX,  # before functions: a border would hide a pattern
         _extracting(selection),
     ]
     warnings = [f"not preserved, since ONNX keeps only tensors: {listing(lost)}"] if lost else []
-    return Job(source, recipe, Format.ONNX, outline, may_tune=True, warnings=warnings)
+    return Job(source, recipe, Format.ONNX, outline, may_tune=True, warnings=warnings, safeguard_kinds=SAFEGUARDS)
 
 
 def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
     selection = Selection(recipe.functions, source.module_classes(), source.path)
     outline: list[Step | Level] = [
         Step("read_onnx", "reading the graph", partial(_read_onnx, selection)),
+        _safeguarding(selection),
         Level.ONNX,
         _extracting(selection),
     ]
@@ -90,7 +96,16 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
     ignored = {"dtype", "opset"} & recipe.model_fields_set
     warning = f"{', '.join(sorted(ignored))}: not applied, since an ONNX source is not translated"
     warnings = [warning] if ignored else []
-    return Job(source, recipe, Format.ONNX, outline, may_tune=True, may_cast=False, warnings=warnings)
+    return Job(
+        source,
+        recipe,
+        Format.ONNX,
+        outline,
+        may_tune=True,
+        may_cast=False,
+        warnings=warnings,
+        safeguard_kinds=SAFEGUARDS,
+    )
 
 
 def _check_quantizing(source: Source, recipe: Recipe, opset: int) -> None:
@@ -139,6 +154,7 @@ def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> O
     flatten_strided_operands(program.module, program.fake_mode)
     for module in graph_modules(program.module):
         localize_sizes(module.graph, lambda node: selection.within(scope_of(node)))
+    plan_checks(program, context.safeguards)
     translation = translate_program(program, context.inputs.free_axes, context.recipe.opset, context.report.warn)
     translation.model.metadata_props.update(as_text(draft.extra_files))
     _widen_bfloat16(translation, context.recipe)
@@ -181,8 +197,21 @@ def _check_operators(draft: OnnxDraft, context: Context) -> OnnxDraft:
         verification.status, verification.reason = "failed", error.message
         verification.blame = Blame("translation to ONNX", error.module, name="translate")
         raise
+    if needed := [safeguard for safeguard in checker.safeguards if safeguard not in context.safeguards]:
+        raise SafeguardsNeeded(needed)
     draft.conditions += checker.conditions()
     return draft
+
+
+def _safeguarding(selection: Selection) -> Step:
+    def run(draft: OnnxDraft, context: Context) -> OnnxDraft:
+        if context.safeguards:
+            assert context.inputs is not None
+            draft.conditions += add_safeguards(draft.model, context.safeguards, context.inputs.free_axes)
+            assign_scopes(draft.model.graph, selection)
+        return draft
+
+    return Step("add_safeguards", "adding safeguards", run)
 
 
 def _extracting(selection: Selection) -> Step:

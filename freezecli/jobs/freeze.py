@@ -13,7 +13,7 @@ from freezecli.formats.torchscript.freeze.draft import ScriptDraft
 from freezecli.formats.torchscript.freeze.selection import select
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.job import Job
-from freezecli.jobs.programs import freezing, reading
+from freezecli.jobs.programs import PROGRAM_SAFEGUARDS, SAFEGUARDING, freezing, reading
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
 
@@ -46,9 +46,18 @@ def freeze_exported(source: ExportedSource, recipe: Recipe) -> Job:
         reading(source, for_onnx=False),
         freezing(recipe),
         Level.PROGRAM,
+        SAFEGUARDING,
         Step("protect_constants", "copying the constants that are returned", _protect_constants),
     ]
-    return Job(source, recipe, Format.EXPORTED, outline, records_on_inputs=False, may_tune=True)
+    return Job(
+        source,
+        recipe,
+        Format.EXPORTED,
+        outline,
+        records_on_inputs=False,
+        may_tune=True,
+        safeguard_kinds=PROGRAM_SAFEGUARDS,
+    )
 
 
 def _freeze_attributes(source: ScriptSource, context: Context) -> ScriptDraft:

@@ -1,5 +1,6 @@
 """A job is a list of steps. The same loop runs every job, for writing, tuning and blame alike."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from freezecli.passes.runner import pass_step
 from freezecli.recipe.pass_table import FUSION_PASSES, PASSES, PRECISION_PASS, TUNING_PASSES, Level
 from freezecli.recipe.schema import PassStep, Recipe
 from freezecli.report.data import StepRecord
+
+REMOVE_CHECKS = "remove_checks"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Job:
     may_cast: bool = True
     # One recipe may serve several commands, so a setting that is not for this one is only a warning.
     warnings: Sequence[str] = ()
+    # The kinds of safeguard that its steps can give the file.
+    safeguard_kinds: tuple[type, ...] = ()
 
     @property
     def tunes(self) -> bool:
@@ -68,7 +73,12 @@ class Job:
                 steps.append(entry)
             else:
                 steps += [pass_step(wanted) for wanted in self._passes() if self._level_for(wanted) is entry]
+        if self.recipe.no_checks:
+            steps.append(Step(REMOVE_CHECKS, "removing the checks", _remove_checks))
         return steps
+
+    def with_checks(self, are_kept: bool = True) -> "Job":
+        return dataclasses.replace(self, recipe=self.recipe.model_copy(update={"no_checks": not are_kept}))
 
     def reclaim_memory(self) -> None:
         """Free the loads that are no longer used, so that a large model is in memory once at a time."""
@@ -89,6 +99,11 @@ class Job:
         """Where a pass goes. A custom one without a place still gets a step, which reports that it was not run."""
         fallback = self.levels[0] if wanted.is_custom else None
         return next((level for level in self.levels if level in wanted.levels), fallback)
+
+
+def _remove_checks(draft: Draft, _: Context) -> Draft:
+    draft.remove_checks()
+    return draft
 
 
 def run_steps(steps: Sequence[Step], context: Context, progress: Callable[[str], None] = lambda _: None) -> list[Draft]:

@@ -1,6 +1,7 @@
 """A job from start to finish: find inputs, run the steps, stage, verify, publish."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from freezecli.base.names import did_you_mean, listing, matching
 from freezecli.base.ownership import is_part_of
 from freezecli.base.staging import publish, staged
 from freezecli.core.model import Inputs
-from freezecli.core.steps import Context
+from freezecli.core.safeguards import SafeguardsNeeded
+from freezecli.core.steps import Context, Written
 from freezecli.jobs.baseline import check_gates_have_a_baseline, review
 from freezecli.jobs.describing import module_records
 from freezecli.jobs.gates import check_output, check_verified
@@ -20,7 +22,7 @@ from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning.search import tune
 from freezecli.jobs.verification import ROUNDING_CAN_REACH, is_needed_to_verify, verify_output
 from freezecli.recipe.pass_table import PRECISION_PASS
-from freezecli.report.data import FileRecord, Report
+from freezecli.report.data import FileRecord, Report, Signature
 from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, why_no_inputs, with_fewer_free_axes
 from freezecli.verify.inputs.samples import Trial
 
@@ -98,28 +100,24 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
     with staged(output) as stage:
         context = Context(job.source, job.recipe, inputs, report, scratch=stage.parent, progress=progress)
         if job.tunes:
-            job, report.tuning = tune(job, context, stage, progress)
-        drafts = run_steps(job.steps(), context, progress)
-        if any(each.name == PRECISION_PASS and not each.nodes_changed for each in report.passes):
-            report.warn(f"--dtype {job.dtype} changed nothing: no convolution or matrix product is in another dtype")
-        progress(f"writing {output}")
-        written = drafts[-1].write(stage, report.warn)
-        in_torch = drafts[0] if is_needed_to_verify(job, drafts[0]) else None
-        del drafts
-        job.reclaim_memory()
+            tuned, report.tuning = tune(job.with_checks(), context, stage, progress)
+            job = tuned.with_checks(not job.recipe.no_checks)
+        earlier = copy.deepcopy(report)
+        while True:
+            try:
+                written, observed = _write_and_verify(job, context, stage, output)
+                break
+            except SafeguardsNeeded as needed:
+                context = dataclasses.replace(context, safeguards=[*context.safeguards, *needed.safeguards])
+                vars(report).update(vars(copy.deepcopy(earlier)))
         if job.quantizes:
             from freezecli.jobs.quantizing.job import write_quantized  # only this job needs ONNX's libraries
 
-            progress("verifying the file without quantization")
-            observed = verify_output(job, context, written, in_torch)
             written = write_quantized(job, context, stage, written)
         others = [path for path in companions(stage, job.output_format) if path.exists()]
         report.after = written.summary
         report.after.bytes = sum(path.stat().st_size for path in [stage, *others])
         check_output(job.recipe.gates, report.after, report.warn)
-        if not job.quantizes:
-            progress("verifying")
-            observed = verify_output(job, context, written, in_torch)
         check_verified(job.recipe.gates, report.verification)
         report.modules = module_records(job.source, written.weight_bytes)
         review(job, context, written, stage, output)
@@ -138,6 +136,21 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
     for each in [record, *record.companions]:
         each.path = str(output.with_name(Path(each.path).name))
     report.output, report.status = record, "written"
+
+
+def _write_and_verify(job: Job, context: Context, stage: Path, output: Path) -> tuple[Written, Signature | None]:
+    report = context.report
+    drafts = run_steps(job.steps(), context, context.progress)
+    if any(each.name == PRECISION_PASS and not each.nodes_changed for each in report.passes):
+        report.warn(f"--dtype {job.dtype} changed nothing: no convolution or matrix product is in another dtype")
+    context.progress(f"writing {output}")
+    written = drafts[-1].write(stage, report.warn)
+    in_torch = drafts[0] if is_needed_to_verify(job, drafts[0]) else None
+    del drafts
+    job.reclaim_memory()
+    report.after = written.summary
+    context.progress("verifying the file without quantization" if job.quantizes else "verifying")
+    return written, verify_output(job, context, written, in_torch)
 
 
 def _may_be_due_to_free_axes(report: Report) -> bool:

@@ -9,6 +9,7 @@ from freezecli.base.errors import UnsupportedError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import listing
 from freezecli.core.model import Source
+from freezecli.core.safeguards import NoNanInInput, NotEmpty
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported._torch import has_free_sizes, take_guards
 from freezecli.formats.exported.draft import ProgramDraft
@@ -18,6 +19,7 @@ from freezecli.formats.exported.graph import STAYS_IN_TORCH
 from freezecli.formats.exported.input_types import drop_checks_before_casts
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.quantized import unify_quantization
+from freezecli.formats.exported.safeguards import add_safeguards
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.weights import weights_of
 from freezecli.formats.python.source import CapturedSource
@@ -29,6 +31,15 @@ from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
 
 _USED_SOURCES: weakref.WeakSet[ExportedSource] = weakref.WeakSet()
+PROGRAM_SAFEGUARDS = (NotEmpty, NoNanInInput)
+
+
+def _add_safeguards(draft: ProgramDraft, context: Context) -> ProgramDraft:
+    add_safeguards(draft.program, context.safeguards, draft.free_axes)
+    return draft
+
+
+SAFEGUARDING = Step("add_safeguards", "adding safeguards", _add_safeguards)
 
 
 def convert(source: ScriptSource | CapturedSource, recipe: Recipe) -> Job:
@@ -38,8 +49,10 @@ def convert(source: ScriptSource | CapturedSource, recipe: Recipe) -> Job:
             "dtype: not applied, since `convert` keeps the parameters as they are; freeze the result to apply it"
         ]
     first = lifting(for_onnx=False) if isinstance(source, ScriptSource) else reading(source, for_onnx=False)
-    outline: list[Step | Level] = [first, Level.PROGRAM]
-    return Job(source, recipe, Format.EXPORTED, outline, may_cast=False, warnings=warnings)
+    outline: list[Step | Level] = [first, Level.PROGRAM, SAFEGUARDING]
+    return Job(
+        source, recipe, Format.EXPORTED, outline, may_cast=False, warnings=warnings, safeguard_kinds=PROGRAM_SAFEGUARDS
+    )
 
 
 def lifting(*, for_onnx: bool) -> Step:

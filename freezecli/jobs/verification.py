@@ -1,14 +1,17 @@
 """Verify a job's staged file, and put the evidence in the report."""
 
 import dataclasses
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 
 from freezecli.base.errors import VerificationError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import listing, module_label
-from freezecli.core.model import Inputs
+from freezecli.core.model import Inputs, Runner
+from freezecli.core.safeguards import Safeguard, SafeguardsNeeded
 from freezecli.core.steps import Context, Draft, Step, Written
 from freezecli.jobs.describing import observed_signature
 from freezecli.jobs.gradients import compare_gradients
@@ -19,10 +22,12 @@ from freezecli.report.data import Blame, OutputRecord, Report, Signature
 from freezecli.verify.blame import errors_in_step, find_blame
 from freezecli.verify.calling import repeatable
 from freezecli.verify.compare import Tolerance
+from freezecli.verify.evidence import Evidence
 from freezecli.verify.inputs.resolve import flags_to_add, why_no_inputs
 from freezecli.verify.inputs.samples import Trial, methods_that_suit
 from freezecli.verify.plan import Call, plan_calls
 from freezecli.verify.probes.explore import Scope
+from freezecli.verify.scouting import can_scout
 from freezecli.verify.verifier import Verifier
 
 # As a multiple of what the tolerance allows.
@@ -34,7 +39,14 @@ def verifier_for(job: Job, inputs: Inputs, written: Written) -> Verifier:
     plan = plan_calls(inputs, {method: job.source.signature(method) or [] for method in fed}, written.editable)
     plan.unreached_methods += [method for method in job.methods if method not in fed]
     conditions = [each.sizes for each in written.conditions if each.sizes is not None]
-    scope = Scope(conditions, written.turning_points)
+    scope = Scope(
+        conditions,
+        written.turning_points,
+        is_for_half_precision=tolerance_for(job).is_widened,
+        # Another tool's file has no forms of ours to keep onnxruntime's kernels from an empty tensor.
+        tries_empty_axes=can_scout() or job.source.format is not Format.ONNX,
+        without_noise=job.source.hints(job.methods[0]).without_noise,
+    )
     formats = (job.source.format, job.output_format)
     return Verifier(job.source.reference, plan, formats, scope, reclaim_memory=job.reclaim_memory)
 
@@ -68,9 +80,21 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
         return None
     verifier, tolerance, steps = verifier_for(job, context.inputs, written), tolerance_for(job), job.steps()
     replay = dataclasses.replace(context, report=Report("replay"), is_replay=True)
-    evidence = verifier.check(written.open, tolerance)
+
+    def can_add(safeguard: Safeguard) -> bool:
+        return isinstance(safeguard, job.safeguard_kinds) and safeguard not in context.safeguards
+
+    excluded = _excluded_calls(job, replay, verifier, written, can_add)
+
+    def check(load: Callable[[], Runner], tolerance: Tolerance) -> Evidence:
+        evidence = verifier.check(load, tolerance, leave_out=excluded, can_add=can_add)
+        if evidence.safeguards and evidence.failed_call is None:
+            raise SafeguardsNeeded(evidence.safeguards)
+        return evidence
+
+    evidence = check(written.open, tolerance)
     if evidence.passed and in_torch and _may_hide_overflow(job):
-        strictly_half = verifier.check(in_torch.runner, tolerance)
+        strictly_half = verifier.check(in_torch.runner, tolerance, leave_out=[*excluded, *evidence.rejected])
         if not strictly_half.passed:
             evidence = strictly_half
     without_cast = []
@@ -78,7 +102,8 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
         # A tolerance that allows for half precision would also let a faulty pass through.
         steps, tolerance = _without_cast(steps), tolerance.without_cast()
         job.reclaim_memory()
-        uncast = verifier.check(run_steps(steps, replay)[-1].runner, tolerance)
+        excluded += evidence.rejected  # a draft may lack checks that its file has
+        uncast = check(run_steps(steps, replay)[-1].runner, tolerance)
         without_cast = uncast.outputs
         if not uncast.passed:
             evidence = uncast
@@ -101,6 +126,19 @@ def verify_output(job: Job, context: Context, written: Written, in_torch: Draft 
     return observed_signature(context.inputs, verifier.answers_to(job.methods[0]))
 
 
+def _excluded_calls(
+    job: Job, replay: Context, verifier: Verifier, written: Written, can_add: Callable[[Safeguard], bool]
+) -> list[Call]:
+    """With --no-checks: the calls that the file would reject if it had its checks. It need not answer those rightly."""
+    if not (job.recipe.no_checks and written.conditions):
+        return []
+    with tempfile.TemporaryDirectory(dir=replay.scratch) as folder:
+        draft = run_steps(job.with_checks().steps(), replay)[-1]
+        checked = draft.write(Path(folder, "checked"), replay.report.warn)
+        del draft
+        return verifier.check(checked.open, tolerance_for(job), can_add=can_add).rejected
+
+
 def _verify_gradients(job: Job, context: Context, written: Written) -> None:
     evidence = compare_gradients(job, context, written, tolerance_for(job))
     if evidence is None:
@@ -116,7 +154,7 @@ def _verify_gradients(job: Job, context: Context, written: Written) -> None:
 
 def _without_cast(steps: Sequence[Step]) -> list[Step]:
     """The steps up to the last pass, but for the cast."""
-    last = max(index for index, step in enumerate(steps) if step.is_pass)
+    last = max(index for index, step in enumerate(steps) if step.is_pass or step.name == "add_safeguards")
     return [step for step in steps[: last + 1] if step.name != PRECISION_PASS]
 
 

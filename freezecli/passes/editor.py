@@ -100,6 +100,14 @@ class Editor(abc.ABC):
         """Remove a call, and give the value to all that used its result."""
 
     @abc.abstractmethod
+    def require_finite(self, before: Call, value: Value, text: str) -> None:
+        """Have the file raise if the value holds NaN or infinity, and list that condition."""
+
+    @abc.abstractmethod
+    def input_name(self, value: Value) -> str | None:
+        """The name of the model's input that the value is, if it is one."""
+
+    @abc.abstractmethod
     def finish(self) -> None:
         """Remove what the edits left unused."""
 
@@ -107,6 +115,10 @@ class Editor(abc.ABC):
         """`relu` for both `aten::relu` and `aten::relu_`."""
         schema = self.schema(call)
         return str(schema.name).removeprefix("aten::").removesuffix("_") if schema else ""
+
+    def origin(self, value: Value) -> Call | None:
+        """As `producer`, but the value may also be one of the call's several results."""
+        return self.producer(value)
 
     def writes(self, call: Call) -> bool:
         schema = self.schema(call)

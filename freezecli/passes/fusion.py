@@ -1,14 +1,23 @@
 """Compute a convolution and what follows it in one call of the device's library."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from freezecli.core.safeguards import NOT_FINITE
+from freezecli.passes import finite
 from freezecli.passes.convolutions import CONTIGUOUS, Convolution
 from freezecli.passes.editor import Call, Editor, Value, Varies
 from freezecli.passes.regions import ACTIVATIONS
 
 ONEDNN_NAMES = {"relu": "relu", "hardtanh": "hardtanh", "relu6": "hardtanh", "hardswish": "hardswish", "silu": "swish"}
+KEEP_NAN = frozenset({"hardswish", "silu"})
+
+
+class _Chain(NamedTuple):
+    convolution: Call
+    addition: Call | None
+    activation: Call
 
 
 def fuse_conv_activation(editor: Editor) -> int:
@@ -17,12 +26,17 @@ def fuse_conv_activation(editor: Editor) -> int:
     1. The input is known to be a batch, and nothing but the next step reads each result.
     2. `z` provably has the shape of the convolution's result: the kernels do not broadcast.
     3. Nothing writes to `x` or `z`, since the fused call reads them later.
+    4. The fused ReLU and hardtanh turn NaN into a number. So the file checks that none reaches them, and a model that
+       looks for NaN keeps them apart.
     """
-    fused = 0
     shapes = _Shapes(editor)
-    chains = [chain for call in editor.calls() if (chain := _chain(editor, call, shapes))]
+    found = [chain for call in editor.calls() if (chain := _chain(editor, call, shapes))]
     # Where two convolutions meet in a sum, the later takes it.
-    for call, addition, activation in {editor.result(chain[2]): chain for chain in chains}.values():
+    chains = list({editor.result(chain.activation): chain for chain in found}.values())
+    if finite.looks_for_nan(editor):
+        chains = [chain for chain in chains if editor.name(chain.activation) in KEEP_NAN]
+    _check_operands(editor, [chain.activation for chain in chains if editor.name(chain.activation) not in KEEP_NAN])
+    for call, addition, activation in chains:
         convolution = Convolution.of(editor, call)
         assert convolution is not None
         residual = _other_operand(editor, addition, call) if addition else None
@@ -33,8 +47,15 @@ def fuse_conv_activation(editor: Editor) -> int:
             result = editor.insert(activation, CONTIGUOUS, result)
         for replaced in filter(None, (activation, addition, call)):
             editor.replace(replaced, result)
-        fused += 1
-    return fused
+    return len(chains)
+
+
+def _check_operands(editor: Editor, activations: list[Call]) -> None:
+    for point in finite.checkpoints(editor, dict.fromkeys(activations, NOT_FINITE)):
+        text = "no NaN or infinity reaches the fused convolutions"
+        if name := editor.input_name(point.value):
+            text += f" from {name}"
+        editor.require_finite(point.reader, point.value, text)
 
 
 def _backend(weight: torch.Tensor) -> str | None:
@@ -85,7 +106,7 @@ class _Shapes:
         self._channels[result] = len(layer.tensor)
 
 
-def _chain(editor: Editor, call: Call, shapes: _Shapes) -> tuple[Call, Call | None, Call] | None:
+def _chain(editor: Editor, call: Call, shapes: _Shapes) -> _Chain | None:
     convolution = Convolution.of(editor, call)
     backend = convolution and _backend(convolution.tensor)
     if convolution is None or not backend or editor.rank(editor.result(call)) != 4:
@@ -107,7 +128,7 @@ def _chain(editor: Editor, call: Call, shapes: _Shapes) -> tuple[Call, Call | No
     if any(editor.is_measured(editor.result(step)) for step in [call, *steps[:-1]]):
         return None
     has_fixed_limits = all(editor.settings(last).get(name) is not Varies for name in ("min_val", "max_val"))
-    return (call, addition, last) if has_fixed_limits else None
+    return _Chain(call, addition, last) if has_fixed_limits else None
 
 
 def _other_operand(editor: Editor, addition: Call, call: Call) -> Value | None:

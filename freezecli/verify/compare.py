@@ -34,8 +34,10 @@ class Tolerance:
         return self.precision in TOLERANCES_FOR_DTYPE
 
     @property
-    def is_default(self) -> bool:
-        return self.rtol is None and self.atol is None
+    def allows_rounding(self) -> bool:
+        """A figure that the user gave is final, unless it only loosens the default."""
+        default = TOLERANCES_FOR_DTYPE.get(self.precision, DEFAULT_TOLERANCE)
+        return all(given is None or given > default for given in (self.rtol, self.atol))
 
     def without_cast(self) -> "Tolerance":
         """For the same job in the source's precision. Figures meant for half precision may only tighten it."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from freezecli.core.results import Results, without_fields
+from freezecli.core.safeguards import Safeguard, implies
 from freezecli.report.data import OutputRecord, RefereeRecord
 from freezecli.verify.compare import Tolerance, as_tensor, is_inexact, magnitude_of
 from freezecli.verify.plan import Call, Kind
@@ -28,6 +29,7 @@ class Evidence:
     first_results: Results | None = None
     warnings: list[str] = field(default_factory=list)
     answered: list[Call] = field(default_factory=list)
+    rejected: list[Call] = field(default_factory=list)
     ambiguous: list[Call] = field(default_factory=list)
     refereed: dict[str, RefereeRecord] = field(default_factory=dict)
     # Outputs that some call compared by value, and that were then neither empty nor all NaN.
@@ -36,14 +38,20 @@ class Evidence:
     stepped: set[str] = field(default_factory=set)
     # Outputs that some call could not compare by value.
     random: set[str] = field(default_factory=set)
+    # What the candidate needs so as not to answer some calls wrongly. Until it has them, it has not passed.
+    safeguards: list[Safeguard] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        return self.failed_call is None
+        return self.failed_call is None and not self.safeguards
 
     @property
     def outputs(self) -> list[OutputRecord]:
         return list(self.worst_by_output.values())
+
+    def need(self, safeguard: Safeguard) -> None:
+        if not any(implies(known, safeguard) for known in self.safeguards):
+            self.safeguards.append(safeguard)
 
     def add(self, record: OutputRecord, call: Call) -> None:
         known = self.worst_by_output.get(record.name)

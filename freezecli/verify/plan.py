@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from freezecli.core.model import Argument, Inputs, Sample
+from freezecli.core.safeguards import Safeguard
 from freezecli.verify.inputs.samples import missing_arguments
 
 CALLS_IN_A_ROW = 3
@@ -22,6 +23,8 @@ class Kind(enum.StrEnum):
     ZEROS = "zeros"
     SMALL = "small"
     LARGE = "large"
+    EMPTY = "empty"
+    NAN = "nan"
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,10 @@ class Call:
     kind: Kind = Kind.GIVEN
     # One of the file's conditions is false here, so it may refuse the call, though it must not answer it wrongly.
     breaks_condition: bool = False
+    # What would make the file reject this call, should it answer wrongly.
+    safeguard: Safeguard | None = None
+    # For a job in half precision: some value lies outside the range of its column in the given inputs.
+    leaves_range: bool = False
 
     @property
     def is_made_up(self) -> bool:

@@ -14,6 +14,7 @@ from freezecli.core.model import Results, Runner
 from freezecli.verify.calling import Answer, make_call, repeatable
 from freezecli.verify.compare import Tolerance, compare
 from freezecli.verify.plan import Call
+from freezecli.verify.scouting import fatal_calls
 from freezecli.verify.watching.chance import Chance
 from freezecli.verify.watching.guard import Budget, Guard
 from freezecli.verify.watching.uses import Uses, observe_uses
@@ -62,6 +63,9 @@ class Recorder:
         except Exception:
             return False
         return True
+
+    def fatal(self, calls: Sequence[Call]) -> list[Call]:
+        return fatal_calls(self._runner, calls)
 
     def forget(self, call: Call) -> None:
         del self.answers[call]

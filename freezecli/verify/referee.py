@@ -1,9 +1,7 @@
-"""After a mismatch, ask the source whether it is a fault: run it in float64, and with its rounding disturbed."""
+"""After a mismatch, ask the source whether it is a fault. A rerun that cannot be made excuses nothing."""
 
-import contextlib
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +9,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from freezecli.base._torch import undecomposed
-from freezecli.core.model import Results, Runner, Sample
 from freezecli.report.data import OutputRecord, RefereeRecord
-from freezecli.verify.calling import make_call
 from freezecli.verify.compare import Tolerance, as_real, as_tensor, compare, is_inexact, typical_magnitude
-from freezecli.verify.plan import Call, Kind
-from freezecli.verify.recording import Recording
-from freezecli.verify.watching.float64 import Float64
-from freezecli.verify.watching.guard import Guard
-from freezecli.verify.watching.misrounding import Misrounding
-from freezecli.verify.watching.shaking import Shaking
+from freezecli.verify.plan import Call
+from freezecli.verify.reruns import Approximated, InFloat64, Misrounded, NoResults, Nudged, Reruns, Shaken, Way
+from freezecli.verify.watching.approximating import KERNEL_ERROR
 
 # The file may be this many times as far from float64 as the source is: runtimes sum in other orders.
 ABOUT_AS_CLOSE = 4
@@ -29,14 +21,15 @@ ABOUT_AS_CLOSE = 4
 WITHIN_DOUBT = 8
 # In units of the tolerance. An error beyond this is a jump or another computation, unless most elements have it.
 ROUNDING_AT_MOST = 100
-# The guard also sees the operator calls and tensors that widen and disturb the model's own.
-GUARD_SLACK = 30
-INPUT_NUDGES = (1.0, -1.0)
+MOST_ELEMENTS = 0.75
+INPUT_NUDGES = (Nudged(1.0), Nudged(-1.0))
 SHAKES = (2.0, -2.0, 8.0, -8.0)
-# Runs of a quantized source in which some values are a step off, and how many times as far the file's largest and mean
-# error may be. Behind one rounding, that admits one step and not two.
-MISROUNDED_RUNS = range(1, 9)
-WITHIN_STEPS, WITHIN_STEPS_ON_AVERAGE = 1.5, 2
+APPROXIMATED_RUNS = tuple(Approximated(seed) for seed in range(6))
+MISROUNDED_RUNS = tuple(Misrounded(seed) for seed in range(1, 9))
+# How many times as far as those runs the file's largest and mean error may be. Behind one rounding, that admits one
+# step and not two.
+WITHIN_STEPS = 1.5
+WITHIN_STEPS_ON_AVERAGE = 2
 
 
 @dataclass(frozen=True)
@@ -52,62 +45,48 @@ class Dispute:
 
 
 @dataclass(frozen=True)
-class _Variant:
-    """A way to run the source. Without `ulps` or `misrounding`, it is float64."""
+class Ruling:
+    """A dispute that rounding explains."""
 
-    ulps: float = 0.0
-    shakes_operators: bool = False
-    precision: torch.dtype | None = None
-    misrounding: int = 0  # a seed
+    record: OutputRecord
+    distances: RefereeRecord
 
 
 class Referee:
-    """Loads the reference when first asked. `rest` drops that load, and keeps what it answered."""
-
-    def __init__(self, load: Callable[[], Runner], recording: Recording, *, may_be_quantized: bool = False) -> None:
-        self._load = load
-        self._recording = recording
-        self._may_be_quantized = may_be_quantized
-        self._runner: Runner | None = None
-        self._is_spent = False  # its state is no longer the saved one
-        self._known: dict[tuple[object, _Variant], Results | None] = {}
+    def __init__(self, reruns: Reruns, *, has_other_kernels: bool) -> None:
+        """Two torch files round alike. Only another runtime has kernels that approximate, or are a step off."""
+        self._reruns = reruns
+        self._approximated_runs = APPROXIMATED_RUNS if has_other_kernels else ()
+        self._misrounded_runs = MISROUNDED_RUNS if has_other_kernels else ()
 
     def rest(self) -> None:
-        self._runner, self._is_spent = None, False
+        self._reruns.rest()
 
-    def as_rounding(self, dispute: Dispute) -> tuple[OutputRecord, RefereeRecord] | None:
-        """The file's record against float64, if it is about as close to that as the source is.
+    def as_rounding(self, dispute: Dispute) -> Ruling | None:
+        """Whether the file is about as close to float64 as the source is, but for what its runtime's kernels err by.
 
-        Errors are paired by rank, so that one element on which the source is far off excuses only one.
+        That error is allowed only in the elements that it reaches, and only as far as it is no larger than in the
+        kernel itself, or negligible beside the output's mean.
         """
         expected = as_tensor(dispute.expected, like=dispute.actual)
-        exact = self._result(dispute, _Variant())
-        if dispute.record.mismatch or not (is_inexact(expected) and _has_shape_of(exact, expected)):
+        if dispute.record.mismatch or not is_inexact(expected):
             return None
-        actual = as_tensor(dispute.actual, like=expected)
-        finite = as_real(expected).isfinite()
-        exact, own, actual = (as_real(each)[finite] for each in (exact, expected, actual))
-        record = dispute.record
-        unit = record.atol * max(typical_magnitude(own), dispute.floor) + record.rtol * own.abs()
-        source_errors, errors = (own - exact).abs() / unit, (actual - exact).abs() / unit
-        ranked = _sorted(errors)
-        noise, limit = source_errors, float(ROUNDING_AT_MOST)
-        nudged_runs = self._nudged(dispute, expected)
-        while True:
-            allowed = (ABOUT_AS_CLOSE * _sorted(noise.clamp(max=limit))).clamp(min=1)
-            if bool((ranked <= allowed).all()):
-                break
-            # The source may be close by luck, above all in a small output. Neighbouring inputs show what is usual.
-            if (nudged := next(nudged_runs, None)) is None:
-                return None
-            moves = ((as_real(nudged)[finite] - own).abs() / unit).nan_to_num(0, 0, 0)
-            if len(moves) > 2 and bool((moves > ROUNDING_AT_MOST).double().mean() > 0.75):
-                limit = max(limit, ABOUT_AS_CLOSE * float(moves.median()))
-            noise = noise.maximum(moves.masked_fill(moves > ROUNDING_AT_MOST, 0))
-        scale = float(unit[errors.argmax()])
-        passed = dataclasses.replace(record, error=float(ranked[-1]) * scale, allowed=float(allowed[-1]) * scale)
-        distances = (float((each * unit).max()) for each in (errors, source_errors))
-        return passed, RefereeRecord(record.name, record.call, *distances)
+        exact = self._result(dispute, InFloat64())
+        if not _has_shape_of(exact, expected):
+            return None
+        errors = _Errors(dispute, expected, exact)
+        if errors.are_explained():
+            return errors.ruling()
+        for approximated in self._results_like(expected, dispute, self._approximated_runs):
+            errors.allow_for_kernels(approximated)
+            if errors.are_explained():
+                return errors.ruling()
+        # The source may be close by luck, above all in a small output. Neighbouring inputs show what is usual.
+        for nudged in self._results_like(expected, dispute, INPUT_NUDGES):
+            errors.allow_for_inputs(nudged)
+            if errors.are_explained():
+                return errors.ruling()
+        return None
 
     def within_a_step(self, dispute: Dispute) -> OutputRecord | None:
         """The file's record, if the source is quantized and moves as far when some roundings go the other way."""
@@ -115,98 +94,116 @@ class Referee:
         if dispute.record.mismatch or not is_inexact(expected):
             return None
         errors = (as_real(as_tensor(dispute.actual, like=expected)) - as_real(expected)).abs().nan_to_num(0)
-        largest = mean = 0.0
-        for result in self._misrounded(dispute):
-            if _has_shape_of(result, expected):
-                moves = (as_real(result) - as_real(expected)).abs().nan_to_num(0, 0, 0)
-                largest, mean = max(largest, float(moves.max())), max(mean, float(moves.mean()))
+        largest = 0.0
+        mean = 0.0
+        for result in self._results_like(expected, dispute, self._misrounded_runs):
+            moves = (as_real(result) - as_real(expected)).abs().nan_to_num(0, 0, 0)
+            largest = max(largest, float(moves.max()))
+            mean = max(mean, float(moves.mean()))
             if errors.max() <= WITHIN_STEPS * largest and errors.mean() <= WITHIN_STEPS_ON_AVERAGE * mean:
                 return dataclasses.replace(dispute.record, error=float(errors.max()), allowed=WITHIN_STEPS * largest)
         return None
 
-    def _misrounded(self, dispute: Dispute) -> Iterator[Any]:
-        """Nothing, unless the source is quantized."""
-        for seed in MISROUNDED_RUNS if self._may_be_quantized else ():
-            if (result := self._result(dispute, _Variant(misrounding=seed))) is None:
-                return
-            yield result
-
-    def _nudged(self, dispute: Dispute, expected: Tensor) -> Iterator[Tensor]:
-        for ulps in INPUT_NUDGES:
-            if _has_shape_of(result := self._result(dispute, _Variant(ulps)), expected):
-                yield result
+    def is_due_to_kernels(self, dispute: Dispute) -> bool:
+        """Whether the model magnifies the error of its runtime's kernels to about that of the file."""
+        return self._moves_as_far(dispute, self._approximated_runs[:2])
 
     def is_in_doubt(self, dispute: Dispute, tolerance: Tolerance) -> bool:
         """Whether the source's own answer moves about as far when only its rounding or its order of ties changes."""
+        shakes = [Shaken(ulps, tolerance.precision) for ulps in SHAKES]
+        return self._moves_as_far(dispute, [InFloat64(), *shakes, *self._misrounded_runs])
+
+    def _moves_as_far(self, dispute: Dispute, ways: Iterable[Way]) -> bool:
         expected = as_tensor(dispute.expected, like=dispute.actual)
         fixed = Tolerance(dispute.record.rtol, dispute.record.atol)
-        shakes = [_Variant(ulps, True, tolerance.precision) for ulps in SHAKES]
-        results = itertools.chain(
-            (self._result(dispute, each) for each in [_Variant(), *shakes]), self._misrounded(dispute)
-        )
-        for position, result in enumerate(results):
-            if result is None:
-                if position:
-                    return True  # it sits on the edge of what the source accepts
+        for way in ways:
+            result = self._result(dispute, way)
+            if result is NoResults.REJECTED:
+                return True
+            if result is NoResults.UNAVAILABLE:
                 continue
-            wide = expected.to(result.dtype) if is_inexact(expected) and is_inexact(result) else expected
-            moved = compare("", wide, result, fixed, "", dispute.floor)
+            wanted = expected
+            if is_inexact(expected) and is_inexact(result):
+                wanted = expected.to(result.dtype)
+            moved = compare("", wanted, result, fixed, "", dispute.floor)
             if dispute.record.severity <= WITHIN_DOUBT * moved.severity:
                 return True
         return False
 
-    def _result(self, dispute: Dispute, variant: _Variant) -> Any:
-        call = dispute.call
-        calls = self._recording.leading_to(call)
-        # Without state, calls on one sample have one answer, unless an edit lies between them.
-        same = call if self._recording.has_state or call.edits else (call.method, id(call.sample), len(calls))
-        if (same, variant) not in self._known:
-            self._known[same, variant] = self._run(calls, variant)
-        results = self._known[same, variant]
-        return as_tensor(results.values.get(dispute.name), like=None) if results else None
+    def _result(self, dispute: Dispute, way: Way) -> Any:
+        results = self._reruns.results(dispute.call, way)
+        if isinstance(results, NoResults):
+            return results
+        return as_tensor(results.values.get(dispute.name), like=None)
 
-    def _run(self, calls: list[Call], variant: _Variant) -> Results | None:
-        """The last call's results, or None if the source cannot be run in this way."""
-        if self._is_spent or self._runner is None:
-            self.rest()
-            self._runner = self._load()
-        self._is_spent = self._recording.has_state or any(call.edits for call in calls)
-        try:
-            return [self._call(self._runner, call, variant) for call in calls][-1]
-        except Exception:
-            return None
+    def _results_like(self, expected: Tensor, dispute: Dispute, ways: Iterable[Way]) -> Iterator[Tensor]:
+        """Those that have its shape, up to the first way that does not apply."""
+        for way in ways:
+            result = self._result(dispute, way)
+            if result is NoResults.UNAVAILABLE and not isinstance(way, Nudged):
+                return
+            if _has_shape_of(result, expected):
+                yield result
 
-    def _call(self, runner: Runner, call: Call, variant: _Variant) -> Results | None:
-        # A loop that ends on a small difference may never end once its rounding is disturbed.
-        budget = self._recording.budget
-        with contextlib.nullcontext() if budget is None else Guard(budget.times(GUARD_SLACK)):
-            if variant.misrounding:
-                misrounding = Misrounding(variant.misrounding)
-                results = make_call(runner, call, misrounding).results
-                self._may_be_quantized = misrounding.has_rounded
-                return results if misrounding.has_rounded else None
-            if not variant.ulps:
-                widening = Float64()
-                with undecomposed():
-                    results = make_call(runner, call, widening).results
-                return results if widening.has_computed else None
-            shaking = Shaking(variant.ulps, variant.precision)
-            nudged = dataclasses.replace(call, sample=_nudged_sample(call, shaking))
-            return make_call(runner, nudged, shaking if variant.shakes_operators else None).results
+
+class _Errors:
+    """The file's and the source's distances from float64, in units of each finite element's tolerance."""
+
+    def __init__(self, dispute: Dispute, expected: Tensor, exact: Tensor) -> None:
+        self._record = record = dispute.record
+        self._finite = as_real(expected).isfinite()
+        self._expected = self._elements(expected)
+        typical = max(typical_magnitude(self._expected), dispute.floor)
+        self._unit = record.atol * typical + record.rtol * self._expected.abs()
+        actual = as_tensor(dispute.actual, like=expected)
+        self._of_file = (self._elements(actual) - self._elements(exact)).abs() / self._unit
+        self._of_source = (self._expected - self._elements(exact)).abs() / self._unit
+        self._of_kernels = torch.zeros_like(self._unit)
+        self._noise = self._of_source
+        self._most_noise = float(ROUNDING_AT_MOST)
+
+    def allow_for_kernels(self, approximated: Tensor) -> None:
+        negligible = max(KERNEL_ERROR, self._record.atol * float(self._expected.abs().mean()))
+        moves = self._moves(approximated).minimum(negligible / self._unit)
+        self._of_kernels = self._of_kernels.maximum(moves)
+
+    def allow_for_inputs(self, nudged: Tensor) -> None:
+        moves = self._moves(nudged)
+        is_jump = moves > ROUNDING_AT_MOST
+        if len(moves) > 2 and bool(is_jump.double().mean() > MOST_ELEMENTS):
+            self._most_noise = max(self._most_noise, ABOUT_AS_CLOSE * float(moves.median()))
+        self._noise = self._noise.maximum(moves.masked_fill(is_jump, 0))
+
+    def are_explained(self) -> bool:
+        """Errors are paired by rank, so that one element on which the source is far off excuses only one."""
+        return bool((_sorted(self._unexplained()) <= self._allowed()).all())
+
+    def ruling(self) -> Ruling:
+        worst = self._unexplained().argmax()
+        unit = float(self._unit[worst])
+        error = float(self._of_file[worst]) * unit
+        allowed = float(self._allowed()[-1] + self._of_kernels[worst]) * unit
+        record = dataclasses.replace(self._record, error=error, allowed=max(allowed, error))
+        file_error = float((self._of_file * self._unit).max())
+        source_error = float((self._of_source * self._unit).max())
+        return Ruling(record, RefereeRecord(record.name, record.call, file_error, source_error))
+
+    def _unexplained(self) -> Tensor:
+        return self._of_file - self._of_kernels
+
+    def _allowed(self) -> Tensor:
+        return (ABOUT_AS_CLOSE * _sorted(self._noise.clamp(max=self._most_noise))).clamp(min=1)
+
+    def _moves(self, result: Tensor) -> Tensor:
+        return ((self._elements(result) - self._expected).abs() / self._unit).nan_to_num(0, 0, 0)
+
+    def _elements(self, result: Tensor) -> Tensor:
+        return as_real(result)[self._finite]
 
 
 def _sorted(values: Tensor) -> Tensor:
     """numpy's sort is many times as fast as torch's."""
     return torch.from_numpy(numpy.sort(values.numpy()))
-
-
-def _nudged_sample(call: Call, shaking: Shaking) -> Sample:
-    def nudged(value: Any) -> Any:
-        if not (isinstance(value, Tensor) and value.is_floating_point()):
-            return value
-        return shaking.nudged_zeros(value) if call.kind is Kind.ZEROS and not value.any() else shaking.nudged(value)
-
-    return {name: nudged(value) for name, value in call.sample.items()}
 
 
 def _has_shape_of(result: Any, expected: Tensor) -> bool:

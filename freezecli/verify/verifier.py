@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,18 +13,23 @@ from freezecli.base.file_formats import Format
 from freezecli.base.names import listing
 from freezecli.core.model import Runner
 from freezecli.core.results import Results, Sample
+from freezecli.core.safeguards import ExactSigmoid, Safeguard
 from freezecli.report.data import OutputRecord, Verification
 from freezecli.verify.calling import make_call
 from freezecli.verify.compare import Tolerance, compare, is_vacuous, mismatch_in_kind
-from freezecli.verify.evidence import Evidence, Floors, fault, mismatch_in_form, with_nans_of
+from freezecli.verify.evidence import OUT_OF_SCALE, Evidence, Floors, fault, mismatch_in_form, with_nans_of
 from freezecli.verify.inputs.samples import describe
 from freezecli.verify.plan import Call, Kind, Plan
 from freezecli.verify.probes.explore import Scope, explore
 from freezecli.verify.recording import Recorder, Recording, find_random_results, record_again
 from freezecli.verify.referee import Dispute, Referee
+from freezecli.verify.reruns import Reruns
+from freezecli.verify.scouting import fatal_calls
 
 # Half precision overflows and underflows on these by design.
-BEYOND_HALF_PRECISION = (Kind.SMALL, Kind.LARGE)
+BEYOND_HALF_PRECISION = (Kind.SMALL, Kind.LARGE, Kind.NAN)
+# On these, NaN is the source's answer, and not its way to reject an input.
+EXPECTING_NAN = (Kind.EMPTY, Kind.NAN)
 
 
 @dataclass
@@ -33,9 +38,18 @@ class _Reply:
 
     call: Call
     rejection: str | None = None
+    is_fatal: bool = False
     records: list[OutputRecord] = field(default_factory=list)
     disputes: list[Dispute] = field(default_factory=list)
     substantial: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class _Terms:
+    tolerance: Tolerance
+    up_to: Call | None
+    leave_out: Collection[Call]
+    can_add: Callable[[Safeguard], bool]
 
 
 class Verifier:
@@ -75,13 +89,25 @@ class Verifier:
     def answers_to(self, method: str) -> list[tuple[Sample, Results]]:
         return [(call.sample, each.results) for call, each in self._recording.answers.items() if call.method == method]
 
-    def check(self, load: Callable[[], Runner], tolerance: Tolerance, up_to: Call | None = None) -> Evidence:
-        """Hold a candidate to the reference's answers, or only to one call's and to those that lead to its state."""
-        evidence = self._check(load, tolerance, up_to)
+    def check(
+        self,
+        load: Callable[[], Runner],
+        tolerance: Tolerance,
+        *,
+        up_to: Call | None = None,
+        leave_out: Collection[Call] = (),
+        can_add: Callable[[Safeguard], bool] = lambda _: False,
+    ) -> Evidence:
+        """Hold a candidate to the reference's answers, or only `up_to` one call, after those that lead to its state.
+
+        A wrong answer is a failure, unless the job `can_add` a safeguard against it. The evidence then asks for that.
+        """
+        terms = _Terms(tolerance, up_to, leave_out, can_add)
+        evidence = self._check(load, terms)
         differs_as_given = evidence.failed_call is not None and evidence.failed_call.kind is Kind.GIVEN
         if differs_as_given and self._source_mode is unoptimized and set(self._formats) == {Format.TORCHSCRIPT}:
             self._record_optimized()
-            evidence = self._check(load, tolerance, up_to)
+            evidence = self._check(load, terms)
         return evidence
 
     def _record_optimized(self) -> None:
@@ -92,13 +118,16 @@ class Verifier:
         self._recording.has_state = before.has_state
         self._floors, self._referee = Floors(self._recording), self._referee_for(self._recording)
 
-    def _check(self, load: Callable[[], Runner], tolerance: Tolerance, up_to: Call | None) -> Evidence:
-        calls = self._recording.leading_to(up_to) if up_to else list(self._recording.answers)
+    def _check(self, load: Callable[[], Runner], terms: _Terms) -> Evidence:
+        tolerance = terms.tolerance
+        calls = self._recording.leading_to(terms.up_to) if terms.up_to else list(self._recording.answers)
+        calls = [call for call in calls if call not in terms.leave_out]
         if tolerance.is_widened:
-            calls = [call for call in calls if call.kind not in BEYOND_HALF_PRECISION]
+            calls = [call for call in calls if call.kind not in BEYOND_HALF_PRECISION and not call.leaves_range]
         recording, referee = self._recording, self._referee
         rejected: list[_Reply] = []
         ambiguous: list[Call] = []
+        safeguards: list[Safeguard] = []
         while True:
             if recording.has_state and calls != list(recording.answers)[: len(calls)]:
                 # A call that is no evidence must not shape the state that later calls see, on either side.
@@ -106,13 +135,14 @@ class Verifier:
                     recording = self._completed(record_again(self._reference, calls, recording.budget))
                 referee = self._referee_for(recording)
                 calls = list(recording.answers)
-            evidence = Evidence(ambiguous=ambiguous)
+            evidence = Evidence(ambiguous=ambiguous, safeguards=safeguards)
             self._reclaim_memory()
             replies = list(self._replies(load(), calls, recording, tolerance, evidence))
-            set_aside = self._settle(replies, referee, tolerance, evidence, rejected, recording.has_state)
+            set_aside = self._settle(replies, referee, terms, evidence, rejected, recording.has_state)
             referee.rest()
             if set_aside is None or set_aside is calls[-1]:
                 evidence.warnings += _rejections(rejected)
+                evidence.rejected = [reply.call for reply in rejected]
                 return evidence
             calls = [call for call in calls if call is not set_aside]
 
@@ -166,8 +196,7 @@ class Verifier:
         return self._load_reference()
 
     def _referee_for(self, recording: Recording) -> Referee:
-        """Two torch files round alike, so only onnxruntime may be a quantization step off."""
-        return Referee(self._reference, recording, may_be_quantized=Format.ONNX in self._formats)
+        return Referee(Reruns(self._reference, recording), has_other_kernels=Format.ONNX in self._formats)
 
     def _record(self, scope: Scope | None) -> Recording:
         recorder = Recorder(self._reference())
@@ -191,8 +220,14 @@ class Verifier:
     def _replies(
         self, candidate: Runner, calls: list[Call], recording: Recording, tolerance: Tolerance, evidence: Evidence
     ) -> Iterator[_Reply]:
+        fatal = fatal_calls(candidate, [call for call in calls if call.kind is Kind.EMPTY])
         for call in calls:
             reply = _Reply(call)
+            if call in fatal:
+                reply.is_fatal = True
+                reply.rejection = "it ends the process"
+                yield reply
+                continue
             try:
                 actual = make_call(candidate, call).results
             except Exception as error:
@@ -225,10 +260,12 @@ class Verifier:
             label = name if call.method == "forward" else f"{call.method}: {name}"
             if random is None or name in random:
                 evidence.random.add(label)
-                if random and isinstance(wanted, torch.Tensor) and (mismatch := mismatch_in_kind(wanted, found)):
+                has_fixed_shape = random and name not in expected.random_shapes and isinstance(wanted, torch.Tensor)
+                if has_fixed_shape and (mismatch := mismatch_in_kind(wanted, found)):
                     reply.records.append(fault(label, mismatch, call, tolerance))
                 continue
-            found = with_nans_of(wanted, found) if call.is_made_up else found
+            if call.is_made_up and call.kind not in EXPECTING_NAN:
+                found = with_nans_of(wanted, found)
             floor = self._floors.of(call, name, wanted)
             record = compare(label, wanted, found, tolerance, call.label, floor)
             if record.severity > 1:
@@ -242,7 +279,7 @@ class Verifier:
         self,
         replies: list[_Reply],
         referee: Referee,
-        tolerance: Tolerance,
+        terms: _Terms,
         evidence: Evidence,
         rejected: list[_Reply],
         has_state: bool,
@@ -251,48 +288,66 @@ class Verifier:
         for reply in replies:
             call = reply.call
             if reply.rejection and call.must_be_answered:
-                evidence.add(fault(call.method, f"it raises: {reply.rejection}", call, tolerance), call)
+                evidence.add(fault(call.method, f"it raises: {reply.rejection}", call, terms.tolerance), call)
+            elif reply.is_fatal and call.safeguard is not None and terms.can_add(call.safeguard):
+                evidence.need(call.safeguard)
             elif reply.rejection:
                 rejected.append(reply)
-            elif not _weigh(reply, referee, tolerance, evidence):
-                evidence.ambiguous.append(call)
-            elif evidence.passed:
+            elif _weigh(reply, referee, terms, evidence) and evidence.failed_call is None:
                 evidence.answered.append(call)
                 continue
-            if not evidence.passed:
+            if evidence.failed_call is not None or (evidence.safeguards and not call.is_made_up):
                 break
             if has_state:
                 return call
         return None
 
 
-def _weigh(reply: _Reply, referee: Referee, tolerance: Tolerance, evidence: Evidence) -> bool:
-    """Add a reply to the evidence. False if the source is ambiguous on its call, so that it is none."""
-    records, refereed, is_ambiguous = list(reply.records), [], False
+def _weigh(reply: _Reply, referee: Referee, terms: _Terms, evidence: Evidence) -> bool:
+    """Add a reply to the evidence. False if it is none: the source is ambiguous there, or a safeguard is to come."""
+    call = reply.call
+    records = list(reply.records)
+    refereed = []
+    is_ambiguous = False
     for dispute in reply.disputes:
-        can_be_rounding = tolerance.is_default and not dispute.record.mismatch
+        can_be_rounding = terms.tolerance.allows_rounding and not dispute.record.mismatch
         if can_be_rounding and (ruling := referee.as_rounding(dispute)):
-            records.append(ruling[0])
-            refereed.append(ruling[1])
+            records.append(ruling.record)
+            refereed.append(ruling.distances)
         elif can_be_rounding and (stepped := referee.within_a_step(dispute)):
             records.append(stepped)
             evidence.stepped.add(stepped.name)
-        elif reply.call.is_made_up and referee.is_in_doubt(dispute, tolerance):
+        elif _needs_exact_sigmoid(dispute, referee, terms):
+            evidence.need(ExactSigmoid())
+            return False
+        elif call.is_made_up and referee.is_in_doubt(dispute, terms.tolerance):
             is_ambiguous = True
         else:
             records.append(dispute.record)
-    if is_ambiguous and all(record.severity <= 1 for record in records):
+    is_wrong = any(record.severity > 1 for record in records)
+    if is_wrong and call.safeguard is not None and terms.can_add(call.safeguard):
+        evidence.need(call.safeguard)
+        return False
+    if is_ambiguous and not is_wrong:
+        evidence.ambiguous.append(call)
         return False
     for record in records:
-        evidence.add(record, reply.call)
-    for each in refereed:
-        evidence.refereed.setdefault(each.name, each)
+        evidence.add(record, call)
+    for distances in refereed:
+        evidence.refereed.setdefault(distances.name, distances)
     evidence.substantial |= reply.substantial
     return True
 
 
+def _needs_exact_sigmoid(dispute: Dispute, referee: Referee, terms: _Terms) -> bool:
+    """Not for values far out of scale: on those, any network with gates magnifies their error."""
+    if dispute.call.kind in OUT_OF_SCALE or not terms.can_add(ExactSigmoid()):
+        return False
+    return referee.is_due_to_kernels(dispute)
+
+
 def _rejections(rejected: list[_Reply]) -> list[str]:
-    unannounced = [reply for reply in rejected if not reply.call.breaks_condition]
+    unannounced = [reply for reply in rejected if not reply.call.breaks_condition and reply.call.kind is not Kind.NAN]
     if not unannounced:
         return []
     first, more = unannounced[0], len(unannounced) - 1

@@ -9,7 +9,7 @@ from torch import nn
 
 import freezecli
 from freezecli.base import mapping
-from freezecli.formats.onnx import files, translate
+from freezecli.formats.onnx import files, tensors
 from freezecli.formats.torchscript.source import ScriptSource
 from tests.support import KINDS, assert_behaves_like, rand, run_job, save
 
@@ -21,7 +21,7 @@ def everything_is_large(monkeypatch):
     monkeypatch.setattr(mapping, "LARGE_MODEL_BYTES", 0)
     monkeypatch.setattr(mapping.gc, "collect", lambda *_: 0)
     monkeypatch.setattr(files, "MOST_INLINE_BYTES", 0)
-    monkeypatch.setattr(translate, "PIECE_BYTES", 10_000)
+    monkeypatch.setattr(tensors, "PIECE_BYTES", 10_000)
 
 
 class Twins(nn.Module):

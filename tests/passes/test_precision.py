@@ -189,3 +189,14 @@ def test_settings_that_do_not_fit():
     assert "'float32', 'float16' or 'bfloat16'" in refusal(2, "freeze", "--dtype", "int8")
     assert "no module 'tanh'" in refusal(2, "freeze", "--dtype", "half", "--keep-float32", "tanh")
     assert "changed nothing" in freezecli.freeze(Path("model.pt"), dtype="float16").warnings[0]
+
+
+def test_half_precision_is_held_to_the_range_of_each_column():
+    """With a count where a fraction belongs, the first layer would overflow."""
+    table = torch.stack([rand(32) * 1e3 + 3e4, rand(32, seed=2) * 1e-3], 1)
+    model = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 4)).eval()
+    model[0].weight.data *= torch.tensor([1e-3, 1e3])
+
+    report = freezecli.export_onnx(save(model, "export", [table], free={0: "rows"}), dtype="float16")
+
+    assert report.verification.status == "passed" and report.verification.probes["values"]

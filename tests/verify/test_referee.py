@@ -10,7 +10,9 @@ import freezecli
 from freezecli import VerificationError
 from freezecli.report import files
 from freezecli.report.data import OperatorCheck
-from tests.support import KINDS, X, cli, input_options, load, rand, run_job, save
+from freezecli.verify.reruns import Reruns
+from freezecli.verify.watching.shaking import Shaking
+from tests.support import KINDS, Function, X, cli, input_options, load, rand, run_job, save
 
 SIGNAL = rand(16, 256) + 100
 
@@ -109,3 +111,69 @@ def test_the_views_show_conditions_probes_and_the_operator_check():
 
     assert "batch is even" in text and "2 operator calls checked alone, in 30 runs" in text
     assert "probes: sizes" in cli("freeze", "model.pt").stdout
+
+
+def test_a_looser_tolerance_keeps_the_referee():
+    assert export("export", atol=1.1e-4).verification.referee
+
+
+def fail(*_):
+    raise RuntimeError("a fault in the referee")
+
+
+def wrong_on_large_values(module):
+    for node in module.graph.nodes:
+        if node.target is torch.ops.aten.clamp.default:
+            node.update_arg(2, 50.0)
+
+
+@pytest.mark.parametrize("kind", ["trace", "export"])
+@pytest.mark.parametrize("broken", [(Shaking, "run"), (Shaking, "_moved"), (Shaking, "_steps"), (Reruns, "_call")])
+def test_a_referee_that_raises_is_no_pass(kind, broken, monkeypatch):
+    monkeypatch.setattr(*broken, fail)
+    path = save(Function(lambda x: x.clamp(-1e9, 1e9).sigmoid() + x.clamp(-1e9, 1e9)), kind, [X])
+
+    with pytest.raises(VerificationError, match="values times 100"):
+        freezecli.export_onnx(path, passes=[f"{__name__}:wrong_on_large_values"])
+
+
+def test_a_referee_without_memory_is_no_pass(monkeypatch):
+    def exhaust(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(Shaking, "disturb", exhaust)
+    path = save(Function(lambda x: x.clamp(-1e9, 1e9)), "export", [X])
+
+    with pytest.raises(freezecli.FreezeError, match="memory"):
+        freezecli.export_onnx(path, passes=[f"{__name__}:wrong_on_large_values"])
+    assert not Path("model.onnx").exists()
+
+
+def rare_scores(*after):
+    layer = nn.Linear(8, 200)
+    layer.weight.data *= 3
+    layer.bias.data.fill_(-11)
+    return nn.Sequential(layer, nn.Sigmoid(), *after).eval()
+
+
+def test_small_scores_may_have_the_error_of_the_runtimes_sigmoid():
+    model, x = rare_scores(), rand(4, 8)
+
+    report = freezecli.export_onnx(save(model, "export", [x]))
+
+    assert report.verification.status == "passed" and report.after.operators["Sigmoid"] == 1
+    torch.testing.assert_close(load("model.onnx")(x)[0], model(x).detach(), rtol=1e-4, atol=2.4e-7)
+
+
+def test_a_fault_in_small_scores_still_fails():
+    path = save(rare_scores(), "export", [rand(4, 8)])
+
+    with pytest.raises(VerificationError, match="one_percent_more"):
+        freezecli.export_onnx(path, passes=[f"{__name__}:one_percent_more"])
+
+
+@pytest.mark.parametrize("magnify", [torch.log, lambda scores: scores / scores.sum(1, keepdim=True)])
+def test_a_model_that_magnifies_small_scores_gets_an_exact_sigmoid(magnify):
+    report = run_job("onnx", rare_scores(Function(magnify)), "export", rand(4, 8), unseen=[(rand(4, 8, seed=2),)])
+
+    assert "Sigmoid" not in report.after.operators

@@ -151,7 +151,7 @@ def new_size(mode: FakeMode, name: str, example: int, least: int | None) -> torc
         hint,
         ConstantSource(name),
         symbolic_shapes.DimDynamic.DYNAMIC,
-        positive=None if least is None else True,
+        positive=True if least else None,
         do_not_specialize_zero_one=True,
     )
     if least is not None:
@@ -224,7 +224,8 @@ def equalities(mode: FakeMode) -> list[sympy.Expr]:
 def ranges(mode: FakeMode, sizes: Sequence[torch.SymInt], numbers: Sequence[torch.SymInt]) -> dict[sympy.Symbol, Any]:
     """The ranges to save. Those of the inputs are left open: torch narrows them by guards that nothing needs."""
     spans = dict(mode.shape_env.var_to_range)
-    spans |= {recorded_expression(size): ValueRanges(1, int_oo) for size in sizes}
+    for symbol in map(recorded_expression, sizes):
+        spans[symbol] = ValueRanges(1 if symbol.is_positive else 0, int_oo)
     spans |= {recorded_expression(number): ValueRanges(-int_oo, int_oo) for number in numbers}
     return {symbol: span for symbol, span in spans.items() if symbol not in mode.shape_env.replacements}
 

@@ -36,6 +36,8 @@ def listed(program: Program, free_axes: FreeAxes) -> list[Condition]:
     variables, unread = variables_of(program, free_axes), list[str]()
     on_sizes = [as_condition(each, variables) for each in on_sizes_of(program, variables, unread.append)]
     texts = [*_types(program), *fixed_values(program).values(), *unread, *on_data(program, variables).values()]
+    # Those of tuned kernels may lie in a branch.
+    texts += [_text_of(node) for node in all_calls(program.module) if node.meta.get("custom", {}).get("is_safeguard")]
     return [*on_sizes, *map(Condition, dict.fromkeys(texts))]
 
 
@@ -64,9 +66,20 @@ def without_implied(
 
 
 def _may_reject_more(condition: Operation, known: list[Formula], variables: Variables) -> bool:
+    if _rejects_empty_axes(condition):
+        return True
     if all(abs(part) <= LARGEST_SEARCHED for part in formulas.parts(condition) if isinstance(part, int)):
         return bool(new_counterexamples(condition, known, variables))
     return not variables.proves(condition)
+
+
+def _rejects_empty_axes(condition: Formula) -> bool:
+    """Such as `length > 0`. The search would find nothing against it where recording took the axis to be positive."""
+    if not isinstance(condition, Operation):
+        return False
+    if condition.name == "or":
+        return all(map(_rejects_empty_axes, condition.operands))
+    return condition.name == "gt" and isinstance(condition.operands[0], str) and condition.operands[1] == 0
 
 
 def _ranges(program: Program, variables: Variables) -> Iterator[Formula]:

@@ -13,13 +13,15 @@ from torch.fx.passes.infra.pass_base import PassResult
 from freezecli.base.archives import as_text
 from freezecli.base.mapping import release_pages
 from freezecli.core.model import FreeAxes, Runner, Sample
-from freezecli.core.steps import LoadedPass, Observation, Written
+from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.exported import checks, conditions, running
 from freezecli.formats.exported.calling import ExportedRunner
 from freezecli.formats.exported.editor import ProgramEditor
 from freezecli.formats.exported.files._torch import load_with_torch
 from freezecli.formats.exported.graph import fetch, replace
+from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.program import Program, to_exported
+from freezecli.formats.exported.safeguards import remove_assertions
 from freezecli.formats.exported.source import summarize
 from freezecli.formats.exported.weights import store, weight_nodes, weights_of
 from freezecli.recipe.pass_table import Level
@@ -40,6 +42,7 @@ class ProgramDraft:
         self._findings: list[str] = []
         self._is_checked = False
         self._ran_custom_pass = False
+        self._unchecked_conditions: list[Condition] | None = None
 
     def apply(self, loaded: LoadedPass) -> int:
         if loaded.takes_editor:
@@ -109,6 +112,11 @@ class ProgramDraft:
         self._signature = signature
         return problems
 
+    def remove_checks(self) -> None:
+        self._unchecked_conditions = conditions.listed(self.program, self.free_axes)
+        remove_assertions(self.program)
+        remove_dead_code(self.program.module)
+
     def runner(self) -> Runner:
         return running.ProgramRunner(self.program, self.device)
 
@@ -131,7 +139,7 @@ class ProgramDraft:
             summarize(exported),
             partial(_open, path, self.program.input_names, self.device),
             self.editable,
-            conditions.listed(self.program, self.free_axes),
+            self._unchecked_conditions or conditions.listed(self.program, self.free_axes),
             conditions.turning_points(self.program.module, conditions.variables_of(self.program, self.free_axes)),
             parameters=parameters,
         )

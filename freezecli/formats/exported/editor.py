@@ -13,6 +13,7 @@ from freezecli.formats.exported.inference import Inference
 from freezecli.formats.exported.input_types import Dtypes, require_rank
 from freezecli.formats.exported.nesting import callers_in, handed_to, in_running_order, outermost, place_in_root
 from freezecli.formats.exported.passes.removal import remove_dead_code
+from freezecli.formats.exported.safeguards import Assertions
 from freezecli.formats.exported.weights import add_constant, constant_value, remove_weight, store, weight_of, weights_of
 from freezecli.passes.editor import Editor, Varies
 
@@ -51,6 +52,9 @@ class ProgramEditor(Editor):
 
     def producer(self, value: fx.Node) -> fx.Node | None:
         return value if value.op == "call_function" else None
+
+    def origin(self, value: fx.Node) -> fx.Node | None:
+        return self.producer(value.all_input_nodes[0] if graph.is_getitem(value) else value)
 
     def readers(self, value: fx.Node) -> list[fx.Node]:
         users = (user for user in value.users if user.target not in SIZE_READERS)
@@ -128,6 +132,13 @@ class ProgramEditor(Editor):
         if call in self._written:
             self._written.add(value)
         graph.replace(call, value)
+
+    def require_finite(self, before: fx.Node, value: fx.Node, text: str) -> None:
+        assertions = Assertions(self._module.meta["fake_mode"], before)
+        assertions.require_false(assertions.is_not_finite(value), text)
+
+    def input_name(self, value: fx.Node) -> str | None:
+        return value.name if value.op == "placeholder" and value.graph is self._graph else None
 
     def finish(self) -> None:
         """A new constant takes over the name of the one that it stands in for, if nothing reads that any more."""

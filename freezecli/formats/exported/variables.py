@@ -27,6 +27,11 @@ class Variable:
     # In terms of the job's free axes, if it is one of them.
     symbol: sympy.Expr | None
 
+    @property
+    def is_positive(self) -> bool:
+        """Whether recording took it to be at least 1, as it does every axis that the model does not test for 0."""
+        return self.axis is not None and bool(_torch.recorded_expression(self.size).is_positive)
+
 
 class Variables:
     """Each axis is a variable of its own, even if it shares a size with another: a file has to check that it does."""
@@ -78,6 +83,16 @@ class Variables:
     def example(self) -> dict[str, int]:
         return dict(self._example)
 
+    def with_empty_axes(self, labels: Iterable[str]) -> Iterator[Point]:
+        """The example with one of these axes at 0, for each in turn, and then with all of them."""
+        axes = [label for label in labels if self.by_name[label].axis is not None]
+        groups = [[label] for label in axes]
+        if len(axes) > 1:
+            groups.append(axes)
+        ties = self.ties() if axes else {}
+        for group in groups:
+            yield _tied(self._example | dict.fromkeys(group, 0), ties)
+
     def counterexamples(self, formula: Formula) -> list[Point]:
         """Sizes at which a formula is false, from a search around the example and around its own constants."""
         # The search looks only at the variables that matter, since a model may have hundreds.
@@ -93,11 +108,16 @@ class Variables:
 
     def proves(self, comparison: Operation) -> bool:
         """Whether algebra shows that it holds at all sizes, as torch's comparisons of strides often do."""
-        sizes = [label for label in formulas.variables(comparison) if self.by_name[label].axis is not None]
+        sizes = [label for label in formulas.variables(comparison) if self.by_name[label].is_positive]
         return formulas.is_provable(comparison, positive=sizes)
 
     def _is_valid(self, point: Point) -> bool:
-        return all(size > 0 or self.by_name[label].axis is None for label, size in point.items())
+        for label, size in point.items():
+            variable = self.by_name[label]
+            least = 1 if variable.is_positive else 0
+            if variable.axis is not None and size < least:
+                return False
+        return True
 
     def _changes(self, formula: Formula) -> Iterator[dict[str, int]]:
         labels, example_sizes = formulas.variables(formula), dict.fromkeys(self._example.values())
@@ -107,8 +127,12 @@ class Variables:
         near = [size + step for size in landmarks for step in (0, 1, -1, 2, -2)]
         sizes = [size for size in dict.fromkeys([*SMALL, *near, *LARGE]) if size > 0]
         for label in labels:
-            integers = [0, *(-size for size in sizes)] if self.by_name[label].axis is None else []
-            yield from ({label: size} for size in [*sizes, *integers])
+            variable = self.by_name[label]
+            yield from ({label: size} for size in sizes)
+            if not variable.is_positive:
+                yield {label: 0}
+            if variable.axis is None:
+                yield from ({label: -size} for size in sizes)
         if len(labels) > 1:
             yield from (dict.fromkeys(labels, size) for size in sizes)
             generator = random.Random(0)

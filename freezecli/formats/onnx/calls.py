@@ -1,6 +1,5 @@
 """One operator call apart from its graph, and what makes two calls the same."""
 
-import math
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,32 +9,11 @@ from torch import fx
 
 from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import SCALARS, is_getitem, is_scalar, operator_name
+from freezecli.formats.exported.graph import SCALARS, is_getitem
+from freezecli.formats.onnx.finite import KEPT_AWAY, kept_away
 from freezecli.formats.onnx.zero_signs import ZERO_SIGN, stake_of
-from freezecli.passes.affine import LAYERS
-from freezecli.passes.regions import ACTIVATIONS
 
 PER_AXIS = {"kernel_size", "stride", "padding", "output_padding", "dilation"}
-# Key in a node's metadata: its operands are results of layers, and so finite unless something has overflowed.
-HAS_FINITE_OPERANDS = "has_finite_operands"
-KEEP_FINITE = ACTIVATIONS | {
-    *("batch_norm", "_native_batch_norm_legit_no_training", "group_norm", "instance_norm", "layer_norm", "getitem"),
-    *("sigmoid", "tanh", "mish", "prelu", "add", "mul", "cat", "max_pool1d", "max_pool2d", "max_pool3d", "to"),
-    *("view", "reshape", "permute", "transpose", "contiguous", "clone", "dropout", "pad", "constant_pad_nd"),
-}
-
-
-def mark_finite_operands(graph: fx.Graph) -> None:
-    """Note the max poolings that read the results of layers, with nothing between that could hide a position."""
-    finite: set[fx.Node] = set()
-    for node in graph.nodes:
-        name = operator_name(node).removeprefix("aten::").removesuffix("_")
-        operands = [each for each in node.all_input_nodes if each.op != "get_attr" and not is_scalar(each)]
-        numbers = [each for each in pytree.tree_leaves(node.args) if isinstance(each, float)]
-        follows = name in KEEP_FINITE and operands and finite.issuperset(operands) and all(map(math.isfinite, numbers))
-        if follows or f"aten::{name}" in LAYERS:
-            finite.add(node)
-            node.meta[HAS_FINITE_OPERANDS] = name.startswith("max_pool")
 
 
 def blank(value: Any, resize: Callable[[Any], Any] = lambda size: size) -> Any:
@@ -58,8 +36,7 @@ def alone(node: fx.Node, mode: _torch.FakeMode, resize: Callable[[Any], Any] | N
         call.args = fx.node.map_aggregate(call.args, resize)
         fakes = fx.node.map_arg((call.args, call.kwargs), lambda each: each.meta["val"])
         value = _torch.fake_call(mode, call.target, *fakes)[0]  # type: ignore[arg-type]
-    call.meta = {"val": value, "nn_module_stack": {}, HAS_FINITE_OPERANDS: node.meta.get(HAS_FINITE_OPERANDS)}
-    call.meta[ZERO_SIGN] = stake_of(node)
+    call.meta = {"val": value, "nn_module_stack": {}, KEPT_AWAY: kept_away(node), ZERO_SIGN: stake_of(node)}
     results = [call]
     if isinstance(value, list | tuple):
         results = [graph.call_function(operator.getitem, (call, index)) for index in used_results(node)]
@@ -97,7 +74,7 @@ def call_key(node: fx.Node) -> Hashable:
         (positions[leaf], _type_key(leaf.meta["val"])) if isinstance(leaf, fx.Node) else repr(leaf) for leaf in leaves
     )
     results = tuple(used_results(node)) if isinstance(node.meta["val"], list | tuple) else None
-    return node.target, arguments, repr(structure), results, bool(node.meta.get(HAS_FINITE_OPERANDS)), stake_of(node)
+    return node.target, arguments, repr(structure), results, kept_away(node), stake_of(node)
 
 
 def _type_key(value: Any) -> Hashable:

@@ -19,6 +19,7 @@ from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.onnx import files
 from freezecli.formats.onnx.lowering import Lowering
 from freezecli.formats.onnx.model import NEXT_STATE, STATE
+from freezecli.formats.onnx.safeguards import remove_checks
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.recipe.pass_table import Level
 
@@ -99,6 +100,9 @@ class OnnxDraft:
             problems.append(f"the signature changed: it was {self._signature} and is {signature}")
             self._signature = signature
         return problems
+
+    def remove_checks(self) -> None:
+        remove_checks(self.model)
 
     def runner(self) -> files.OnnxRunner:
         tidy(self.model)

@@ -19,7 +19,7 @@ from freezecli.formats.exported.graph import ModuleCall
 from freezecli.formats.onnx.files import OWN_IR_VERSION, OnnxRunner, read_state, summarize
 from freezecli.formats.onnx.loading import as_torch, load_model
 from freezecli.formats.onnx.model import IR_VERSION, LARGEST_LITERAL
-from freezecli.formats.onnx.randomness import RandomRunner, random_outputs
+from freezecli.formats.onnx.randomness import Randomness, RandomRunner
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.report.data import Summary
 from freezecli.verify.inputs.samples import axis_symbol
@@ -41,6 +41,7 @@ class OnnxSource:
         self.model = self.load()
         self.state = read_state(path, (each.name for each in self.model.graph.inputs))
         self.files = [path, *self._data_files, *([state_path(path)] if self.state else [])]
+        self._randomness = Randomness(self.model)
         graph = self.model.graph
         self._inputs = [each for each in graph.inputs if not each.is_initializer() and each.name not in self.state]
 
@@ -63,12 +64,11 @@ class OnnxSource:
             is_image = len(shape) == 4 and isinstance(shape[1], int)
             examples = (IMAGE_SIZES, *EXAMPLE_SIZES) if is_image else EXAMPLE_SIZES
             candidates[name] = [(_example_shape(shape, *sizes), _dtype(value)) for sizes in examples]
-        return Hints(free_axes=free_axes, candidates=candidates)
+        return Hints(free_axes=free_axes, candidates=candidates, without_noise=self._randomness.without_noise)
 
     def runner(self) -> Runner:
         runner = OnnxRunner(self.path, self.device)
-        random = random_outputs(self.model)
-        return RandomRunner(runner, random) if random else runner
+        return RandomRunner(runner, self._randomness) if self._randomness.has_draws else runner
 
     reference = runner
 

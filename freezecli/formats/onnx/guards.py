@@ -9,16 +9,22 @@ Everything else reads the reshaped inputs, so no optimizer can drop a check and 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 
+from freezecli.core.safeguards import NOT_FINITE, Special
 from freezecli.formats.exported.formulas import Formula, Operation
 from freezecli.formats.onnx.copying import constant_node
-from freezecli.formats.onnx.translate import as_onnx_tensor
+from freezecli.formats.onnx.tensors import as_onnx_tensor
 
 BOOL, INT, FLOAT = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.DOUBLE
+SINGLE = ir.DataType.FLOAT
+# None where not even the rank is known.
+Shape = Iterable[int | ir.SymbolicDim | None] | None
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 ARITHMETIC = {"add": "Add", "sub": "Sub", "mul": "Mul", "pow": "Pow", "min": "Min", "max": "Max", "abs": "Abs"}
 COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
@@ -28,11 +34,21 @@ ROUNDINGS = {"math.floor": "Floor", "math.ceil": "Ceil", "round": "Round"}
 REQUIRES = "requires "
 
 
+def _failing_nodes(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in graph.all_nodes() if (node.name or "").startswith(REQUIRES)]
+
+
+def waiting_reshapes(graph: ir.Graph) -> list[ir.Node]:
+    """The reshapes through which the model's own nodes wait for the checks."""
+    targets = [reader for node in _failing_nodes(graph) for reader in node.successors() if reader.op_type == "Add"]
+    return [reader for node in targets for reader in node.successors() if reader.op_type == "Reshape"]
+
+
 def nodes_of_checks(graph: ir.Graph) -> set[ir.Node]:
     """The checks, the sizes that they read, and the reshapes that wait for them."""
-    pending = [node for node in graph if (node.name or "").startswith(REQUIRES)]
-    targets = [reader for node in pending for reader in node.successors() if reader.op_type == "Add"]
-    found = {*targets, *(reader for node in targets for reader in node.successors() if reader.op_type == "Reshape")}
+    pending = _failing_nodes(graph)
+    found = {reader for node in pending for reader in node.successors() if reader.op_type == "Add"}
+    found.update(waiting_reshapes(graph))
     seen = set()
     while pending:
         node = pending.pop()
@@ -48,7 +64,7 @@ class Checks:
     def __init__(self, places: Mapping[str, tuple[ir.Value, int | None]]) -> None:
         """`places` has each variable's input, and its axis unless the input is the number itself."""
         self._places = places
-        self._nodes: list[ir.Node] = []
+        self.nodes: list[ir.Node] = []
         self._computed: dict[str, ir.Value] = {}
         self._shapes: dict[ir.Value, ir.Value] = {}
         self._zero: ir.Value | None = None
@@ -67,10 +83,34 @@ class Checks:
         as_numbers = self._emit("Cast", INT, are_equal, shape=[len(axes)], to=int(INT))
         self.require_value(self._emit("ReduceMin", INT, as_numbers, keepdims=0), text)
 
+    def require_none_of(self, value: ir.Value, specials: frozenset[Special], text: str) -> None:
+        shape = value.shape
+        if specials == NOT_FINITE:
+            # A finite number less itself is zero. Any other gives NaN, and so does the sum.
+            zeros = self._emit("Sub", value.dtype, value, value, shape=shape)
+            is_found = self._emit("IsNaN", BOOL, self._emit("ReduceSum", value.dtype, zeros, keepdims=0))
+        else:
+            places = [self._places_of(special, value, shape) for special in Special if special in specials]
+            counts = [self._emit("Cast", SINGLE, place, shape=shape, to=int(SINGLE)) for place in places]
+            total = self._emit("Sum", SINGLE, *counts, shape=shape)
+            is_found = self._cast(self._emit("ReduceSum", SINGLE, total, keepdims=0), BOOL)
+        self._fail_if(is_found, text)
+
+    def _places_of(self, special: Special, value: ir.Value, shape: Shape) -> ir.Value:
+        if special is Special.NAN:
+            return self._emit("IsNaN", BOOL, value, shape=shape)
+        assert value.dtype is not None
+        infinity = math.inf if special is Special.INFINITY else -math.inf
+        wanted = self._constant(torch.tensor(infinity, dtype=to_torch_dtype(value.dtype)))
+        return self._emit("Equal", BOOL, value, wanted, shape=shape)
+
     def require_value(self, test: ir.Value, text: str) -> None:
         if test.shape is None or len(test.shape):
             test = self._emit("Reshape", test.dtype, test, self._constant(torch.zeros(0, dtype=torch.int64)))
-        index = self._cast(self._emit("Not", BOOL, self._cast(test, BOOL)), INT)
+        self._fail_if(self._emit("Not", BOOL, self._cast(test, BOOL)), text)
+
+    def _fail_if(self, is_broken: ir.Value, text: str) -> None:
+        index = self._cast(is_broken, INT)
         # Each check reads the result of the one before, so the first that is broken is the one that fails.
         table = self._constant(torch.tensor([0]))
         if self._zero is not None:
@@ -85,34 +125,34 @@ class Checks:
         """Let whatever reads these inputs wait for the checks."""
         if self._zero is None:
             return
-        own = set(self._nodes)
+        own = set(self.nodes)
         uses = {value: [use for use in value.uses() if use.node not in own] for value in inputs}
         for value in filter(uses.get, inputs):
-            checked = self._after_checks(value, f"{value.name}_checked")
+            checked = self.after_checks(value, f"{value.name}_checked")
             checked.meta.update(value.meta)
             for node, position in uses[value]:
                 node.replace_input_with(position, checked)
         # Reading a fixed size is no use: the runtime replaces it by a constant.
         if all(use.node.op_type in ("Shape", "Size") for found in uses.values() for use in found):
             self._gate_output(graph)
-            graph.extend(self._nodes)
+            graph.extend(self.nodes)
             graph.sort()
         else:
-            graph.insert_before(graph[0], self._nodes)
+            graph.insert_before(graph[0], self.nodes)
 
     def put_last(self, graph: ir.Graph) -> None:
         """Let an output wait for checks of values that the graph computes. That copies it, so it is the smallest."""
         if self._zero is not None:
             self._gate_output(graph)
-            graph.extend(self._nodes)
+            graph.extend(self.nodes)
 
     def _gate_output(self, graph: ir.Graph) -> None:
         position = min(range(len(graph.outputs)), key=lambda position: _bulk(graph.outputs[position]))
         value = graph.outputs[position]
         name, value.name = str(value.name), f"{value.name}_unchecked"
-        graph.outputs[position] = self._after_checks(value, name)
+        graph.outputs[position] = self.after_checks(value, name)
 
-    def _after_checks(self, value: ir.Value, name: str) -> ir.Value:
+    def after_checks(self, value: ir.Value, name: str) -> ir.Value:
         assert self._zero is not None
         if value.shape is None:
             sizes = self._emit("Shape", INT, value, shape=[None])
@@ -191,21 +231,20 @@ class Checks:
         op_type: str,
         dtype: ir.DataType | None,
         *inputs: ir.Value,
-        shape: Sequence[int | ir.SymbolicDim | None] = (),
+        shape: Shape = (),
         name: str = "check",
         **attributes: int,
     ) -> ir.Value:
         return self._add(ir.node(op_type, inputs, attributes), dtype, shape, name)
 
-    def _add(
-        self, node: ir.Node, dtype: ir.DataType | None, shape: Sequence[int | ir.SymbolicDim | None], name: str
-    ) -> ir.Value:
+    def _add(self, node: ir.Node, dtype: ir.DataType | None, shape: Shape, name: str) -> ir.Value:
         node.name, node.meta["scope"] = name, ()
         [value] = node.outputs
-        value.name, value.shape = "check", ir.Shape(shape)
+        value.name = "check"
+        value.shape = None if shape is None else ir.Shape(shape)
         if dtype is not None:
             value.dtype = dtype
-        self._nodes.append(node)
+        self.nodes.append(node)
         return value
 
 

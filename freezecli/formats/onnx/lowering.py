@@ -15,10 +15,12 @@ from torch import fx
 from freezecli.base._torch import schema_of
 from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch as exported
+from freezecli.formats.exported.emptiness import EmptyAxes
 from freezecli.formats.exported.graph import graph_modules, is_scalar, operator_name
 from freezecli.formats.onnx import _torch, numbers
 from freezecli.formats.onnx.calls import alone, blank, call_key, spell_out_arguments
 from freezecli.formats.onnx.copying import constant_node, subgraphs
+from freezecli.formats.onnx.empty_batches import RECURRENT_OPERATORS, fill_empty_batches
 from freezecli.formats.onnx.kernels import widen_for_kernels
 from freezecli.formats.onnx.operators.table import OVERLOADS, apply_form, may_have_form
 from freezecli.formats.onnx.operators.tools import tracing
@@ -50,13 +52,16 @@ class _Declined(Exception):
 
 
 class Lowering:
-    def __init__(self, opset: int, mode: exported.FakeMode, free_sizes: dict[str, torch.SymInt]) -> None:
+    def __init__(
+        self, opset: int, mode: exported.FakeMode, free_sizes: dict[str, torch.SymInt], empty_axes: EmptyAxes
+    ) -> None:
         self.opset_imports = {"": opset}
         self.mode = mode
         # The first of each kind of call in the program, without the parts that decompositions give.
         self.calls: dict[Hashable, fx.Node] = {}
         self._library = _torch.library_for(opset)
         self._free_sizes = free_sizes
+        self._empty_axes = empty_axes
         self._cache: dict[Hashable, Lowered] = {}
         self._failures: dict[Hashable, NoTranslation] = {}
 
@@ -140,7 +145,7 @@ class Lowering:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).get)
             return function(*args, **kwargs)
 
-        with exported.faking(self.mode), tracing(node):
+        with exported.faking(self.mode), tracing(node, self._empty_axes):
             values = [blank(each.meta["val"]) for each in inputs]
             if numbers_as_tensors:
                 values = list(map(numbers.as_blank_tensor, values))
@@ -174,10 +179,18 @@ class Lowering:
         if model.opset_imports[""] != opset:
             raise NoTranslation(f"cannot be expressed in opset {opset}")
         _spell_out_initializers(model.graph)
+        if self._may_have_empty_batch(node):
+            fill_empty_batches(model.graph)
         widen_for_kernels(model.graph, opset)
         domains = {each.domain for each in model.graph.all_nodes()}
         self.opset_imports |= {domain: model.opset_imports[domain] for domain in domains if domain}
         return model.graph
+
+    def _may_have_empty_batch(self, node: fx.Node) -> bool:
+        if operator_name(node) not in RECURRENT_OPERATORS:
+            return False
+        last_state = node.meta["val"][1]
+        return self._empty_axes.can_be_zero(last_state.shape[1])
 
 
 def _spell_out_initializers(graph: ir.Graph) -> None:

@@ -14,6 +14,8 @@ from freezecli.base.names import unused
 from freezecli.core.model import FreeAxes
 from freezecli.core.steps import Condition
 from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import variables_of
+from freezecli.formats.exported.emptiness import EmptyAxes
 from freezecli.formats.exported.functional import final_writes
 from freezecli.formats.exported.graph import SCALARS, fetch
 from freezecli.formats.exported.program import Program
@@ -21,7 +23,8 @@ from freezecli.formats.exported.running import last_nodes
 from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.onnx.conditions import Conditions
 from freezecli.formats.onnx.lowering import Lowering
-from freezecli.formats.onnx.translate import Translator, Values, as_onnx_tensor
+from freezecli.formats.onnx.tensors import as_onnx_tensor
+from freezecli.formats.onnx.translate import Translator, Values
 from freezecli.passes.memory import view_key
 
 IR_VERSION = 10
@@ -50,13 +53,16 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
         for name, axes in free_axes.items()
         for axis, size in (axes.items() if name in inputs else ())
     }
-    lowering = Lowering(opset, program.fake_mode, {f"axis '{label}'": size for label, size in free.items()})
+    labelled = {f"axis '{label}'": size for label, size in free.items()}
+    empty_axes = EmptyAxes(program.module, variables_of(program, free_axes))
+    lowering = Lowering(opset, program.fake_mode, labelled, empty_axes)
     translator = Translator(lowering, _size_namer(free))
     conditions = Conditions(program, free_axes, warn)
     writes = final_writes(program.module)
     values: Values = {}
     graph_inputs = _user_inputs(inputs, translator, values)
     state, initializers = _weights(program.module, writes, translator, values)
+    given = dict(values)  # before translation puts checks in front of some
     results = translator.program(program.module, values, skip=list(writes.values()))
     outputs = _named_results(program, results, {str(value.name) for value in graph_inputs})
     for name, node in inputs.items():
@@ -72,7 +78,7 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
         graph_outputs.append(value if is_own else translator.own_copy(value))
         graph_outputs[-1].name = name
     for name, node in state.items():
-        graph_inputs.append(values[node])
+        graph_inputs.append(given[node])
         translator.describe(graph_outputs[list(outputs).index(NEXT_STATE + name.removeprefix(STATE))], node.meta["val"])
     graph = ir.Graph(
         graph_inputs,
@@ -83,7 +89,7 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
         name="main",
     )
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="freezecli")
-    checked = conditions.enforce(model, values)
+    checked = [*conditions.enforce(model, values | given), *map(Condition, dict.fromkeys(translator.conditions))]
     initial = {name: fetch(program.module, node.target) for name, node in state.items()}
     last = {key: values[node] for key, node in last_nodes(program.module).items() if values.get(node)}
     return Translation(model, initial, last, lowering, checked, conditions.turning_points())

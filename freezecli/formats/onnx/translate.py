@@ -5,11 +5,10 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
+from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import fx
 
 from freezecli.base._torch import pytree
-from freezecli.base.mapping import release_pages
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph import (
     ARGUMENT_OF,
@@ -21,37 +20,26 @@ from freezecli.formats.exported.graph import (
     is_getitem,
     scope_of,
 )
-from freezecli.formats.onnx.calls import mark_finite_operands, used_results
+from freezecli.formats.onnx.calls import used_results
 from freezecli.formats.onnx.control_flow import ControlFlow
 from freezecli.formats.onnx.copying import Copier, constant_node, with_nested
+from freezecli.formats.onnx.finite import RESULT_CHECK
+from freezecli.formats.onnx.guards import Checks
 from freezecli.formats.onnx.lowering import Lowering, NoTranslation
 from freezecli.formats.onnx.numbers import dtype_of_number
 from freezecli.formats.onnx.refusals import Refusals
 from freezecli.formats.onnx.sizes import is_size_arithmetic
+from freezecli.formats.onnx.tensors import as_onnx_tensor
 from freezecli.formats.onnx.zero_signs import mark_zero_signs, stake_of, with_zero_signs
 
 Values = dict[fx.Node, Any]
-PIECE_BYTES = 64 << 20
-
-
-class StreamedTensor(TorchTensor):
-    """Written piece by piece, so that a mapped weight is never in memory whole."""
-
-    def tofile(self, file: Any) -> None:
-        rows = max(1, len(self.raw) * PIECE_BYTES // max(self.nbytes, 1)) if self.raw.dim() else 0
-        for piece in self.raw.split(rows) if rows else [self.raw]:
-            TorchTensor(piece).tofile(file)
-            release_pages()
-
-
-def as_onnx_tensor(tensor: torch.Tensor, name: str | None = None) -> ir.TensorProtocol:
-    """A view of the same memory. The library holds complex numbers as pairs of reals."""
-    return StreamedTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor.detach(), name=name)
 
 
 class Translator:
     def __init__(self, lowering: Lowering, name_size: Callable[[Any], int | str | None]) -> None:
         self.nodes: list[ir.Node] = []
+        # Those that the nodes check.
+        self.conditions: list[str] = []
         self._lowering = lowering
         self._name_size = name_size
         # None for a node that belongs wherever its users do.
@@ -70,7 +58,6 @@ class Translator:
 
     def graph(self, module: fx.GraphModule, values: Values, skip: Sequence[fx.Node] = ()) -> list[Any]:
         """Translate a graph whose inputs and weights are in `values`, and return its results."""
-        mark_finite_operands(module.graph)
         for node in module.graph.nodes:
             if node.op == "call_function" and node.target not in _torch.ASSERTIONS and node not in skip:
                 self._enter(node)
@@ -82,6 +69,8 @@ class Translator:
                     values[node] = pytree.tree_map(self._blank, node.meta.get("val"))
             elif node.op == "get_attr" and node not in values:
                 values[node] = self._attribute(module, node)
+            if RESULT_CHECK in node.meta:
+                values[node] = self._checked(node, values[node])
             for key in (ARGUMENT_OF, RESULT_OF) if isinstance(values.get(node), ir.Value) else ():
                 values[node].meta[key] = [*values[node].meta.get(key, ()), *node.meta.get("custom", {}).get(key, ())]
         self._scope = self._outer_scope
@@ -115,6 +104,18 @@ class Translator:
             value.dtype = from_torch_dtype(fake.dtype.to_real())
             value.shape = ir.Shape([*map(self._name_size, fake.shape), *[2] * fake.is_complex()])
         return value
+
+    def _checked(self, node: fx.Node, value: ir.Value) -> ir.Value:
+        """The value, once it is known not to hold what a later kernel would get wrong."""
+        check = node.meta[RESULT_CHECK]
+        checks = Checks({})
+        checks.require_none_of(value, check.specials, check.text)
+        checked = checks.after_checks(value, f"{node.name}_checked")
+        for added in checks.nodes:
+            added.meta["scope"] = self._scope if node.op == "call_function" else self._outer_scope
+        self.nodes += checks.nodes
+        self.conditions.append(check.text)
+        return checked
 
     def _blank(self, fake: Any) -> ir.Value:
         return self.describe(ir.Value(), fake)

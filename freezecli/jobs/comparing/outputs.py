@@ -14,6 +14,7 @@ from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, why_no
 from freezecli.verify.inputs.samples import Trial, belongs_to, describe
 from freezecli.verify.plan import plan_calls
 from freezecli.verify.probes.explore import Scope
+from freezecli.verify.scouting import can_scout
 from freezecli.verify.verifier import Verifier
 
 # The formats that say most about their inputs come first.
@@ -34,7 +35,11 @@ def compare_outputs(a: Source, b: Source, recipe: Recipe, difference: Difference
         outcome.reason = f"{why_no_inputs(a, Trial.of(a, ['forward']))}. {flags_to_add(a.signature('forward') or [])}"
         return
     plan = plan_calls(inputs, {"forward": []}, ())
-    scope = Scope(accepts_size=Trial(_Paired(b), {"forward": []}).accepts)
+    scope = Scope(
+        accepts_size=Trial(_Paired(b), {"forward": []}).accepts,
+        is_for_half_precision=recipe.dtype not in (None, "float32"),
+        tries_empty_axes=can_scout(),
+    )
     verifier = Verifier(lambda: _Paired(a, is_reference=True), plan, (a.format, b.format), scope, same_form=False)
     del scope  # it holds a load of `b`
     precision = getattr(torch, recipe.dtype) if recipe.dtype else None

@@ -42,8 +42,9 @@ def write_quantized(job: Job, context: Context, stage: Path, unquantized: Writte
     for path in _files(job, stage):
         path.unlink()
     job.reclaim_memory()
-    *first, extraction = job.steps()
-    steps = [*first, Step("quantize", "quantizing", functools.partial(quantize, split)), extraction]
+    steps = job.steps()
+    position = [step.name for step in steps].index("extract_functions")
+    steps.insert(position, Step("quantize", "quantizing", functools.partial(quantize, split)))
     own = Report("quantize", verification=report.verification)
     try:
         draft = run_steps(steps, dataclasses.replace(context, report=own, is_replay=True), context.progress)[-1]
@@ -51,7 +52,7 @@ def write_quantized(job: Job, context: Context, stage: Path, unquantized: Writte
         report.quantization = record = own.quantization
     assert record is not None
     report.functions, report.layer_errors = own.functions, own.layer_errors
-    report.steps += own.steps[-2:-1]
+    report.steps += [step for step in own.steps if step.name == "quantize"]
     written = draft.write(stage, report.warn)
     del draft
     context.progress("measuring the quantized file")

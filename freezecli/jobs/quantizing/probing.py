@@ -26,7 +26,11 @@ def record_probes(runner: Runner, inputs: Inputs, unquantized: Written) -> dict[
     first, recorder = Call("forward", inputs.samples[0], "the first input"), Recorder(runner)
     recorder.make(first)
     conditions = [each.sizes for each in unquantized.conditions if each.sizes is not None]
-    explore(Plan(inputs, [first], {"forward": []}), Scope(conditions, unquantized.turning_points), recorder)
+    explore(
+        Plan(inputs, [first], {"forward": []}),
+        Scope(conditions, unquantized.turning_points, tries_empty_axes=False),
+        recorder,
+    )
     calls = [call for call in recorder.answers if call.kind in KINDS]
     return {call: _from_the_start(runner, call) for call in calls}
 

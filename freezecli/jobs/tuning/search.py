@@ -11,6 +11,7 @@ import torch
 
 from freezecli.base.errors import cause_of, is_out_of_memory
 from freezecli.base.file_formats import Format
+from freezecli.core.safeguards import Safeguard, implies
 from freezecli.core.steps import Context, Written
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning import timing
@@ -55,6 +56,8 @@ class _Search:
         self._context = context
         self._scratch = scratch
         self._progress = progress
+        # Those that the untuned file needs, and that the job will add. A candidate may need no others.
+        self._safeguards: list[Safeguard] | None = None
         written = self._write(job, Candidate([]))
         self._verifier = verifier_for(job, context.inputs, written)
         self._best_call = self._verified_call(written)
@@ -103,10 +106,17 @@ class _Search:
             raise _Rejected("nothing to change")
         return drafts[-1].write(self._scratch, report.warn)
 
+    def _will_have(self, safeguard: Safeguard) -> bool:
+        if self._safeguards is None:
+            return isinstance(safeguard, self.best.safeguard_kinds)
+        return any(implies(known, safeguard) for known in self._safeguards)
+
     def _verified_call(self, written: Written) -> Callable[[], Any]:
         self.best.reclaim_memory()
-        evidence = self._verifier.check(written.open, tolerance_for(self.best))
-        if not evidence.passed:
+        evidence = self._verifier.check(written.open, tolerance_for(self.best), can_add=self._will_have)
+        if self._safeguards is None:
+            self._safeguards = evidence.safeguards
+        if evidence.failed_call is not None:
             worst = max(evidence.outputs, key=lambda record: record.severity)
             raise _Rejected(f"does not verify: {worst.mismatch or f'{worst.severity:.1f} times the tolerance'}")
         # A load of its own: TorchScript specialises on the first sizes that it sees.

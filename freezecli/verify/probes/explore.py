@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import sympy
+import torch
 from torch import Tensor
 
 from freezecli.base.limits import MIB
 from freezecli.core.model import Sample
+from freezecli.core.safeguards import NoNanInInput, NotEmpty, Safeguard
 from freezecli.verify.compare import is_vacuous
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
 from freezecli.verify.plan import Call, Kind, Plan, round_of
 from freezecli.verify.probes import variations
+from freezecli.verify.probes.ranges import Ranges
 from freezecli.verify.probes.relations import Sizes, both_sides, truth_at
 from freezecli.verify.recording import Recorder, bytes_in
 
@@ -27,6 +30,7 @@ MODEST_GROWTH = 2.5
 # What a call of onnxruntime is taken to compute, as a multiple of its inputs and results.
 UNSEEN_WORK = 100
 MOST_AXES_ALONE = 4
+MOST_AXES_EMPTIED = 12
 MOST_CONDITION_PROBES = 24
 
 
@@ -38,6 +42,10 @@ class Scope:
     turning_points: Sequence[sympy.Basic] = ()
     # For `diff`, where neither file need take every size that the other does.
     accepts_size: Callable[[Sample], bool] = lambda _: True
+    # Some candidates compute in half precision, and are held only to calls within the range of the given inputs.
+    is_for_half_precision: bool = False
+    tries_empty_axes: bool = True
+    without_noise: Callable[[Sample], Sample] | None = None
 
 
 def explore(plan: Plan, scope: Scope, recorder: Recorder) -> None:
@@ -57,31 +65,71 @@ class _Explorer:
         self._call_bytes = bytes_in(first.sample) + bytes_in(recorder.answers[first].results.values)
         self._work = uses.work if uses.is_known else UNSEEN_WORK * self._call_bytes
         self._kept_bytes = 0
+        self._ranges = Ranges(first.sample if scope.is_for_half_precision else {}, plan.inputs.free_axes)
 
     def run(self) -> None:
-        """Large values go last, since a model with state may not recover from them."""
+        """The calls from which a model with state may not recover go last."""
         if not bytes_in(self._sample) and not self._sizes:
             return
+        self._switch_noise_off()
         self._find_livelier_sample()
         near = self._near()
         self._at_size_one()
         far = self._far(near)
         self._around_relations()
+        self._with_padding(far)
+        self._with_other_values()
+        self._at_size_zero()
+        if self._uses.reads_numbers:
+            # A loop over plain numbers calls no operator, so the guard could not stop it.
+            self._plan.unprobed.append("extreme values, since the model may take a size or a count from its inputs")
+        else:
+            self._with_extreme_values()
+
+    def _switch_noise_off(self) -> None:
+        if self._scope.without_noise is None:
+            return
+        quiet = self._scope.without_noise(self._sample)
+        if self._vary(Kind.VALUES, "the inputs with their noise at zero", quiet):
+            self._sample = quiet
+
+    def _with_padding(self, far: Sizes | None) -> None:
         for label, sample in variations.padded(self._sample, self._masks):
             self._vary(Kind.MASKS, label, sample)
         if far:
             # A window or a block meets the padding only in a sequence that is longer than it.
             for label, sample in variations.padded(self._at(far), self._masks):
                 self._probe(Kind.MASKS, f"{label}, at {self._named(far)}", sample)
-        self._vary(Kind.VALUES, "other values", variations.other_values(self._sample, self._masks))
+
+    def _with_other_values(self) -> None:
+        others = variations.other_values(self._sample, self._masks)
+        self._vary(Kind.VALUES, "other values", others)
+        if not self._ranges.hold(others):
+            self._vary(Kind.VALUES, "other values within the range of each column", self._ranges.clamped(others))
         self._vary(Kind.VALUES, "values of either sign", variations.other_signs(self._sample, self._masks))
-        if self._uses.reads_numbers:
-            # A loop over plain numbers calls no operator, so the guard could not stop it.
-            self._plan.unprobed.append("extreme values, since the model may take a size or a count from its inputs")
-            return
+
+    def _with_extreme_values(self) -> None:
         for kind, label, sample in variations.other_magnitudes(self._sample, self._masks):
             self._vary(kind, label, sample)
         self._vary(Kind.LARGE, "large integers", variations.large_integers(self._sample, self._masks, self._uses))
+        for name, sample in variations.with_nan(self._sample, self._masks):
+            self._record(self._call(Kind.NAN, f"on a NaN in '{name}'", sample, NoNanInInput(name)))
+
+    def _at_size_zero(self) -> None:
+        """torch records a program as if no axis were empty, and so do the forms of many operators."""
+        if not self._scope.tries_empty_axes:
+            return
+        filled = [symbol for symbol, size in self._sizes.items() if size > 0]
+        alone = [[symbol] for symbol in filled[:MOST_AXES_EMPTIED]]
+        calls = []
+        for group in dict.fromkeys(map(frozenset, [*alone, *self._groups(filled), filled])):
+            sizes = {symbol: 0 if symbol in group else size for symbol, size in self._sizes.items()}
+            if group:
+                calls.append(self._call(Kind.EMPTY, f"at {self._named(sizes)}", self._at(sizes), NotEmpty(group)))
+        fatal = self._recorder.fatal(calls)
+        for call in calls:
+            if call not in fatal:
+                self._record(call)
 
     def _find_livelier_sample(self) -> None:
         """If outputs are empty or NaN on all the given inputs, the probes start from inputs on which fewer are."""
@@ -207,28 +255,43 @@ class _Explorer:
             return False
         self._tried_sizes.append(sizes)
         sample = self._at(sizes)
-        return self._scope.accepts_size(sample) and self._probe(kind, self._named(sizes), sample, "at") is not None
+        if not self._scope.accepts_size(sample):
+            return False
+        return self._probe(kind, self._named(sizes), sample, "at") is not None
 
     def _vary(self, kind: Kind, label: str, sample: Sample) -> Call | None:
         is_new = any(_differ(value, self._sample[name]) for name, value in sample.items())
         return self._probe(kind, label, sample) if is_new else None
 
     def _probe(self, kind: Kind, label: str, sample: Sample, preposition: str = "on") -> Call | None:
-        if self._kept_bytes > MOST_KEPT_BYTES:
-            self._plan.unprobed.append(label)
+        return self._record(self._call(kind, f"{preposition} {label}", sample))
+
+    def _call(self, kind: Kind, label: str, sample: Sample, safeguard: Safeguard | None = None) -> Call:
+        return Call(
+            self._method,
+            sample,
+            f"a call {label}",
+            kind=kind,
+            breaks_condition=self._breaks_condition(symbol_sizes(sample, self._plan.inputs.free_axes)),
+            safeguard=safeguard,
+            leaves_range=not self._ranges.hold(sample),
+        )
+
+    def _record(self, call: Call) -> Call | None:
+        """None if the source rejects it, or if there is no room for its answer."""
+        if self._kept_bytes > MOST_KEPT_BYTES and call.kind is not Kind.EMPTY:
+            self._plan.unprobed.append(call.label)
             return None
-        breaks = self._breaks_condition(symbol_sizes(sample, self._plan.inputs.free_axes))
-        call = Call(self._method, sample, f"a call {preposition} {label}", kind=kind, breaks_condition=breaks)
         if not self._recorder.attempt(call):
             return None
-        self._kept_bytes += bytes_in(sample) + bytes_in(self._recorder.answers[call].results.values)
+        self._kept_bytes += bytes_in(call.sample) + bytes_in(self._recorder.answers[call].results.values)
         return call
 
     def _breaks_condition(self, sizes: Sizes) -> bool:
         return any(truth_at(relation, sizes) is False for relation in self._scope.conditions)
 
     def _at(self, changes: Sizes) -> Sample:
-        return at_sizes(self._sample, self._plan.inputs.free_axes, {**self._sizes, **changes})
+        return self._ranges.clamped(at_sizes(self._sample, self._plan.inputs.free_axes, {**self._sizes, **changes}))
 
     def _named(self, sizes: Sizes) -> str:
         return ", ".join(f"{symbol}={size}" for symbol, size in sizes.items() if size != self._sizes[symbol])
@@ -249,4 +312,4 @@ def _other_sizes(size: int) -> Iterator[int]:
 
 
 def _differ(new: Tensor, old: Tensor) -> bool:
-    return new is not old and not new.equal(old)
+    return new is not old and not new.equal(torch.as_tensor(old))

@@ -19,6 +19,7 @@ FACTORS = ((Kind.SMALL, 1e-6), (Kind.LARGE, 1e2), (Kind.LARGE, 1e4))
 INTEGER_FACTOR = 2**24 + 43
 RANGES = ((0, 1), (1, 10), (-1, 0), (-10, 10), (0, 1000), (-1000, 0))
 MOST_VARIED_ALONE = 3
+MOST_WITH_NAN = 4
 
 
 def find_masks(sample: Sample, uses: Uses) -> Masks:
@@ -95,6 +96,18 @@ def large_integers(sample: Sample, masks: Masks, uses: Uses) -> Sample:
     free = [name for name in wide if name not in masks and Use.INDEXES not in uses.by_input.get(name, ())]
     small = [name for name in free if int(sample[name].abs().max()) < INTEGER_FACTOR]
     return sample | {name: sample[name] * INTEGER_FACTOR for name in small if uses.is_known}
+
+
+def with_nan(sample: Sample, masks: Masks) -> Iterator[tuple[str, Sample]]:
+    """For each float input, its name and the sample with one NaN in it. None for a cache, which has dozens."""
+    floats = _floats(sample, masks)
+    if len(floats) > MOST_WITH_NAN:
+        return
+    for name in floats:
+        spoilt = sample[name].clone()
+        # Inside the tensor, and second along each axis: a kernel that skips NaN may still keep a window's first.
+        spoilt[tuple(min(size // 2 | 1, size - 1) for size in spoilt.shape)] = torch.nan
+        yield name, sample | {name: spoilt}
 
 
 def livelier(sample: Sample, masks: Masks) -> Iterator[tuple[str, Sample]]:

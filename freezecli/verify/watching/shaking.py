@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freezecli.base._torch import Interceptor, Operator
+from freezecli.base._torch import Operator
+from freezecli.verify.watching.approximating import GATED
+from freezecli.verify.watching.disturbing import Disturbance
 from freezecli.verify.watching.operands import by_name, is_plain, name_of, tensors_in
 
 # These err by a few units in the last place of their result.
@@ -18,8 +20,6 @@ SUMS = ("mm", "mv", "dot", "conv", "linear", "sum", "mean", "var", "std", "norm"
 MORE_SUMS = ("upsample_b", "grid_sampler", "dist", "fft", "linalg", "log_softmax", "transformer", "trace")
 # onnxruntime approximates these to within a few epsilons, however small the result is.
 APPROXIMATED = frozenset({"sigmoid", "tanh", "elu", "celu", "softplus", "erf", "erfc", "sin", "cos", "hardsigmoid"})
-# These are their argument, or half of it, times such a function.
-GATED = frozenset({"gelu", "silu", "mish", "hardswish", "glu"})
 # Among equal values, these may return any index.
 UNORDERED = frozenset({"sort", "topk", "kthvalue", "mode", "median", "nanmedian"})
 # Whole numbers outside this range are counts, masks and the values that hide a score, which no runtime rounds.
@@ -27,7 +27,7 @@ ROUNDED_WHOLE_NUMBERS = (2.0**16, 1e30)
 MOST_VALUES_FOR_SCALE = 4096
 
 
-class Shaking(Interceptor):
+class Shaking(Disturbance):
     """Moves each result that is rounded by `ulps` units in its last place. Opposite `ulps` make opposite moves."""
 
     def __init__(self, ulps: float, precision: torch.dtype | None) -> None:
@@ -43,12 +43,12 @@ class Shaking(Interceptor):
     def nudged_zeros(self, tensor: Tensor) -> Tensor:
         return self._signs(tensor) * self._ulps * torch.finfo(tensor.dtype).tiny
 
-    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def disturb(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(operator)
-        if name in UNORDERED and self._ulps > 0 and "out" not in kwargs:
-            return _from_the_other_end(operator, args, kwargs)
         before = _gated(name, by_name(operator, args, kwargs)).abs() if name in GATED else None
-        result = operator(*args, **kwargs)
+        result = self.kernel(operator, args, kwargs)
+        if name in UNORDERED and self._ulps > 0 and "out" not in kwargs:
+            return _from_the_other_end(operator, args, kwargs, result)
         for tensor in filter(_can_move, tensors_in(result)):
             if name in APPROXIMATED:
                 tensor.add_(self._steps(tensor))
@@ -89,8 +89,8 @@ def _scale(tensor: Tensor) -> Tensor:
     return tensor.flatten()[::step].abs().nan_to_num(0, 0, 0).median()
 
 
-def _from_the_other_end(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    arguments, result = by_name(operator, args, kwargs), operator(*args, **kwargs)
+def _from_the_other_end(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+    arguments = by_name(operator, args, kwargs)
     if not isinstance(result, tuple) or not args[0].dim() or arguments.get("stable"):
         return result
     axis = arguments.get("dim", -1)

@@ -58,6 +58,10 @@ ENDINGS = [
     "F.adaptive_avg_pool1d({f}.abs().unsqueeze(1), 3)",
     "F.adaptive_max_pool1d({f}.unsqueeze(1), 1)",
     "{f} if x.size(1) > 6 else -{f}",
+    "{f}.abs().sum(1) + 1 if x.size(1) == 0 else {f}.abs().sum(1)",
+    "{f}.abs().sum(0) / max(x.size(0), 1)",
+    "{m}.any(1).long() + {m}.all()",
+    "F.max_pool1d(self.embed({e}.tanh().unsqueeze(2)), 2)",
 ]
 ENDINGS_FLOAT32 = [
     "F.interpolate({f}.abs().unsqueeze(1), scale_factor=2.3, mode='linear')",

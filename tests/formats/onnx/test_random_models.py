@@ -90,19 +90,29 @@ def test_a_random_model_equals_eager_on_unseen_inputs(model_seed, monkeypatch):
 
     assert report.verification.status == "passed"
     written, original, referee = load(report.output.path), load(path), copy.deepcopy(model).double()
+
+    def assert_equal_on(inputs):
+        # A trace keeps the course that it took, so there the file's source decides and not the eager model.
+        wanted, found = answer(original if kind == "trace" else model, inputs), answer(written, inputs)
+        if wanted is None:
+            return
+        if found is None:
+            is_announced = report.output.conditions or any("the file rejects" in text for text in report.warnings)
+            assert is_announced or answer(original, inputs) is None, f"it rejects {inputs}"
+            return
+        exact = answer(referee, (inputs[0].double(), *inputs[1:]))
+        for results in zip(found, wanted, exact, strict=True):
+            assert_equal_but_for_rounding(*results[:2], results[2] if results[2].shape == results[1].shape else 0)
+
+    def sized(*other):
+        return [other[axis] if axis in free else shape[axis] for axis in (0, 1)]
+
     for scale, bits in MAGNITUDES:
         for padding in ("right", "left", "any"):
-            other = (choose.choice([1, 2, 5]), choose.choice([1, 2, 3, 7, 12, 17, 40]))
-            inputs = draw(
-                [other[axis] if axis in free else shape[axis] for axis in (0, 1)], dtype, scale, bits, padding
-            )
-            # A trace keeps the course that it took, so there the file's source decides and not the eager model.
-            wanted, found = answer(original if kind == "trace" else model, inputs), answer(written, inputs)
-            if wanted is None:
-                continue
-            if found is None:
-                assert report.output.conditions or answer(original, inputs) is None, f"it rejects {inputs}"
-                continue
-            exact = answer(referee, (inputs[0].double(), *inputs[1:]))
-            for results in zip(found, wanted, exact, strict=True):
-                assert_equal_but_for_rounding(*results[:2], results[2] if results[2].shape == results[1].shape else 0)
+            other = sized(choose.choice([1, 2, 5]), choose.choice([1, 2, 3, 7, 12, 17, 40]))
+            assert_equal_on(draw(other, dtype, scale, bits, padding))
+    for empty in [(0, 5), (2, 0), (0, 0)]:
+        assert_equal_on(draw(sized(*empty), dtype, padding="any"))
+    for share in (0.1, 0.5):
+        x, *others = draw(sized(3, 7), dtype)
+        assert_equal_on((x.masked_fill(torch.rand(x.shape) < share, torch.nan), *others))

@@ -18,7 +18,15 @@ import torch
 from torch import fx
 
 from freezecli.base.names import join
-from freezecli.formats.exported.graph import all_calls, arguments_of, is_getitem, operator_name, replace, scope_of, set_argument
+from freezecli.formats.exported.graph import (
+    all_calls,
+    arguments_of,
+    is_getitem,
+    operator_name,
+    replace,
+    scope_of,
+    set_argument,
+)
 from freezecli.formats.exported.input_types import require_rank
 from freezecli.formats.exported.nesting import in_running_order, outermost, readers_of
 from freezecli.formats.exported.weights import add_constant_for, constant_value, shared_storages, store, weight_of

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from freezecli.base.errors import VerificationError, is_out_of_memory
 from freezecli.base.names import listing
+from freezecli.core.safeguards import CheckedOperands
 from freezecli.core.steps import Condition
 from freezecli.formats.exported.graph import is_random, module_path, operator_name, place_of, type_text
 from freezecli.formats.onnx import _torch
@@ -19,6 +20,7 @@ from freezecli.formats.onnx.checking.running import OnnxForm, as_tensors, in_tor
 from freezecli.formats.onnx.checking.sizes import Assignment
 from freezecli.formats.onnx.checking.structure import is_safe_to_probe
 from freezecli.formats.onnx.checking.values import Probe
+from freezecli.formats.onnx.finite import kept_away
 from freezecli.formats.onnx.lowering import Lowering
 from freezecli.passes.effects import is_uninitialised
 from freezecli.report.data import OperatorCheck
@@ -48,8 +50,9 @@ class Checker:
         self._lowering = lowering
         self._assignments = sizes.Assignments(lowering.mode)
         self._seen: set[Hashable] = set()
-        # The operators that differ on each kind of special value, and those that fail on each kind of operand.
-        self._differing: dict[str, set[str]] = defaultdict(set)
+        # For the calls that differ only on special values.
+        self.safeguards: list[CheckedOperands] = []
+        # The operators that fail on each kind of operand.
         self._failing: dict[str, set[str]] = defaultdict(set)
 
     def check_all(self) -> None:
@@ -60,10 +63,6 @@ class Checker:
 
     def conditions(self) -> list[Condition]:
         texts = [
-            f"no {special} reaches {listing(sorted(names), 12)}: there the file may answer otherwise than its source"
-            for special, names in sorted(self._differing.items())
-        ]
-        texts += [
             f"the file fails if {operands} reach {listing(sorted(names), 12)}"
             for operands, names in sorted(self._failing.items())
         ]
@@ -96,7 +95,7 @@ class Checker:
             if self.record.runs > earlier:
                 probes = [each for each in probes if each in (probes[0], values.REPEATS)]
             elif takes_any_float(call) and not is_random(call):
-                probes += values.NOT_FINITE
+                probes += [probe for probe in values.NOT_FINITE if probe.special not in kept_away(original)]
             for probe in probes:
                 assert form is not None
                 self._probe(call, original, form, filler, probe, assignment)
@@ -121,8 +120,8 @@ class Checker:
                 self._failing[_kind_of(tensors, probe)].add(name)
                 return
             if difference := _difference(call, form, operands, expected, actual):
-                if probe in values.NOT_FINITE:
-                    self._differing[probe.label].add(name)
+                if probe.special is not None:
+                    self._need(CheckedOperands(name, probe.special))
                     return
                 raise WrongForm(
                     original, f"{probe.label} as {', '.join(map(_described, operands.values()))}", difference
@@ -130,6 +129,10 @@ class Checker:
             seen += max((each.numel() for each in tensors), default=ENOUGH_VALUES) or ENOUGH_VALUES
             if seen >= ENOUGH_VALUES or len(probes_for(call)) == 1:
                 return
+
+    def _need(self, safeguard: CheckedOperands) -> None:
+        if safeguard not in self.safeguards:
+            self.safeguards.append(safeguard)
 
 
 def _accepted(

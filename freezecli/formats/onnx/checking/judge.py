@@ -11,14 +11,12 @@ from freezecli.formats.exported.graph import arguments_of, operator_name
 from freezecli.formats.onnx.checking.operands import Operands, is_elementwise, is_float
 from freezecli.formats.onnx.zero_signs import stake_of
 from freezecli.verify.compare import Tolerance, typical_magnitude
-from freezecli.verify.watching.shaking import GATED
+from freezecli.verify.watching.approximating import GATED, gated_size
 
 # How many times further from the exact result than torch a form may be.
 ROUNDING = 10
 # onnxruntime's kernels approximate such functions as the sigmoid to this many epsilons of 1, however small the result.
 APPROXIMATION = 4
-# Beyond this operand the gate of SiLU and its kin is 0 or 1.
-GATES_SATURATE = 18
 # Its kernels for these compute exp(x) - 1, so that holds however small the operand too.
 APPROXIMATE_NEAR_ZERO = {"aten::elu", "aten::selu", "aten::celu"}
 # A whole result must be exact, since models round it down or compare it.
@@ -127,22 +125,15 @@ def _sensitivity(run: Run, index: int, wanted: Tensor, epsilon: float) -> Tensor
 
 
 def _approximation(run: Run, epsilon: float) -> float | Tensor:
-    sizes = [float(each.abs().nan_to_num(0, 0, 0).max()) for each in run.floats if each.numel()]
-    scale: float | Tensor = (
-        1.0 if operator_name(run.node) in APPROXIMATE_NEAR_ZERO else min(1.0, max(sizes, default=1.0))
-    )
-    if operator_name(run.node).removeprefix("aten::") in GATED:
-        scale = scale * _gated_operand(run).double().abs().nan_to_num(0, 0, 0).clamp_min(1)
-    return APPROXIMATION * max(epsilon, torch.finfo(torch.float32).eps) * scale
-
-
-def _gated_operand(run: Run) -> Tensor:
-    """What an approximate gate is multiplied with, and so its error too."""
-    x = run.floats[0]
-    if operator_name(run.node) == "aten::glu":
-        values, gates = x.chunk(2, arguments_of(run.node)["dim"])
-        return values * (gates.abs() <= GATES_SATURATE)
-    return x * (x.abs() <= GATES_SATURATE)
+    error = APPROXIMATION * max(epsilon, torch.finfo(torch.float32).eps)
+    name = operator_name(run.node)
+    if name not in APPROXIMATE_NEAR_ZERO:
+        sizes = [float(operand.abs().nan_to_num(0, 0, 0).max()) for operand in run.floats if operand.numel()]
+        error *= min(1.0, max(sizes, default=1.0))
+    if name.removeprefix("aten::") in GATED:
+        axis = arguments_of(run.node).get("dim", -1)
+        return error * gated_size(name.removeprefix("aten::"), run.floats[0].double(), axis).clamp_min(1)
+    return error
 
 
 def _is_within(found: Tensor, wanted: Tensor, allowed: Tensor) -> Tensor:

@@ -12,13 +12,12 @@ from freezecli.formats.onnx.checking import values
 from freezecli.formats.onnx.checking.sizes import Assignment, evaluated
 from freezecli.formats.onnx.checking.structure import structured
 from freezecli.formats.onnx.checking.values import Probe
+from freezecli.passes.finite import PARAMETERS
 
 Operands = dict[fx.Node, Any]
 # By the name of the argument in torch's schema.
 INDICES = {"index", "indices", "target", "repeats", "lengths"}
 SORTED = {"sorted_sequence", "boundaries", "offsets"}
-# A layer's own tensors, which stay ordinary when its input is NaN or infinite.
-PARAMETERS = {"weight", "bias", "running_mean", "running_var", "params"}
 # The operands in which models hide positions with the lowest float.
 MASKED_OPERANDS = {
     "aten::scaled_dot_product_attention": "attn_mask",

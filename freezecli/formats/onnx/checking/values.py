@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from freezecli.core.safeguards import Special
+
 Shape = Sequence[int]
 
 
@@ -60,6 +62,8 @@ class Probe:
     has_negative_indices: bool = False
     # Whether only the first operand gets its floats, and the others ordinary ones.
     is_for_first_operand: bool = False
+    # What to keep away from an operator that differs on this probe.
+    special: Special | None = None
 
 
 ORDINARY = Probe("ordinary values", lambda draw, shape: draw.normal(shape))
@@ -119,7 +123,11 @@ MASKED = Probe(
     lambda draw, shape: draw.normal(shape).masked_fill(draw.hidden(shape), torch.finfo(torch.float32).min),
 )
 NOT_FINITE = (
-    Probe("NaN", lambda draw, shape: draw.sprinkled(shape, [math.nan])),
-    Probe("infinity", lambda draw, shape: draw.sprinkled(shape, [math.inf, -math.inf])),
-    Probe("infinity", lambda draw, shape: draw.normal(shape, 200).masked_fill(draw.hidden(shape), -math.inf)),
+    Probe("NaN", lambda draw, shape: draw.sprinkled(shape, [math.nan]), special=Special.NAN),
+    Probe("infinity", lambda draw, shape: draw.sprinkled(shape, [math.inf, -math.inf]), special=Special.INFINITY),
+    Probe(
+        "-infinity",
+        lambda draw, shape: draw.normal(shape, 200).masked_fill(draw.hidden(shape), -math.inf),
+        special=Special.NEGATIVE_INFINITY,
+    ),
 )

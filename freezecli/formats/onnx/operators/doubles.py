@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from freezecli.formats.onnx.operators.elementary import expm1, log1p
 from freezecli.formats.onnx.operators.special import polynomial, scaled_erfc
-from freezecli.formats.onnx.operators.tools import number, per_axis, window_count
+from freezecli.formats.onnx.operators.tools import per_axis, window_count
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 ERF_SERIES = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) * 2 / math.sqrt(math.pi) for k in range(13)]
@@ -128,19 +128,6 @@ def _average_pool(axes: int) -> Callable[..., Tensor]:
     return form
 
 
-def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
-    grouped = x.reshape(x.shape[0], groups, -1)
-    centred = grouped - grouped.mean(-1, keepdim=True)
-    result = (centred / (centred.square().mean(-1, keepdim=True) + number(eps, x.dtype, x)).sqrt()).reshape(x.shape)
-    channels = [-1] + [1] * (x.dim() - 2)
-    result = result if weight is None else result * weight.reshape(channels)
-    return result if bias is None else result + bias.reshape(channels)
-
-
-def _instance_norm(x: Tensor, weight: Any, bias: Any, _: Any, __: Any, uses_input: bool, *settings: Any) -> Any:
-    return _group_norm(x, x.shape[1], weight, bias, settings[1]) if uses_input else NotImplemented
-
-
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tan": lambda x: x.sin() / x.cos(),
     "atan": _arctangent,
@@ -169,7 +156,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     # torch takes these apart into `convolution`.
     **{f"conv{axes}d.default": getattr(torch, f"conv{axes}d") for axes in (1, 2, 3)},
     **{f"avg_pool{axes}d": _average_pool(axes) for axes in (1, 2, 3)},
-    "group_norm": _group_norm,
-    "instance_norm": _instance_norm,
 }
 FORMS = {name: _of_doubles(function) for name, function in FUNCTIONS.items()}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from freezecli.formats.exported import _torch, shapes
-from freezecli.formats.onnx.operators.tools import being_traced, is_fixed, is_integer, number
+from freezecli.formats.onnx.operators.tools import being_traced, can_be_zero, is_fixed, is_integer, number
 
 
 def _squeeze(x: Tensor, axes: int | list[int]) -> Any:
@@ -55,7 +55,8 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     for shift, axis in zip(shifts, dims, strict=True):
         length = x.shape[axis]
         if not is_fixed(shift, length):
-            x = x.index_select(axis, (torch.arange(length, device=x.device) - shift) % length)
+            period = number(length, torch.int64, x).clamp(min=1) if can_be_zero(length) else length
+            x = x.index_select(axis, (torch.arange(length, device=x.device) - shift) % period)
         elif length and (kept := -shift % length):
             x = torch.cat([x.narrow(axis, kept, length - kept), x.narrow(axis, 0, kept)], axis)
     return x.clone()

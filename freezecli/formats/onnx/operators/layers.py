@@ -43,7 +43,9 @@ def _scaled_attention(
     if attn_mask is None:
         return _product(scores.softmax(-1), value)
     mask = attn_mask[(None,) * (4 - attn_mask.dim())]
-    sees_any = (mask if mask.dtype is torch.bool else mask != -math.inf).any(-1, keepdim=True)
+    is_visible = mask if mask.dtype is torch.bool else mask != -math.inf
+    # Without any key the product is zero already, so this need not be right on an empty row.
+    sees_any = _torch.as_one_call(torch.ops.aten.any.dim, is_visible, -1, True)
     bias = _as_bias(mask | ~sees_any, scores) if mask.dtype is torch.bool else torch.where(sees_any, mask, 0)
     return _product((scores + bias.to(scores.dtype)).softmax(-1), value) * sees_any.to(scores.dtype)
 

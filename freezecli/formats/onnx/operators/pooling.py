@@ -59,7 +59,7 @@ def _adaptive_average(x: Tensor, sizes: list[int]) -> Any:
 def _maximum(pool: Any, x: Tensor, *settings: Any) -> Tensor:
     """onnxruntime skips NaN, and starts from the lowest finite number rather than from -infinity.
 
-    Mending that takes a second pooling. After a layer, only overflow gives such values, so there it is left.
+    Mending that takes a second pooling. After a layer, the file checks for such values instead.
     """
     largest = _torch.as_one_call(pool, x, *settings)
     if being_traced().has_finite_operands:

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from freezecli.formats.onnx import _torch
 from freezecli.formats.onnx.operators.cumulative import running_product
-from freezecli.formats.onnx.operators.tools import axes_of, is_fixed, is_integer, may_be_empty, number
+from freezecli.formats.onnx.operators.tools import (
+    axes_of,
+    can_be_zero,
+    depends_on_data,
+    is_fixed,
+    is_integer,
+    may_be_empty,
+    may_select_nothing,
+    number,
+)
 
 aten = torch.ops.aten
 Axes = int | Sequence[int] | None
@@ -80,7 +89,7 @@ def _taken_apart_if_empty(operator: Any) -> Callable[..., Any]:
 
 
 def _any(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Any:
-    if not may_be_empty(x) or dim == []:
+    if dim == [] or not (may_select_nothing(x) or may_be_empty(x, axes_of(x, dim))):
         return NotImplemented
     return (x.bool().sum(axes_of(x, dim), keepdim) > 0).to(x.dtype if x.dtype is torch.uint8 else torch.bool)
 
@@ -138,7 +147,7 @@ def _vector_norm(
 def _log_sum(x: Tensor, dim: Axes, keepdim: bool = False) -> Any:
     """onnxruntime's kernel underflows where hidden positions stand beside very negative ones."""
     axes = axes_of(x, dim)
-    if not (x.is_floating_point() and axes) or may_be_empty(x, axes):
+    if not (x.is_floating_point() and axes) or any(depends_on_data(x.shape[axis]) for axis in axes):
         return NotImplemented
     largest = _torch.as_one_call(aten.amax.default, x, axes, True)
     shift = largest.where(largest.abs() < math.inf, 0)
@@ -147,10 +156,14 @@ def _log_sum(x: Tensor, dim: Axes, keepdim: bool = False) -> Any:
 
 
 def _einsum(equation: str, operands: Sequence[Tensor], *, path: Sequence[int] | None = None) -> Any:
-    """As the products and sums that torch takes it apart into, for integers and for ellipses of unequal length."""
+    """As the products and sums that torch takes it apart into, where onnxruntime's kernel fails.
+
+    That is on integers, on ellipses of unequal length, and on empty tensors.
+    """
     terms = equation.replace(" ", "").partition("->")[0].split(",")
     ellipses = {each.dim() - len(term) for term, each in zip(terms, operands, strict=True) if "..." in term}
-    is_plain = not is_integer(operands[0]) and len(ellipses) <= 1
+    has_empty_axes = any(can_be_zero(size) for operand in operands for size in operand.shape)
+    is_plain = not is_integer(operands[0]) and len(ellipses) <= 1 and not has_empty_axes
     return NotImplemented if is_plain else aten.einsum(equation, operands, path=path)
 
 
@@ -158,6 +171,13 @@ def _added_products(summand: Tensor, left: Tensor, right: Tensor, *, beta: Any =
     if not is_integer(left):
         return NotImplemented
     return summand * int(beta) + (left @ right).sum(0).to(left.dtype) * int(alpha)
+
+
+def _batch_of_products(summand: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """torch ignores the summand if `beta` is 0, and models then pass one that holds whatever was in its memory."""
+    if beta != 0 or is_integer(left):
+        return NotImplemented
+    return torch.bmm(left, right) * alpha
 
 
 FORMS = {
@@ -187,5 +207,6 @@ FORMS = {
     "linalg_vector_norm": _vector_norm,
     "logsumexp.default": _log_sum,
     "einsum": _einsum,
+    "baddbmm.default": _batch_of_products,
     "addbmm": _added_products,
 }

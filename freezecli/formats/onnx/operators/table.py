@@ -18,7 +18,7 @@ FAMILIES = (
     *("complex_numbers", "promotion", "signed_zeros", "doubles", "integers"),
     *("arithmetic", "convolutions", "cumulative", "detection", "distances", "elementary", "fourier", "indexing"),
     *("layers", "linear_algebra", "making", "pooling", "quantization", "recurrent", "reductions", "resampling"),
-    *("selection", "sorting", "special"),
+    *("norms", "selection", "sorting", "special"),
 )
 # Each is keyed by an operator's name, for all its overloads, or by its name and one overload. `aten::` is left out.
 TABLES: dict[str, dict[str, Form]] = {name: importlib.import_module(f"{__package__}.{name}").FORMS for name in FAMILIES}

@@ -12,8 +12,11 @@ import numpy
 import torch
 from torch import Tensor, fx
 
+from freezecli.core.safeguards import NOT_FINITE
 from freezecli.formats.exported import _torch
-from freezecli.formats.onnx.calls import HAS_FINITE_OPERANDS, used_results
+from freezecli.formats.exported.emptiness import EmptyAxes
+from freezecli.formats.onnx.calls import used_results
+from freezecli.formats.onnx.finite import kept_away
 
 
 class NoForm(Exception):
@@ -25,11 +28,12 @@ class Traced:
     """The call of the program that is being lowered. A form may be for that call, or for a part of it."""
 
     node: fx.Node
+    empty_axes: EmptyAxes
     active_forms: list[Callable[..., Any]] = field(default_factory=list)
 
     @property
     def has_finite_operands(self) -> bool:
-        return bool(self.node.meta.get(HAS_FINITE_OPERANDS))
+        return kept_away(self.node) == NOT_FINITE
 
     def reads_only(self, position: int) -> bool:
         return not isinstance(self.node.meta["val"], list | tuple) or used_results(self.node) == [position]
@@ -40,8 +44,8 @@ being_traced = _traced.get
 
 
 @contextlib.contextmanager
-def tracing(node: fx.Node) -> Iterator[None]:
-    token = _traced.set(Traced(node))
+def tracing(node: fx.Node, empty_axes: EmptyAxes) -> Iterator[None]:
+    token = _traced.set(Traced(node, empty_axes))
     try:
         yield
     finally:
@@ -117,8 +121,24 @@ def window_count(length: Any, size: int, step: int, padding: int, ceil_mode: boo
 
 
 def may_be_empty(tensor: Tensor, axes: Sequence[int] | None = None) -> bool:
+    """Along any of these axes, or of all: because data decides the size, or because a free axis may be 0."""
+    sizes = tensor.shape if axes is None else [tensor.shape[axis] for axis in axes]
+    return may_select_nothing(tensor, axes) or any(map(can_be_zero, sizes))
+
+
+def can_be_zero(size: Any) -> bool:
+    """Whether a free axis of 0 makes it so, in a call that the model answers."""
+    return being_traced().empty_axes.can_be_zero(size)
+
+
+def may_select_nothing(tensor: Tensor, axes: Sequence[int] | None = None) -> bool:
+    """Whether it may be empty although no free axis is."""
     sizes = tensor.shape if axes is None else [tensor.shape[axis] for axis in axes]
     return not all(_torch.is_known(size > 0) for size in sizes)
+
+
+def depends_on_data(size: Any) -> bool:
+    return not is_fixed(size) and _torch.hint_of(size) is None
 
 
 def is_fixed(*sizes: Any) -> bool:

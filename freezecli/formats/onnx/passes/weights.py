@@ -5,7 +5,7 @@ from onnx_ir.tensor_adapters import TorchTensor
 
 from freezecli.formats.onnx.passes.editing import Edit, remove_if_unread, twins
 from freezecli.formats.onnx.passes.reading import fixed_tensor, operand, permutation
-from freezecli.formats.onnx.translate import StreamedTensor
+from freezecli.formats.onnx.tensors import StreamedTensor
 
 
 def transpose_weights(model: ir.Model) -> int:

@@ -8,13 +8,13 @@ import torch
 
 from freezecli.base.errors import cause_of
 from freezecli.core.model import Runner, Sample
-from freezecli.core.steps import LoadedPass, Observation, Written
+from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Module
 from freezecli.formats.torchscript.freeze import watching
 from freezecli.formats.torchscript.freeze.assembly import assembled
 from freezecli.formats.torchscript.freeze.editor import editors_for
-from freezecli.formats.torchscript.freeze.evaluation import copy_returned_constants
+from freezecli.formats.torchscript.freeze.evaluation import copy_returned_constants, remove_dead_nodes
 from freezecli.formats.torchscript.freeze.fates import Fates
 from freezecli.formats.torchscript.freeze.methods import Method, inlined_method
 from freezecli.formats.torchscript.freeze.selection import Selection
@@ -67,6 +67,13 @@ class ScriptDraft:
                     self._problems.append(f"the graph of `{method.path}` is malformed: {cause_of(error)}")
         return self._problems
 
+    def remove_checks(self) -> None:
+        """The source's own assertions are no conditions of ours, and stay."""
+        for method in self._methods:
+            for check in method.checks:
+                check.branch.destroy()
+            remove_dead_nodes(method)
+
     def runner(self) -> Runner:
         return self._reloaded(self._methods)
 
@@ -83,7 +90,9 @@ class ScriptDraft:
         summary, device = summarize([method.graph for method in self._methods], parameters), self._source.device
         preserved = [slot for slot in self._selection.slots if isinstance(slot.value, torch.Tensor)]
         editable = [slot.path for slot in preserved if slot.kind != "attribute"]
-        return Written(summary, lambda: ScriptRunner(*_torch.load(path, device), device), editable)
+        texts = dict.fromkeys(check.text for method in self._methods for check in method.checks)
+        conditions = [Condition(text) for text in texts]
+        return Written(summary, lambda: ScriptRunner(*_torch.load(path, device), device), editable, conditions)
 
     def _kinds(self) -> dict[Slot, str]:
         """An attribute that stays only because it shares memory is left out of the state dict."""

@@ -14,7 +14,7 @@ from freezecli.formats.torchscript.freeze.effects import Effects
 from freezecli.formats.torchscript.freeze.evaluation import remove_dead_nodes
 from freezecli.formats.torchscript.freeze.grad_mode import GradMode
 from freezecli.formats.torchscript.freeze.literals import insert_literal
-from freezecli.formats.torchscript.freeze.methods import Method
+from freezecli.formats.torchscript.freeze.methods import Check, Method
 from freezecli.formats.torchscript.freeze.passes.ranks import infer_ranks
 from freezecli.formats.torchscript.graph import outputs_of, walk
 from freezecli.formats.torchscript.tree import slot_at
@@ -28,6 +28,12 @@ def narrow_mask(mask: Optional[Tensor], largest: float, dtype: int) -> Optional[
         wide = mask.float()
         narrowed = torch.where(wide.isinf(), wide, wide.clamp(-largest, largest)).to(dtype)
     return narrowed
+"""
+REQUIRE_FINITE = """
+def require_finite(value: Tensor, message: str) -> Tensor:
+    if not bool(value.sum(dtype=torch.float32).isfinite()):
+        raise ValueError(message)
+    return value
 """
 
 
@@ -154,6 +160,18 @@ class MethodEditor(Editor):
             self.written.add(value.unique())
         call.output().replaceAllUsesWith(value)
         call.destroy()
+
+    def require_finite(self, before: Node, value: Value, text: str) -> None:
+        with self._graph.insert_point_guard(before):
+            message = self._graph.insertConstant(f"the file requires that {text}")
+            self._graph.insertGraph(_torch.compile_graph(REQUIRE_FINITE), [value, message])
+        self.method.checks.append(Check(text, before.prev()))
+
+    def input_name(self, value: Value) -> str | None:
+        for argument, given in zip(self.method.original.schema.arguments, self._graph.inputs(), strict=True):
+            if given.unique() == value.unique():
+                return str(argument.name)
+        return None
 
     def finish(self) -> None:
         remove_dead_nodes(self.method)

@@ -15,6 +15,14 @@ from freezecli.formats.torchscript.graph import inputs_of, walk
 from freezecli.formats.torchscript.tree import Holder, holders_in, slot_at
 
 
+@dataclass(frozen=True)
+class Check:
+    """A condition that a pass has added, and the branch that raises if it is broken."""
+
+    text: str
+    branch: Node
+
+
 @dataclass(eq=False)
 class Method:
     path: str
@@ -27,6 +35,7 @@ class Method:
     added_branches: set[int] = field(default_factory=set)
     # Ranks that a batch norm insisted on before it was folded away, by value id.
     proven_ranks: dict[int, int] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
 
     @property
     def holders(self) -> dict[int, Holder]:

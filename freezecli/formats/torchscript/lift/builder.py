@@ -2,10 +2,11 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -25,6 +26,17 @@ aten = torch.ops.aten
 # Tensors up to this size are also computed for real if they can be, since code may turn them into sizes.
 LARGEST_KNOWN = 64
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+TESTS_ON_SIZES = frozenset(
+    {operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge, torch.sym_min, torch.sym_max}
+)
+
+
+class TestsForEmpty(Exception):
+    """The model treats these free axes otherwise when they are 0, so recording must not take them to be positive."""
+
+    def __init__(self, axes: set[sympy.Expr]) -> None:
+        super().__init__()
+        self.axes = axes
 
 
 @dataclass(eq=False)
@@ -69,8 +81,11 @@ class GradMode:
 
 
 class Builder:
-    def __init__(self, module: fx.GraphModule, *, trusts_guards: bool) -> None:
-        """`trusts_guards` lets torch's guards decide tests on sizes, which makes those tests conditions."""
+    def __init__(self, module: fx.GraphModule, *, trusts_guards: bool, never_empty: Collection[sympy.Expr]) -> None:
+        """`trusts_guards` lets torch's guards decide tests on sizes, which makes those tests conditions.
+
+        The free axes in `never_empty` are taken to be positive, even if the model tests them for 0.
+        """
         self.variables = Variables({}, {})
         self.asked = Asked()
         # Tests on sizes that were taken to hold.
@@ -80,6 +95,7 @@ class Builder:
         # For each placeholder of a body, the outer value that it stands for.
         self.captured: dict[fx.Node, fx.Node] = {}
         self._trusts_guards = trusts_guards
+        self._never_empty = never_empty
         self._required: list[formulas.Formula] = []
         self.root = self.region = Region(module)
         self.mode: _torch.FakeMode = module.meta["fake_mode"]
@@ -115,6 +131,8 @@ class Builder:
         except Exception as error:
             raise CannotLift(f"`{_short_name(target)}` cannot be recorded: {cause_of(error)}") from error
         self.check_free_sizes(_short_name(target))
+        if target in TESTS_ON_SIZES:
+            self._check_at_zero(target, fake_args, value)
         self._check_equations(equations, nodes_in((args, kwargs)), _short_name(target))
         schema = schema_of(target)
         if not bindings and not (schema and schema.is_mutable):
@@ -128,6 +146,21 @@ class Builder:
             return self._note_writes(node, written, args)
         self._compute_if_known(node, args, kwargs)
         return self.unpacked(node)
+
+    def _check_at_zero(self, target: Callable[..., Any], operands: Any, result: Any) -> None:
+        """Raise if a test was settled by taking an axis not to be empty."""
+        variables = self.variables
+        *terms, recorded = map(variables.formula_of, [*operands, result])
+        if recorded is None or None in terms:
+            return
+        labels = {label for term in terms if term is not None for label in formulas.variables(term)}
+        positive = sorted(label for label in labels if variables.by_name[label].is_positive)
+        positive = [label for label in positive if variables.by_name[label].symbol not in self._never_empty]
+        for point in variables.with_empty_axes(positive):
+            with contextlib.suppress(ArithmeticError):
+                numbers = [formulas.value_at(term, point) for term in terms if term is not None]
+                if min(numbers) >= 0 and target(*numbers) != formulas.value_at(recorded, point):
+                    raise TestsForEmpty({variables.by_name[label].symbol for label in positive if not point[label]})
 
     def _may_fold(self, value: Any, constant: bool | int | float) -> bool:
         """torch may know the result of a test only from a guard, such as one by which it chose a kernel."""

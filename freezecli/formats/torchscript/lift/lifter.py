@@ -1,7 +1,8 @@
 """Record `forward` as a program: its inputs, its state and its results."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -13,18 +14,20 @@ from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import listing
 from freezecli.core.model import Inputs
 from freezecli.core.results import fresh_copy, named_leaves
+from freezecli.core.safeguards import NotEmpty
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.aliasing import Aliases
 from freezecli.formats.exported.graph import graph_modules
 from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.program import Program, empty_module
+from freezecli.formats.exported.safeguards import add_safeguards
 from freezecli.formats.exported.variables import Variables
 from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.torchscript._torch import Type
 from freezecli.formats.torchscript.freeze.methods import with_hooks
 from freezecli.formats.torchscript.lift import branches
 from freezecli.formats.torchscript.lift.assertions import NestedAssertions
-from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder
+from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder, TestsForEmpty
 from freezecli.formats.torchscript.lift.conditions import add_conditions
 from freezecli.formats.torchscript.lift.interpreter import Interpreter
 from freezecli.formats.torchscript.lift.state import Heap, StatePlan
@@ -44,35 +47,66 @@ from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.formats.torchscript.tree import Member
 
 
+@dataclass(frozen=True)
+class _Course:
+    """What earlier recordings of the model have settled."""
+
+    for_onnx: bool
+    # The numbers among the inputs that keep their example values.
+    fixed: Sequence[str] = ()
+    trusts_guards: bool = False
+    # The places of the branches of which only one arm is recorded.
+    one_armed: frozenset[str] = frozenset()
+    # The free axes that the model tests for 0: those for which that case is recorded, and those for which it cannot be.
+    may_be_empty: frozenset[sympy.Expr] = frozenset()
+    never_empty: frozenset[sympy.Expr] = frozenset()
+
+
 def lift(source: ScriptSource, inputs: Inputs, warn: Callable[[str], None], *, for_onnx: bool) -> Program:
     """Numbers among the inputs stay variable if the code allows it, and else are fixed to their example values."""
     numbers = [name for name, value in inputs.samples[0].items() if number_type(value)]
     try:
-        return _with_state(source, inputs, fixed=[], for_onnx=for_onnx)
+        return _with_empty_axes(source, inputs, _Course(for_onnx))
     except UnsupportedError as error:
         numbers_vary = any(sample.get(name) != inputs.samples[0][name] for sample in inputs.samples for name in numbers)
         if numbers_vary or not numbers:
             raise
-        program = _with_state(source, inputs, fixed=numbers, for_onnx=for_onnx)
+        program = _with_empty_axes(source, inputs, _Course(for_onnx, fixed=numbers))
         warn(f"{listing(numbers)} cannot vary: {error.message}")
         return program
 
 
-def _with_state(source: ScriptSource, inputs: Inputs, fixed: list[str], for_onnx: bool) -> Program:
+def _with_empty_axes(source: ScriptSource, inputs: Inputs, course: _Course) -> Program:
+    """Free axes are taken to be positive, which keeps sizes short, until the model is seen to test one for 0."""
+    try:
+        program = _with_state(source, inputs, course)
+    except TestsForEmpty as test:
+        try:
+            return _with_empty_axes(source, inputs, replace(course, may_be_empty=course.may_be_empty | test.axes))
+        except UnsupportedError:
+            return _with_empty_axes(source, inputs, replace(course, never_empty=course.never_empty | test.axes))
+    checks = [NotEmpty(frozenset([axis])) for axis in sorted(course.never_empty, key=str)]
+    add_safeguards(program, checks, inputs.free_axes)
+    return program
+
+
+def _with_state(source: ScriptSource, inputs: Inputs, course: _Course) -> Program:
     """Record until every attribute that carries over from one call to the next is known."""
-    plan, trusts_guards, one_armed = StatePlan(), False, set[str]()
+    plan = StatePlan()
     while True:
-        recording = _Recording(source, inputs, fixed, for_onnx, trusts_guards, one_armed)
+        recording = _Recording(source, inputs, course)
         try:
             if program := _run(recording, plan):
                 return program
         except branches.ArmsDisagree as error:
-            plan, one_armed = StatePlan(), one_armed | {error.place}
+            plan = StatePlan()
+            course = replace(course, one_armed=course.one_armed | {error.place})
         except UnsupportedError:
             # Both arms of a branch could not be recorded, so the one that the example takes becomes a condition.
             if not recording.builder.has_doubted_guards:
                 raise
-            plan, trusts_guards = StatePlan(), True
+            plan = StatePlan()
+            course = replace(course, trusts_guards=True)
 
 
 def _run(recording: "_Recording", plan: StatePlan) -> Program | None:
@@ -86,22 +120,12 @@ def _run(recording: "_Recording", plan: StatePlan) -> Program | None:
 
 
 class _Recording:
-    def __init__(
-        self,
-        source: ScriptSource,
-        inputs: Inputs,
-        fixed: list[str],
-        for_onnx: bool,
-        trusts_guards: bool,
-        one_armed: set[str],
-    ) -> None:
+    def __init__(self, source: ScriptSource, inputs: Inputs, course: _Course) -> None:
         self._source = source
         self._inputs = inputs
-        self._fixed = fixed
-        self._one_armed = one_armed
-        self._for_onnx = for_onnx
+        self._course = course
         self._module = empty_module(_torch.new_fake_mode())
-        self.builder = Builder(self._module, trusts_guards=trusts_guards)
+        self.builder = Builder(self._module, trusts_guards=course.trusts_guards, never_empty=course.never_empty)
         self._sizes: dict[sympy.Expr, torch.SymInt] = {}
         self._placeholders: dict[str, fx.Node] = {}
         self._forward: Any = find_method(source.loaded.module, source.entry)
@@ -117,7 +141,9 @@ class _Recording:
         nodes = map_leaves(given, self._placeholder)
         self.builder.variables = Variables(self._placeholders, self._inputs.free_axes)
         heap = Heap(self.builder, self._source.root, plan)
-        interpreter = Interpreter(self.builder, heap.root, self._source, self._one_armed, for_onnx=self._for_onnx)
+        interpreter = Interpreter(
+            self.builder, heap.root, self._source, set(self._course.one_armed), for_onnx=self._course.for_onnx
+        )
         *path, _ = self._source.entry.split(".")
         owner = functools.reduce(lambda module, name: module.fields[name], path, heap.root)
         graph = with_hooks(self._forward, self._source.root) if self._source.entry == "forward" else self._forward.graph
@@ -142,11 +168,11 @@ class _Recording:
             sizes = [self._size(name, axis, size) for axis, size in enumerate(example.shape)]
             with _torch.faking(mode):
                 node.meta["val"] = torch.empty(sizes, dtype=example.dtype, device=example.device)
-        elif kind is int and name not in self._fixed:
+        elif kind is int and name not in self._course.fixed:
             node.meta["val"] = self.builder.free_sizes[f"input '{name}'"] = _torch.new_size(
                 mode, node.name, example, None
             )
-        elif kind and self._for_onnx and name not in self._fixed:
+        elif kind and self._course.for_onnx and name not in self._course.fixed:
             node.meta["val"] = _torch.as_fake(mode, torch.tensor(example, dtype=NUMBER_DTYPES[kind]))
         else:
             node.meta["val"] = example
@@ -155,7 +181,8 @@ class _Recording:
     def _size(self, name: str, axis: int, example: int) -> Any:
         symbol = self._inputs.free_axes.get(name, {}).get(axis)
         if symbol is not None and symbol not in self._sizes:
-            size = self._sizes[symbol] = _torch.new_size(self.builder.mode, str(symbol), example, least=1)
+            least = 0 if symbol in self._course.may_be_empty else 1
+            size = self._sizes[symbol] = _torch.new_size(self.builder.mode, str(symbol), example, least)
             self.builder.free_sizes[f"axis '{symbol}'"] = size
         return example if symbol is None else self._sizes[symbol]
 
@@ -193,7 +220,7 @@ class _Recording:
             range_constraints=_torch.ranges(self.builder.mode, sizes, numbers),
         )
         NestedAssertions(self.builder.mode, self.builder.variables).settle(self._module)
-        add_conditions(program, self.builder, for_onnx=self._for_onnx)
+        add_conditions(program, self.builder, for_onnx=self._course.for_onnx)
         self._settle_weights()
         return program
 

@@ -69,7 +69,7 @@ def _as_staircase(expression: sympy.Expr, variables: Variables) -> Any:
         return None
     [label] = formulas.variables(formula)
     constants = [abs(part) for part in formulas.parts(formula) if isinstance(part, int | float)]
-    if variables.by_name[label].axis is None or max(constants, default=0) > LARGEST_CONSTANT:
+    if not variables.by_name[label].is_positive or max(constants, default=0) > LARGEST_CONSTANT:
         return None
     with numpy.errstate(all="ignore"):
         near, far = _values(formula, NEAR), _values(formula, FAR)

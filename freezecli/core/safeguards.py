@@ -1,0 +1,74 @@
+"""What a file turns out to need so as to answer no input wrongly. Verification finds that, and the job runs again."""
+
+import enum
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import sympy
+
+
+class Special(enum.StrEnum):
+    """The values of a float that are not finite."""
+
+    NAN = "NaN"
+    INFINITY = "infinity"
+    NEGATIVE_INFINITY = "-infinity"
+
+
+NOT_FINITE = frozenset(Special)
+
+
+def named(specials: Collection[Special]) -> str:
+    if set(specials) == NOT_FINITE:
+        return "NaN or infinity"
+    return " or ".join(special for special in Special if special in specials)
+
+
+@dataclass(frozen=True)
+class NotEmpty:
+    """Reject inputs in which all of these free axes are empty."""
+
+    axes: frozenset[sympy.Symbol]
+
+
+@dataclass(frozen=True)
+class NoNanInInput:
+    """Reject NaN in this input."""
+
+    name: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.name} holds no NaN"
+
+
+@dataclass(frozen=True)
+class CheckedOperands:
+    """Reject inputs that bring this special value to a call of the operator."""
+
+    operator: str
+    special: Special
+
+
+@dataclass(frozen=True)
+class ExactSigmoid:
+    """Spell the sigmoid out. onnxruntime's kernel errs by 1e-7, which matters where small results are magnified."""
+
+
+Safeguard: TypeAlias = NotEmpty | NoNanInInput | CheckedOperands | ExactSigmoid
+
+
+def implies(known: Safeguard, other: Safeguard) -> bool:
+    """A file that rejects one empty axis also rejects it together with others."""
+    if isinstance(known, NotEmpty) and isinstance(other, NotEmpty):
+        return known.axes <= other.axes
+    return known == other
+
+
+class SafeguardsNeeded(Exception):
+    """The job is to run again, with these too."""
+
+    def __init__(self, safeguards: Collection[Safeguard]) -> None:
+        super().__init__()
+        self.safeguards = safeguards

@@ -1,0 +1,169 @@
+"""Run the source again on a call that is in dispute: in float64, or with its rounding disturbed."""
+
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from freezecli.base._torch import undecomposed
+from freezecli.base.errors import is_out_of_memory
+from freezecli.core.model import Results, Runner, Sample
+from freezecli.verify.calling import make_call
+from freezecli.verify.plan import Call, Kind
+from freezecli.verify.recording import Recording
+from freezecli.verify.watching.approximating import Approximating
+from freezecli.verify.watching.float64 import Float64
+from freezecli.verify.watching.guard import Guard
+from freezecli.verify.watching.misrounding import Misrounding
+from freezecli.verify.watching.shaking import Shaking
+
+# The guard also sees the operator calls and tensors that widen and disturb the model's own.
+GUARD_SLACK = 30
+
+
+class NoResults(enum.Enum):
+    """Why a rerun has no results."""
+
+    # The model itself raised, so the call lies at the edge of what it accepts.
+    REJECTED = enum.auto()
+    # This way does not apply to the model, or failed on our side. That shows nothing.
+    UNAVAILABLE = enum.auto()
+
+
+@dataclass(frozen=True)
+class InFloat64:
+    pass
+
+
+@dataclass(frozen=True)
+class Nudged:
+    """With the inputs moved by some units in the last place."""
+
+    ulps: float
+
+
+@dataclass(frozen=True)
+class Shaken:
+    """With the inputs and each rounded result moved, and ties broken the other way."""
+
+    ulps: float
+    precision: torch.dtype | None
+
+
+@dataclass(frozen=True)
+class Misrounded:
+    """For a quantized source: with some values a step off."""
+
+    seed: int
+
+
+@dataclass(frozen=True)
+class Approximated:
+    """With the errors of onnxruntime's sigmoid and its kin."""
+
+    seed: int
+
+
+Way = InFloat64 | Nudged | Shaken | Misrounded | Approximated
+
+
+class Reruns:
+    """Loads the reference when first asked. `rest` drops that load, and keeps what it answered."""
+
+    def __init__(self, load: Callable[[], Runner], recording: Recording) -> None:
+        self._load = load
+        self._recording = recording
+        self._runner: Runner | None = None
+        self._known: dict[tuple[Hashable, Way], Results | NoResults] = {}
+        # The ways for which the model has no operator.
+        self._idle: set[type] = set()
+        self._shaking: Shaking | None = None
+
+    def rest(self) -> None:
+        self._runner = None
+
+    def results(self, call: Call, way: Way) -> Results | NoResults:
+        if type(way) in self._idle:
+            return NoResults.UNAVAILABLE
+        calls = self._recording.leading_to(call)
+        # Without state, calls on one sample have one answer, unless an edit lies between them.
+        key: Hashable = (call.method, id(call.sample), len(calls))
+        if self._recording.has_state or call.edits:
+            key = call
+        if (key, way) not in self._known:
+            self._known[key, way] = self._run(calls, way)
+        return self._known[key, way]
+
+    def _run(self, calls: list[Call], way: Way) -> Results | NoResults:
+        runner = self._runner or self._load()
+        changes_state = self._recording.has_state or any(call.edits for call in calls)
+        self._runner = None if changes_state else runner
+        self._shaking = None
+        try:
+            outcomes = [self._call(runner, call, way) for call in calls]
+        except Exception as error:  # a model may raise anything, and whose fault it is gets decided below
+            if is_out_of_memory(error):
+                raise
+        else:
+            return outcomes[-1]
+        del runner
+        if isinstance(way, Shaken) and self._is_the_models_error(calls, way):
+            return NoResults.REJECTED
+        return NoResults.UNAVAILABLE
+
+    def _is_the_models_error(self, calls: list[Call], way: Shaken) -> bool:
+        """Only if our watcher raised nothing itself, and the same run succeeds when it moves nothing."""
+        if not way.ulps or self._shaking is None or self._shaking.has_failed:
+            return False
+        return isinstance(self._run(calls, dataclasses.replace(way, ulps=0.0)), Results)
+
+    def _call(self, runner: Runner, call: Call, way: Way) -> Results | NoResults:
+        with self._guard():
+            if isinstance(way, InFloat64):
+                return _in_float64(runner, call)
+            if isinstance(way, Nudged):
+                return make_call(runner, _nudged(call, Shaking(way.ulps, None))).results
+            if isinstance(way, Shaken):
+                shaking = Shaking(way.ulps, way.precision)
+                call = _nudged(call, shaking)
+                self._shaking = shaking
+                return make_call(runner, call, shaking).results
+            if isinstance(way, Approximated):
+                approximating = Approximating(way.seed)
+                results = make_call(runner, call, approximating).results
+                return results if approximating.has_approximated else NoResults.UNAVAILABLE
+            misrounding = Misrounding(way.seed)
+            results = make_call(runner, call, misrounding).results
+            if misrounding.has_rounded:
+                return results
+            self._idle.add(Misrounded)
+            return NoResults.UNAVAILABLE
+
+    def _guard(self) -> contextlib.AbstractContextManager[object]:
+        """A loop that ends on a small difference may never end once its rounding is disturbed."""
+        if self._recording.budget is None:
+            return contextlib.nullcontext()
+        return Guard(self._recording.budget.times(GUARD_SLACK))
+
+
+def _in_float64(runner: Runner, call: Call) -> Results | NoResults:
+    widening = Float64()
+    with undecomposed():
+        results = make_call(runner, call, widening).results
+    return results if widening.has_computed else NoResults.UNAVAILABLE
+
+
+def _nudged(call: Call, shaking: Shaking) -> Call:
+    sample: Sample = dict(call.sample)
+    for name, value in call.sample.items():
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            continue
+        if call.kind is Kind.ZEROS and not value.any():
+            sample[name] = shaking.nudged_zeros(value)
+        else:
+            sample[name] = shaking.nudged(value)
+    return dataclasses.replace(call, sample=sample)

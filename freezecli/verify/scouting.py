@@ -1,0 +1,71 @@
+"""Try calls in a copy of the process first. Some kernels meet an empty tensor by ending the process."""
+
+import contextlib
+import faulthandler
+import os
+import select
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from freezecli.core.model import Runner
+from freezecli.verify.calling import make_call
+from freezecli.verify.plan import Call
+
+# A copy that takes longer has probably inherited a lock that no thread will release. That says nothing of the call.
+SECONDS_FOR_A_CALL = 30
+
+
+def can_scout() -> bool:
+    """Elsewhere a process cannot be copied, or its libraries do not survive that."""
+    return sys.platform == "linux" and not torch.cuda.is_initialized()
+
+
+def fatal_calls(runner: Runner, calls: Sequence[Call]) -> list[Call]:
+    """Those that would end this process. The runner's state stays as it is."""
+    fatal = []
+    remaining = list(calls) if can_scout() else []
+    while remaining:
+        survived = _count_survived(runner, remaining)
+        fatal += remaining[survived : survived + 1]
+        remaining = remaining[survived + 1 :]
+    return fatal
+
+
+def _count_survived(runner: Runner, calls: Sequence[Call]) -> int:
+    reading, writing = os.pipe()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forking beside threads
+        child = os.fork()
+    if not child:
+        try:
+            _scout(runner, calls, writing)
+        finally:
+            os._exit(0)
+    os.close(writing)
+    try:
+        for survived in range(len(calls)):
+            if not select.select([reading], [], [], SECONDS_FOR_A_CALL)[0]:
+                break
+            if not os.read(reading, 1):
+                return survived
+        return len(calls)
+    finally:
+        os.close(reading)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def _scout(runner: Runner, calls: Sequence[Call], progress: int) -> None:
+    import resource  # Windows has none
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.disable()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    torch.set_num_threads(1)  # the other threads were not copied
+    for call in calls:
+        with contextlib.suppress(Exception):  # whatever is raised here is raised again in the real call
+            make_call(runner, call)
+        os.write(progress, b".")
