@@ -1,6 +1,6 @@
 """Find the calls whose zeros must keep their sign, because something later can tell -0.0 from 0.0.
 
-Keeping it takes further nodes in onnxruntime, so only these calls get them: see `operators/signed_zeros.py` and `where`.
+Keeping it takes further nodes in onnxruntime, so only these calls get them (`operators/signed_zeros.py`).
 """
 
 import enum
