@@ -16,10 +16,10 @@ from freezecli.core.model import Source
 from freezecli.core.safeguards import ExactSigmoid, NoNanInInput, NotEmpty, SafeguardsNeeded
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported.draft import ProgramDraft
-from freezecli.formats.exported.functional import make_functional
-from freezecli.formats.exported.graph import all_calls, graph_modules, scope_of
+from freezecli.formats.exported.functional.rewriting import make_functional
+from freezecli.formats.exported.functional.strides import flatten_strided_operands
+from freezecli.formats.exported.graph.nodes import all_calls, graph_modules, scope_of
 from freezecli.formats.exported.source import ExportedSource
-from freezecli.formats.exported.strides import flatten_strided_operands
 from freezecli.formats.exported.wrappers import marked_classes
 from freezecli.formats.onnx import flat
 from freezecli.formats.onnx.bfloat16 import compute_in_float32

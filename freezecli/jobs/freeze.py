@@ -6,7 +6,7 @@ from freezecli.base.file_formats import Format
 from freezecli.base.names import listing
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported.draft import ProgramDraft
-from freezecli.formats.exported.freeze import copy_returned_constants
+from freezecli.formats.exported.passes.freeze import copy_returned_constants
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript.freeze.draft import ScriptDraft

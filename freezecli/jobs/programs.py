@@ -12,16 +12,16 @@ from freezecli.core.model import Source
 from freezecli.core.safeguards import NoNanInInput, NotEmpty
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported._torch import has_free_sizes, take_guards
+from freezecli.formats.exported.conditions.input_types import drop_checks_before_casts
 from freezecli.formats.exported.draft import ProgramDraft
-from freezecli.formats.exported.freeze import freeze_weights
-from freezecli.formats.exported.gradients import stop_gradients
-from freezecli.formats.exported.graph import STAYS_IN_TORCH
-from freezecli.formats.exported.input_types import drop_checks_before_casts
+from freezecli.formats.exported.graph.nodes import STAYS_IN_TORCH
+from freezecli.formats.exported.graph.quantized import unify_quantization
+from freezecli.formats.exported.graph.weights import weights_of
+from freezecli.formats.exported.passes.freeze import freeze_weights
+from freezecli.formats.exported.passes.gradients import stop_gradients
 from freezecli.formats.exported.program import Program
-from freezecli.formats.exported.quantized import unify_quantization
 from freezecli.formats.exported.safeguards import add_safeguards
 from freezecli.formats.exported.source import ExportedSource
-from freezecli.formats.exported.weights import weights_of
 from freezecli.formats.python.source import CapturedSource
 from freezecli.formats.torchscript.lift.lifter import lift
 from freezecli.formats.torchscript.source import ScriptSource

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import freezecli
-from freezecli.formats.exported import formulas
+from freezecli.formats.exported.conditions import formulas
 from tests.support import JOBS, X, assert_close, cli, functions_in, input_options, load, rand, run_job, save
 
 LENGTH = {1: "length"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from freezecli.formats.exported.graph import all_calls, operator_name
+from freezecli.formats.exported.graph.nodes import all_calls, operator_name
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.torchscript import loading
 from tests.support import IMAGE, Net, X, assert_close, save, trained

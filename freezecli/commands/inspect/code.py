@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from freezecli.base.errors import UsageError
 from freezecli.core.model import Source
-from freezecli.formats.exported.graph import scope_of
+from freezecli.formats.exported.graph.nodes import scope_of
 from freezecli.formats.exported.outline import outlined_code
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.onnx.functions.selection import Selection

@@ -27,7 +27,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from freezecli.base._torch import pytree
-from freezecli.formats.exported import shapes, shortcuts
+from freezecli.formats.exported.graph import shapes, shortcuts
 
 FakeMode: TypeAlias = FakeTensorMode
 COND = torch.ops.higher_order.cond

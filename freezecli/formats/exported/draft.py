@@ -14,16 +14,18 @@ from freezecli.base.archives import as_text
 from freezecli.base.mapping import release_pages
 from freezecli.core.model import FreeAxes, Runner, Sample
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
-from freezecli.formats.exported import checks, conditions, running
+from freezecli.formats.exported import running
 from freezecli.formats.exported.calling import ExportedRunner
-from freezecli.formats.exported.editor import ProgramEditor
+from freezecli.formats.exported.conditions import gathering
 from freezecli.formats.exported.files._torch import load_with_torch
-from freezecli.formats.exported.graph import fetch, replace
+from freezecli.formats.exported.graph.nodes import fetch, replace
+from freezecli.formats.exported.graph.weights import store, weight_nodes, weights_of
+from freezecli.formats.exported.passes import checks
+from freezecli.formats.exported.passes.editor import ProgramEditor
 from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.program import Program, to_exported
 from freezecli.formats.exported.safeguards import remove_assertions
 from freezecli.formats.exported.source import summarize
-from freezecli.formats.exported.weights import store, weight_nodes, weights_of
 from freezecli.recipe.pass_table import Level
 
 
@@ -113,7 +115,7 @@ class ProgramDraft:
         return problems
 
     def remove_checks(self) -> None:
-        self._unchecked_conditions = conditions.listed(self.program, self.free_axes)
+        self._unchecked_conditions = gathering.listed(self.program, self.free_axes)
         remove_assertions(self.program)
         remove_dead_code(self.program.module)
 
@@ -139,8 +141,8 @@ class ProgramDraft:
             summarize(exported),
             partial(_open, path, self.program.input_names, self.device),
             self.editable,
-            self._unchecked_conditions or conditions.listed(self.program, self.free_axes),
-            conditions.turning_points(self.program.module, conditions.variables_of(self.program, self.free_axes)),
+            self._unchecked_conditions or gathering.listed(self.program, self.free_axes),
+            gathering.turning_points(self.program.module, gathering.variables_of(self.program, self.free_axes)),
             parameters=parameters,
         )
 

@@ -11,7 +11,7 @@ from torch import fx
 
 from freezecli.base.names import listing, unused
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import ModuleCall, fetch, is_scalar, operator_name, scope_of
+from freezecli.formats.exported.graph.nodes import ModuleCall, fetch, is_scalar, operator_name, scope_of
 
 Within = Callable[[Sequence[ModuleCall]], tuple[ModuleCall, ...]]
 

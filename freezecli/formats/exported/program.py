@@ -16,8 +16,16 @@ from torch.export import graph_signature as spec
 from freezecli.base._torch import TreeSpec
 from freezecli.base.errors import UnsupportedError
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import ARGUMENT_OF, LINE, RESULT_OF, add_role, fetch, graph_modules, insert_call
-from freezecli.formats.exported.weights import Weight, add_weight, weight_of, weights_of
+from freezecli.formats.exported.graph.nodes import (
+    ARGUMENT_OF,
+    LINE,
+    RESULT_OF,
+    add_role,
+    fetch,
+    graph_modules,
+    insert_call,
+)
+from freezecli.formats.exported.graph.weights import Weight, add_weight, weight_of, weights_of
 
 INPUT_KINDS = {
     "parameter": spec.InputKind.PARAMETER,

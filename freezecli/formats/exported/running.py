@@ -12,10 +12,10 @@ from freezecli.core.model import Results, Sample
 from freezecli.core.results import fresh_copy, snapshot
 from freezecli.core.steps import Observation
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import all_calls, fetch, place_of, scope_of
-from freezecli.formats.exported.nesting import compile_bodies
+from freezecli.formats.exported.graph.nesting import compile_bodies
+from freezecli.formats.exported.graph.nodes import all_calls, fetch, place_of, scope_of
+from freezecli.formats.exported.graph.weights import weights_of
 from freezecli.formats.exported.program import Program
-from freezecli.formats.exported.weights import weights_of
 from freezecli.passes.memory import storage_key
 
 

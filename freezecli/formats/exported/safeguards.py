@@ -8,9 +8,10 @@ from torch import fx
 
 from freezecli.core.model import FreeAxes
 from freezecli.core.safeguards import NoNanInInput, NotEmpty, Safeguard
-from freezecli.formats.exported import _torch, formulas, guard_text
-from freezecli.formats.exported.emptiness import not_empty
-from freezecli.formats.exported.graph import all_calls, insert_call
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import formulas, guard_text
+from freezecli.formats.exported.conditions.emptiness import not_empty
+from freezecli.formats.exported.graph.nodes import all_calls, insert_call
 from freezecli.formats.exported.program import Program
 
 aten = torch.ops.aten

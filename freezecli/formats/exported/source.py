@@ -20,9 +20,7 @@ from freezecli.formats.exported import _torch
 from freezecli.formats.exported.calling import ExportedRunner, LiftedRunner, input_checker
 from freezecli.formats.exported.files.archive import Archive
 from freezecli.formats.exported.files.structure import leaf_names
-from freezecli.formats.exported.freeze import refuse_training_mode
-from freezecli.formats.exported.gradients import stop_gradients
-from freezecli.formats.exported.graph import (
+from freezecli.formats.exported.graph.nodes import (
     STAYS_IN_TORCH,
     all_calls,
     graph_modules,
@@ -30,6 +28,8 @@ from freezecli.formats.exported.graph import (
     operator_name,
     scope_of,
 )
+from freezecli.formats.exported.passes.freeze import refuse_training_mode
+from freezecli.formats.exported.passes.gradients import stop_gradients
 from freezecli.formats.exported.program import Program, unlift
 from freezecli.formats.exported.wrappers import inline_wrappers
 from freezecli.passes.memory import element_count

@@ -10,8 +10,7 @@ from typing import Any
 from torch import fx
 
 from freezecli.base.names import unused
-from freezecli.formats.exported.gradients import note_grad_mode
-from freezecli.formats.exported.graph import (
+from freezecli.formats.exported.graph.nodes import (
     all_calls,
     bodies_of,
     fetch,
@@ -21,6 +20,7 @@ from freezecli.formats.exported.graph import (
     replace,
     scope_of,
 )
+from freezecli.formats.exported.passes.gradients import note_grad_mode
 
 NO_GRAD = "wrap_with_set_grad_enabled"
 MARKED = "invoke_subgraph"

@@ -9,7 +9,7 @@ from torch import fx
 
 from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import SCALARS, is_getitem
+from freezecli.formats.exported.graph.nodes import SCALARS, is_getitem
 from freezecli.formats.onnx.finite import KEPT_AWAY, kept_away
 from freezecli.formats.onnx.zero_signs import ZERO_SIGN, stake_of
 

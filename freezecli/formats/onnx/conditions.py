@@ -10,11 +10,12 @@ from onnx_ir.passes import common
 
 from freezecli.core.model import FreeAxes
 from freezecli.core.steps import Condition
-from freezecli.formats.exported import _torch, conditions, formulas
-from freezecli.formats.exported.assumptions import needed_guards
-from freezecli.formats.exported.formulas import Formula, apply
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import formulas, gathering
+from freezecli.formats.exported.conditions.assumptions import needed_guards
+from freezecli.formats.exported.conditions.formulas import Formula, apply
+from freezecli.formats.exported.conditions.squeezes import guard_squeezes, matters_in_onnx
 from freezecli.formats.exported.program import Program
-from freezecli.formats.exported.squeezes import guard_squeezes, matters_in_onnx
 from freezecli.formats.onnx.guards import Checks
 from freezecli.formats.onnx.translate import Values
 
@@ -27,7 +28,7 @@ class Conditions:
     def __init__(self, program: Program, free_axes: FreeAxes, warn: Callable[[str], None]) -> None:
         self._program = program
         self._warn = warn
-        self._variables = conditions.variables_of(program, free_axes)
+        self._variables = gathering.variables_of(program, free_axes)
         self._squeezes = guard_squeezes(program.module, self._variables, matters_in_onnx)
         _torch.begin_translation(program.fake_mode)
 
@@ -39,27 +40,27 @@ class Conditions:
         return list(dict.fromkeys([*self._check_inputs(model.graph, values), *on_data]))
 
     def turning_points(self) -> list[sympy.Basic]:
-        return conditions.turning_points(self._program.module, self._variables)
+        return gathering.turning_points(self._program.module, self._variables)
 
     def _on_sizes(self) -> list[Formula]:
         program, variables = self._program, self._variables
-        found = conditions.on_sizes_of(
+        found = gathering.on_sizes_of(
             program, variables, lambda guard: self._warn(f"the file cannot check the source's guard `{guard}`")
         )
-        found += conditions.without_implied(self._squeezes, variables, found)
+        found += gathering.without_implied(self._squeezes, variables, found)
         guards = _torch.take_guards(program.fake_mode)
         return found + needed_guards(program.module, variables, guards, found, for_onnx=True)
 
     def _check_inputs(self, graph: ir.Graph, values: Values) -> list[Condition]:
         places = {label: (values[each.input], each.axis) for label, each in self._variables.by_name.items()}
-        fixed = conditions.fixed_values(self._program)
+        fixed = gathering.fixed_values(self._program)
         checks, listed = Checks(places | {text: (values[node], None) for node, text in fixed.items()}), []
         for node, text in fixed.items():
             value = node.meta["val"]
             if not isinstance(value, str):  # which is no input of the file
                 checks.require(_is_nan(text) if math.isnan(value) else apply("eq", text, value), text)
             listed.append(Condition(text))
-        on_sizes = {formula: conditions.as_condition(formula, self._variables) for formula in self._on_sizes()}
+        on_sizes = {formula: gathering.as_condition(formula, self._variables) for formula in self._on_sizes()}
         listed += on_sizes.values()
         alike = self._many_alike(places)
         for size, labels in alike.items():
@@ -85,7 +86,7 @@ class Conditions:
 
     def _check_data(self, graph: ir.Graph, values: Values) -> list[Condition]:
         checks = Checks({})
-        texts = conditions.on_data(self._program, self._variables)
+        texts = gathering.on_data(self._program, self._variables)
         for node, text in texts.items():
             checks.require_value(values[node.all_input_nodes[0]], text)
         checks.put_last(graph)

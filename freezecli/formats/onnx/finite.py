@@ -7,8 +7,8 @@ from torch import fx
 
 from freezecli.base.names import listing
 from freezecli.core.safeguards import NOT_FINITE, CheckedOperands, Safeguard, Special, named
-from freezecli.formats.exported.editor import ProgramEditor
-from freezecli.formats.exported.graph import all_calls, is_getitem, operator_name
+from freezecli.formats.exported.graph.nodes import all_calls, is_getitem, operator_name
+from freezecli.formats.exported.passes.editor import ProgramEditor
 from freezecli.formats.exported.program import Program
 from freezecli.passes import finite
 

@@ -15,7 +15,7 @@ from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format, state_path
 from freezecli.base.names import join
 from freezecli.core.model import Argument, FreeAxes, Hints, Runner
-from freezecli.formats.exported.graph import ModuleCall
+from freezecli.formats.exported.graph.nodes import ModuleCall
 from freezecli.formats.onnx.files import OWN_IR_VERSION, OnnxRunner, read_state, summarize
 from freezecli.formats.onnx.loading import as_torch, load_model
 from freezecli.formats.onnx.model import IR_VERSION, LARGEST_LITERAL

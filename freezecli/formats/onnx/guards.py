@@ -17,7 +17,7 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
 from freezecli.core.safeguards import NOT_FINITE, Special
-from freezecli.formats.exported.formulas import Formula, Operation
+from freezecli.formats.exported.conditions.formulas import Formula, Operation
 from freezecli.formats.onnx.copying import constant_node
 from freezecli.formats.onnx.tensors import as_onnx_tensor
 

@@ -15,8 +15,8 @@ from torch import fx
 from freezecli.base._torch import schema_of
 from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch as exported
-from freezecli.formats.exported.emptiness import EmptyAxes
-from freezecli.formats.exported.graph import graph_modules, is_scalar, operator_name
+from freezecli.formats.exported.conditions.emptiness import EmptyAxes
+from freezecli.formats.exported.graph.nodes import graph_modules, is_scalar, operator_name
 from freezecli.formats.onnx import _torch, numbers
 from freezecli.formats.onnx.calls import alone, blank, call_key, spell_out_arguments
 from freezecli.formats.onnx.copying import constant_node, subgraphs

@@ -14,13 +14,13 @@ from freezecli.base.names import unused
 from freezecli.core.model import FreeAxes
 from freezecli.core.steps import Condition
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.conditions import variables_of
-from freezecli.formats.exported.emptiness import EmptyAxes
-from freezecli.formats.exported.functional import final_writes
-from freezecli.formats.exported.graph import SCALARS, fetch
+from freezecli.formats.exported.conditions.emptiness import EmptyAxes
+from freezecli.formats.exported.conditions.gathering import variables_of
+from freezecli.formats.exported.functional.rewriting import final_writes
+from freezecli.formats.exported.graph.nodes import SCALARS, fetch
+from freezecli.formats.exported.graph.weights import weight_nodes, weights_of
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.running import last_nodes
-from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.onnx.conditions import Conditions
 from freezecli.formats.onnx.lowering import Lowering
 from freezecli.formats.onnx.tensors import as_onnx_tensor

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from freezecli.formats.exported import _torch as exported
-from freezecli.formats.exported.graph import SCALARS, insert_call
+from freezecli.formats.exported.graph.nodes import SCALARS, insert_call
 from freezecli.formats.onnx import _torch
 
 # The library computes these as Python does, as long as all operands are integers.

@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 from freezecli.core.model import FreeAxes
 from freezecli.core.safeguards import ExactSigmoid, NoNanInInput, NotEmpty, Safeguard, Special
 from freezecli.core.steps import Condition
-from freezecli.formats.exported.emptiness import not_empty
+from freezecli.formats.exported.conditions.emptiness import not_empty
 from freezecli.formats.onnx.guards import Checks, waiting_reshapes
 from freezecli.formats.onnx.passes.editing import Change, Edit, rewrite
 from freezecli.formats.onnx.passes.reading import operand

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import ModuleCall, insert_call, is_getitem, is_scalar
+from freezecli.formats.exported.graph.nodes import ModuleCall, insert_call, is_getitem, is_scalar
 
 Calls = tuple[ModuleCall, ...]
 

@@ -1,6 +1,6 @@
 """The names of the operators that have a way to ONNX."""
 
-from freezecli.formats.exported.quantized import DECOMPOSED, FAKE, OBSERVING
+from freezecli.formats.exported.graph.quantized import DECOMPOSED, FAKE, OBSERVING
 from freezecli.formats.onnx import _torch
 from freezecli.formats.onnx.operators.table import TABLES
 

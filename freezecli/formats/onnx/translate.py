@@ -10,7 +10,7 @@ from torch import fx
 
 from freezecli.base._torch import pytree
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import (
+from freezecli.formats.exported.graph.nodes import (
     ARGUMENT_OF,
     RESULT_OF,
     SCALARS,

@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import pytree
-from freezecli.formats.exported.aliasing import written_by
-from freezecli.formats.exported.graph import all_calls, arguments_of, bodies_of, nodes_in, operator_name
+from freezecli.formats.exported.graph.aliasing import written_by
+from freezecli.formats.exported.graph.nodes import all_calls, arguments_of, bodies_of, nodes_in, operator_name
 from freezecli.formats.onnx.copying import constant_node
 from freezecli.passes.affine import LAYERS
 

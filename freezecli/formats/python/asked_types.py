@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from freezecli.base._torch import pytree
-from freezecli.formats.exported.graph import all_calls, bodies_of
-from freezecli.formats.exported.input_types import Dtypes, require_rank
+from freezecli.formats.exported.conditions.input_types import Dtypes, require_rank
+from freezecli.formats.exported.graph.nodes import all_calls, bodies_of
 from freezecli.formats.exported.program import Program
 
 ASKS_DTYPE = {

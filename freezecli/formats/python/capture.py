@@ -21,7 +21,7 @@ from freezecli.base.errors import FreezeError, UnsupportedError, cause_of, is_ou
 from freezecli.base.reads import Reads
 from freezecli.core.model import FreeAxes, Hints, Sample
 from freezecli.formats.exported._torch import expression_of
-from freezecli.formats.exported.formulas import is_long
+from freezecli.formats.exported.conditions.formulas import is_long
 from freezecli.formats.python.asked_types import Deciders, watch_for_questions
 from freezecli.formats.python.eager import call_arguments
 from freezecli.formats.python.eager_path import EagerPath

@@ -13,8 +13,8 @@ import torch
 from torch import fx, nn
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.gradients import note_grad_mode
-from freezecli.formats.exported.graph import graph_modules
+from freezecli.formats.exported.graph.nodes import graph_modules
+from freezecli.formats.exported.passes.gradients import note_grad_mode
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from freezecli.formats.exported.shortcuts import RULES, quick_shape
+from freezecli.formats.exported.graph.shortcuts import RULES, quick_shape
 
 aten = torch.ops.aten
 

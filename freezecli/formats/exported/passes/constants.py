@@ -16,11 +16,17 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import schema_of
-from freezecli.formats.exported.aliasing import Aliases
-from freezecli.formats.exported.graph import is_getitem, is_random, operator_name, replace
-from freezecli.formats.exported.nesting import callers_in, in_running_order, outermost, readers_of
-from freezecli.formats.exported.quantized import QUANTIZE
-from freezecli.formats.exported.weights import add_constant_for, constant_value, remove_weight, weight_nodes, weight_of
+from freezecli.formats.exported.graph.aliasing import Aliases
+from freezecli.formats.exported.graph.nesting import callers_in, in_running_order, outermost, readers_of
+from freezecli.formats.exported.graph.nodes import is_getitem, is_random, operator_name, replace
+from freezecli.formats.exported.graph.quantized import QUANTIZE
+from freezecli.formats.exported.graph.weights import (
+    add_constant_for,
+    constant_value,
+    remove_weight,
+    weight_nodes,
+    weight_of,
+)
 from freezecli.passes.budget import Step, worth_folding
 from freezecli.passes.effects import is_uninitialised
 from freezecli.passes.memory import compact, is_storable, storage_key, tensors_in, total_bytes

@@ -18,7 +18,9 @@ import torch
 from torch import fx
 
 from freezecli.base.names import join
-from freezecli.formats.exported.graph import (
+from freezecli.formats.exported.conditions.input_types import require_rank
+from freezecli.formats.exported.graph.nesting import in_running_order, outermost, readers_of
+from freezecli.formats.exported.graph.nodes import (
     all_calls,
     arguments_of,
     is_getitem,
@@ -27,9 +29,7 @@ from freezecli.formats.exported.graph import (
     scope_of,
     set_argument,
 )
-from freezecli.formats.exported.input_types import require_rank
-from freezecli.formats.exported.nesting import in_running_order, outermost, readers_of
-from freezecli.formats.exported.weights import add_constant_for, constant_value, shared_storages, store, weight_of
+from freezecli.formats.exported.graph.weights import add_constant_for, constant_value, shared_storages, store, weight_of
 from freezecli.passes import affine
 from freezecli.passes.affine import Affine, Layer
 from freezecli.passes.memory import storage_key

@@ -6,24 +6,27 @@ linear(dropout(detach(x), train=False))    ->    linear(x)
 from torch import fx
 
 from freezecli.base._torch import schema_of
-from freezecli.formats.exported import _torch, graph
-from freezecli.formats.exported.aliasing import written_by
-from freezecli.formats.exported.gradients import DETACHES, carrying_gradients
-from freezecli.formats.exported.input_types import Dtypes, is_idle_cast
-from freezecli.formats.exported.nesting import OPERANDS_AT, drop_unread_operands
-from freezecli.formats.exported.weights import remove_weight, weight_of
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions.input_types import Dtypes, is_idle_cast
+from freezecli.formats.exported.graph.aliasing import written_by
+from freezecli.formats.exported.graph.nesting import OPERANDS_AT, drop_unread_operands
+from freezecli.formats.exported.graph.nodes import (
+    all_calls,
+    arguments_of,
+    bodies_of,
+    graph_modules,
+    is_random,
+    operator_name,
+    replace,
+)
+from freezecli.formats.exported.graph.weights import remove_weight, weight_of
+from freezecli.formats.exported.passes.gradients import DETACHES, carrying_gradients
 from freezecli.passes.effects import is_idle_dropout
 
 
 def remove_dropout(module: fx.GraphModule) -> int:
     """Dropout with train=True stays: the model is random on purpose."""
-    return _bypass(
-        [
-            node
-            for node in graph.all_calls(module)
-            if is_idle_dropout(graph.operator_name(node), graph.arguments_of(node))
-        ]
-    )
+    return _bypass([node for node in all_calls(module) if is_idle_dropout(operator_name(node), arguments_of(node))])
 
 
 def remove_no_ops(module: fx.GraphModule) -> int:
@@ -36,8 +39,8 @@ def remove_no_ops(module: fx.GraphModule) -> int:
         check.graph.erase_node(check)
     carrying = carrying_gradients(module)
     idle = []
-    for node in graph.all_calls(module):
-        name = graph.operator_name(node)
+    for node in all_calls(module):
+        name = operator_name(node)
         if (
             name == "aten::alias"
             or (name in DETACHES and node.args[0] not in carrying)
@@ -49,13 +52,13 @@ def remove_no_ops(module: fx.GraphModule) -> int:
 
 def _bypass(nodes: list[fx.Node]) -> int:
     for node in nodes:
-        graph.replace(node, node.all_input_nodes[0])
+        replace(node, node.all_input_nodes[0])
     return len(nodes)
 
 
 def remove_dead_code(module: fx.GraphModule) -> int:
     removed = 0
-    for owner in reversed(graph.graph_modules(module)):
+    for owner in reversed(graph_modules(module)):
         for node in reversed(owner.graph.nodes):
             if node.target in OPERANDS_AT:
                 drop_unread_operands(node)
@@ -77,6 +80,6 @@ def _has_effect(node: fx.Node) -> bool:
         return True
     schema = schema_of(node.target)
     # Drawing random numbers is an effect: it moves the generator on.
-    if written_by(node) or graph.is_random(node) or (schema and not schema.returns) or node.target in _torch.ASSERTIONS:
+    if written_by(node) or is_random(node) or (schema and not schema.returns) or node.target in _torch.ASSERTIONS:
         return True
-    return any(_has_effect(inner) for body in graph.bodies_of(node) for inner in graph.all_calls(body))
+    return any(_has_effect(inner) for body in bodies_of(node) for inner in all_calls(body))

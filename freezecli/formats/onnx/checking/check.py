@@ -11,7 +11,7 @@ from freezecli.base.errors import VerificationError, is_out_of_memory
 from freezecli.base.names import listing
 from freezecli.core.safeguards import CheckedOperands
 from freezecli.core.steps import Condition
-from freezecli.formats.exported.graph import is_random, module_path, operator_name, place_of, type_text
+from freezecli.formats.exported.graph.nodes import is_random, module_path, operator_name, place_of, type_text
 from freezecli.formats.onnx import _torch
 from freezecli.formats.onnx.calls import call_key
 from freezecli.formats.onnx.checking import judge, sizes, values

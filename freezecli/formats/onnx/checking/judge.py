@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from freezecli.formats.exported.graph import arguments_of, operator_name
+from freezecli.formats.exported.graph.nodes import arguments_of, operator_name
 from freezecli.formats.onnx.checking.operands import Operands, is_elementwise, is_float
 from freezecli.formats.onnx.zero_signs import stake_of
 from freezecli.verify.compare import Tolerance, typical_magnitude

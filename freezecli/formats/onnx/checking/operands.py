@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from freezecli.base._torch import pytree, schema_of
-from freezecli.formats.exported.graph import arguments_of, nodes_in, operator_name
+from freezecli.formats.exported.graph.nodes import arguments_of, nodes_in, operator_name
 from freezecli.formats.onnx.checking import values
 from freezecli.formats.onnx.checking.sizes import Assignment, evaluated
 from freezecli.formats.onnx.checking.structure import structured

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from freezecli.formats.exported.graph import ARGUMENT_OF, RESULT_OF
+from freezecli.formats.exported.graph.nodes import ARGUMENT_OF, RESULT_OF
 from freezecli.formats.onnx.copying import subgraphs, with_nested
 from freezecli.formats.onnx.flat import is_literal
 from freezecli.formats.onnx.functions.scopes import Call

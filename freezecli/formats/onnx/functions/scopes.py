@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from freezecli.formats.exported.graph import ModuleCall
+from freezecli.formats.exported.graph.nodes import ModuleCall
 from freezecli.formats.onnx.copying import subgraphs, with_nested
 from freezecli.formats.onnx.functions.selection import Selection
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean, is_within, listing, matching
-from freezecli.formats.exported.graph import ModuleCall
+from freezecli.formats.exported.graph.nodes import ModuleCall
 from freezecli.recipe.schema import FunctionRule
 
 # For a file that records no classes.

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freezecli.formats.exported import _torch, shapes
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.graph import shapes
 from freezecli.formats.onnx.operators.tools import being_traced, can_be_zero, is_fixed, is_integer, number
 
 

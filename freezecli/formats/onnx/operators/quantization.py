@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freezecli.formats.exported.dynamic_quantization import in_pairs
+from freezecli.formats.exported.graph.dynamic_quantization import in_pairs
 from freezecli.formats.onnx.operators.recurrent import CELLS, Direction, run_layers
 from freezecli.formats.onnx.operators.tools import NoForm, onnx_node
 

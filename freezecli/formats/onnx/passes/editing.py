@@ -9,7 +9,7 @@ import numpy
 import onnx_ir as ir
 
 from freezecli.base.names import unused
-from freezecli.formats.exported.graph import ARGUMENT_OF, RESULT_OF
+from freezecli.formats.exported.graph.nodes import ARGUMENT_OF, RESULT_OF
 from freezecli.formats.onnx.copying import constant_node, subgraphs, with_nested
 from freezecli.formats.onnx.passes.reading import Array, Size, operator_of, region
 

@@ -16,9 +16,9 @@ import torch
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import all_calls, bodies_of, insert_call
-from freezecli.formats.exported.replay import size_test
-from freezecli.formats.exported.variables import Variables
+from freezecli.formats.exported.conditions.replay import size_test
+from freezecli.formats.exported.conditions.variables import Variables
+from freezecli.formats.exported.graph.nodes import all_calls, bodies_of, insert_call
 
 aten = torch.ops.aten
 # The position, among the results of a lifted loop's body, of the flag that says whether to go on.

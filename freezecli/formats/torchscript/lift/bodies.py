@@ -8,7 +8,7 @@ from torch import fx
 
 from freezecli.base.names import unused
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.aliasing import viewed_by
+from freezecli.formats.exported.graph.aliasing import viewed_by
 from freezecli.formats.torchscript.lift.builder import Builder, Region, aten
 from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor
 

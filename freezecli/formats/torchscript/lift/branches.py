@@ -9,7 +9,7 @@ from torch import fx
 
 from freezecli.base.errors import UnsupportedError
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import LINE, is_scalar, operator_name
+from freezecli.formats.exported.graph.nodes import LINE, is_scalar, operator_name
 from freezecli.formats.torchscript.lift import bodies, growing, numbers, values
 from freezecli.formats.torchscript.lift.assertions import has_assertions
 from freezecli.formats.torchscript.lift.builder import Builder, Region, aten

@@ -12,12 +12,13 @@ from torch import fx
 
 from freezecli.base._torch import schema_of
 from freezecli.base.errors import cause_of
-from freezecli.formats.exported import _torch, formulas
-from freezecli.formats.exported.aliasing import written_by
-from freezecli.formats.exported.gradients import note_grad_mode
-from freezecli.formats.exported.graph import is_random, nodes_in, operator_name
-from freezecli.formats.exported.variables import Variables
-from freezecli.formats.exported.weights import add_constant
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import formulas
+from freezecli.formats.exported.conditions.variables import Variables
+from freezecli.formats.exported.graph.aliasing import written_by
+from freezecli.formats.exported.graph.nodes import is_random, nodes_in, operator_name
+from freezecli.formats.exported.graph.weights import add_constant
+from freezecli.formats.exported.passes.gradients import note_grad_mode
 from freezecli.formats.torchscript.lift.plain_sizes import PlainSizes
 from freezecli.formats.torchscript.lift.values import AxisFixed, CannotLift, fake_of, is_tensor, number_type
 from freezecli.passes.effects import is_uninitialised

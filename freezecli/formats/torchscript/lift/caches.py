@@ -6,8 +6,8 @@ from typing import Any
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.aliasing import written_by
-from freezecli.formats.exported.graph import fetch, is_random, operator_name
+from freezecli.formats.exported.graph.aliasing import written_by
+from freezecli.formats.exported.graph.nodes import fetch, is_random, operator_name
 from freezecli.formats.torchscript.lift import values
 from freezecli.formats.torchscript.lift.builder import LARGEST_KNOWN, Builder
 from freezecli.formats.torchscript.lift.values import fake_of, is_tensor

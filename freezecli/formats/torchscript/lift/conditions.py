@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import fx
 
-from freezecli.formats.exported import _torch, conditions, guard_text
-from freezecli.formats.exported.assumptions import needed_guards
-from freezecli.formats.exported.formulas import apply
-from freezecli.formats.exported.graph import all_calls, bodies_of, insert_call, is_scalar, operator_name
-from freezecli.formats.exported.input_types import LOOK_UPS
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import gathering, guard_text
+from freezecli.formats.exported.conditions.assumptions import needed_guards
+from freezecli.formats.exported.conditions.formulas import apply
+from freezecli.formats.exported.conditions.input_types import LOOK_UPS
+from freezecli.formats.exported.conditions.squeezes import RESHAPES, guard_squeezes
+from freezecli.formats.exported.graph.nodes import all_calls, bodies_of, insert_call, is_scalar, operator_name
 from freezecli.formats.exported.program import Program
-from freezecli.formats.exported.squeezes import RESHAPES, guard_squeezes
 from freezecli.formats.torchscript.lift.builder import Builder, aten
 
 
@@ -23,8 +24,8 @@ def add_conditions(program: Program, builder: Builder, *, for_onnx: bool) -> Non
     # A squeeze in a .pt2 looks at the sizes when it runs. It is only what was read off its result that is fixed.
     shaping = _behind(builder, builder.asked.shape, _keeps_rank)
     found += guard_squeezes(module, variables, shaping.__contains__)
-    asserted = conditions.asserted(module, variables)
-    found = conditions.without_implied(found, variables, asserted)
+    asserted = gathering.asserted(module, variables)
+    found = gathering.without_implied(found, variables, asserted)
     guards = _torch.take_guards(program.fake_mode)
     found += needed_guards(module, variables, guards, [*asserted, *found], for_onnx=for_onnx)
     ties = [apply("eq", label, formula) for label, formula in variables.ties().items()]

@@ -7,9 +7,9 @@ from torch import fx
 
 from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.aliasing import written_by
-from freezecli.formats.exported.gradients import DETACHES, is_without_grad
-from freezecli.formats.exported.graph import bodies_of, fetch, is_getitem, is_random, is_scalar, operator_name
+from freezecli.formats.exported.graph.aliasing import written_by
+from freezecli.formats.exported.graph.nodes import bodies_of, fetch, is_getitem, is_random, is_scalar, operator_name
+from freezecli.formats.exported.passes.gradients import DETACHES, is_without_grad
 from freezecli.formats.torchscript.lift.builder import Builder, GradMode
 from freezecli.formats.torchscript.lift.values import CannotLift, fake_of, is_tensor
 

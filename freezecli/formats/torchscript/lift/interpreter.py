@@ -14,7 +14,7 @@ from freezecli.base._torch import has_kernel
 from freezecli.base.errors import UnsupportedError, cause_of
 from freezecli.base.names import module_label
 from freezecli.formats.exported._torch import holds_for_large_counts
-from freezecli.formats.exported.graph import ARGUMENT_OF, RESULT_OF, add_role
+from freezecli.formats.exported.graph.nodes import ARGUMENT_OF, RESULT_OF, add_role
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript import graph as graphs
 from freezecli.formats.torchscript._torch import Block, Graph, Node

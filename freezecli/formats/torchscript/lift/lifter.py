@@ -16,13 +16,13 @@ from freezecli.core.model import Inputs
 from freezecli.core.results import fresh_copy, named_leaves
 from freezecli.core.safeguards import NotEmpty
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.aliasing import Aliases
-from freezecli.formats.exported.graph import graph_modules
+from freezecli.formats.exported.conditions.variables import Variables
+from freezecli.formats.exported.graph.aliasing import Aliases
+from freezecli.formats.exported.graph.nodes import graph_modules
+from freezecli.formats.exported.graph.weights import weight_nodes, weights_of
 from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.program import Program, empty_module
 from freezecli.formats.exported.safeguards import add_safeguards
-from freezecli.formats.exported.variables import Variables
-from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.torchscript._torch import Type
 from freezecli.formats.torchscript.freeze.methods import with_hooks
 from freezecli.formats.torchscript.lift import branches

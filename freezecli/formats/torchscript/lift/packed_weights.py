@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, fx
 
 from freezecli.base.names import join
-from freezecli.formats.exported.quantized import DEQUANTIZE
-from freezecli.formats.exported.weights import add_constant
+from freezecli.formats.exported.graph.quantized import DEQUANTIZE
+from freezecli.formats.exported.graph.weights import add_constant
 from freezecli.formats.torchscript.lift.builder import Builder, aten
 from freezecli.formats.torchscript.lift.values import CannotLift
 

@@ -13,9 +13,10 @@ import numpy
 import sympy
 import torch
 
-from freezecli.formats.exported import _torch, formulas
-from freezecli.formats.exported.formulas import Formula, Operation
-from freezecli.formats.exported.variables import Variables
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import formulas
+from freezecli.formats.exported.conditions.formulas import Formula, Operation
+from freezecli.formats.exported.conditions.variables import Variables
 
 # A staircase must hold at all these sizes. Formulas with larger constants could leave it further out.
 NEAR = numpy.arange(1, 1 << 14)

@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import Schema
-from freezecli.formats.exported.dynamic_quantization import DYNAMIC_LINEAR, DYNAMIC_RECURRENCE
-from freezecli.formats.exported.quantized import DEQUANTIZE, QUANTIZE
+from freezecli.formats.exported.graph.dynamic_quantization import DYNAMIC_LINEAR, DYNAMIC_RECURRENCE
+from freezecli.formats.exported.graph.quantized import DEQUANTIZE, QUANTIZE
 from freezecli.formats.torchscript.lift import values
 from freezecli.formats.torchscript.lift.builder import Builder, aten
 from freezecli.formats.torchscript.lift.packed_weights import PackedWeights

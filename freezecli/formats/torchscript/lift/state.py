@@ -16,7 +16,7 @@ from torch import fx
 from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import join, listing, unused
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.weights import Weight, add_weight
+from freezecli.formats.exported.graph.weights import Weight, add_weight
 from freezecli.formats.torchscript.lift import bodies, branches, caches, values
 from freezecli.formats.torchscript.lift.builder import NUMBER_DTYPES, Builder, aten
 from freezecli.formats.torchscript.lift.sparse import Sparse

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from freezecli.formats.exported.graph import type_text
+from freezecli.formats.exported.graph.nodes import type_text
 from freezecli.formats.torchscript._torch import Module, Type
 
 Path = tuple[Any, ...]

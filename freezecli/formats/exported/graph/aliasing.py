@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import schema_of
-from freezecli.formats.exported.graph import arguments_of, bodies_of, is_getitem, nodes_in
+from freezecli.formats.exported.graph.nodes import arguments_of, bodies_of, is_getitem, nodes_in
 from freezecli.passes.effects import aliased_arguments, written_arguments
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import (
+from freezecli.formats.exported.graph.nesting import callers_in, in_running_order, outermost
+from freezecli.formats.exported.graph.nodes import (
     STAYS_IN_TORCH,
     all_calls,
     arguments_of,
@@ -18,7 +19,6 @@ from freezecli.formats.exported.graph import (
     is_scalar,
     operator_name,
 )
-from freezecli.formats.exported.nesting import callers_in, in_running_order, outermost
 from freezecli.passes import affine
 
 

@@ -13,8 +13,9 @@ from torch import Tensor, fx
 
 from freezecli.base.errors import UnsupportedError
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.aliasing import written_by
-from freezecli.formats.exported.graph import (
+from freezecli.formats.exported.graph.aliasing import written_by
+from freezecli.formats.exported.graph.nesting import outermost, readers_of
+from freezecli.formats.exported.graph.nodes import (
     all_calls,
     arguments_of,
     fetch,
@@ -23,8 +24,7 @@ from freezecli.formats.exported.graph import (
     place_of,
     replace,
 )
-from freezecli.formats.exported.nesting import outermost, readers_of
-from freezecli.formats.exported.weights import add_constant_for, weight_of
+from freezecli.formats.exported.graph.weights import add_constant_for, weight_of
 
 aten = torch.ops.aten
 LIBRARY = torch.library.Library("freezecli", "FRAGMENT")

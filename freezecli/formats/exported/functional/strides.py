@@ -6,9 +6,9 @@ import torch
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.aliasing import lineage_of
-from freezecli.formats.exported.graph import graph_modules, insert_call
-from freezecli.formats.exported.shortcuts import is_row_major, on_example
+from freezecli.formats.exported.graph.aliasing import lineage_of
+from freezecli.formats.exported.graph.nodes import graph_modules, insert_call
+from freezecli.formats.exported.graph.shortcuts import is_row_major, on_example
 
 aten = torch.ops.aten
 

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.formulas import Formula, apply
-from freezecli.formats.exported.graph import all_calls, insert_call, operator_name, place_of
-from freezecli.formats.exported.variables import Variables
+from freezecli.formats.exported.conditions.formulas import Formula, apply
+from freezecli.formats.exported.conditions.variables import Variables
+from freezecli.formats.exported.graph.nodes import all_calls, insert_call, operator_name, place_of
 
 SQUEEZES = {"aten::squeeze", "aten::squeeze_", "aten::squeeze_copy"}
 RESHAPES = {"aten::view", "aten::reshape", "aten::_unsafe_view"}

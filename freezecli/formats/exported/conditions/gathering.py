@@ -9,14 +9,22 @@ from torch import fx
 
 from freezecli.core.model import FreeAxes
 from freezecli.core.steps import Condition
-from freezecli.formats.exported import _torch, formulas, guard_text
-from freezecli.formats.exported.assumptions import new_counterexamples
-from freezecli.formats.exported.formulas import Formula, Inexpressible, Operation, apply
-from freezecli.formats.exported.graph import all_calls, arguments_of, bodies_of, graph_modules, operator_name, place_of
-from freezecli.formats.exported.input_types import checks_of
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import formulas, guard_text
+from freezecli.formats.exported.conditions.assumptions import new_counterexamples
+from freezecli.formats.exported.conditions.formulas import Formula, Inexpressible, Operation, apply
+from freezecli.formats.exported.conditions.input_types import checks_of
+from freezecli.formats.exported.conditions.replay import size_test
+from freezecli.formats.exported.conditions.variables import Variables
+from freezecli.formats.exported.graph.nodes import (
+    all_calls,
+    arguments_of,
+    bodies_of,
+    graph_modules,
+    operator_name,
+    place_of,
+)
 from freezecli.formats.exported.program import Program
-from freezecli.formats.exported.replay import size_test
-from freezecli.formats.exported.variables import Variables
 from freezecli.verify.inputs.samples import dtype_name
 
 # torch checks a lower bound only from here on: it records as if no size were 0 or 1, and then accepts both.

@@ -9,8 +9,8 @@ from torch import fx, nn
 
 from freezecli.base.names import unused
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import fetch
-from freezecli.formats.exported.nesting import handed_to, outermost, place_in_root
+from freezecli.formats.exported.graph.nesting import handed_to, outermost, place_in_root
+from freezecli.formats.exported.graph.nodes import fetch
 from freezecli.passes.memory import storage_key
 
 

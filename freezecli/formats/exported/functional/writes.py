@@ -15,8 +15,8 @@ from torch import fx
 
 from freezecli.base._torch import Schema, schema_of
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.aliasing import Aliases, lineage_of, written_by
-from freezecli.formats.exported.graph import arguments_of, is_getitem, operator_name
+from freezecli.formats.exported.graph.aliasing import Aliases, lineage_of, written_by
+from freezecli.formats.exported.graph.nodes import arguments_of, is_getitem, operator_name
 
 aten = torch.ops.aten
 SCATTERS: dict[Any, Any] = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}

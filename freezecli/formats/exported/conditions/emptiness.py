@@ -11,10 +11,10 @@ from torch import fx
 from freezecli.core.model import FreeAxes
 from freezecli.core.safeguards import NotEmpty
 from freezecli.core.steps import Condition
-from freezecli.formats.exported import formulas
-from freezecli.formats.exported.formulas import Formula, Point, apply
-from freezecli.formats.exported.replay import Replay
-from freezecli.formats.exported.variables import Variables
+from freezecli.formats.exported.conditions import formulas
+from freezecli.formats.exported.conditions.formulas import Formula, Point, apply
+from freezecli.formats.exported.conditions.replay import Replay
+from freezecli.formats.exported.conditions.variables import Variables
 
 # The operators that are known to raise on an empty axis. For others, only torch's rule for their shape may do so.
 NEED_ELEMENTS = re.compile(r"conv|pool|upsample|pad|lstm|gru|rnn|stft|::(view|reshape|select|unflatten|a?max|a?min)$")

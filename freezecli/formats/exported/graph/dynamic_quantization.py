@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freezecli.formats.exported.quantized import own_operator
+from freezecli.formats.exported.graph.quantized import own_operator
 
 # A layer is its integers with the input's axis first, their scale and zero point, and the bias.
 TENSORS_IN_A_LAYER = 4

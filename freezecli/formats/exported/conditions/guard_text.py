@@ -9,10 +9,10 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import pytree
-from freezecli.formats.exported import formulas
-from freezecli.formats.exported.formulas import Formula
+from freezecli.formats.exported.conditions import formulas
+from freezecli.formats.exported.conditions.formulas import Formula
+from freezecli.formats.exported.conditions.variables import Variables
 from freezecli.formats.exported.program import Program
-from freezecli.formats.exported.variables import Variables
 
 LAYOUT_METHODS = {"stride", "storage_offset"}
 

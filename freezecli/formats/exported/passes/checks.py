@@ -9,9 +9,9 @@ from torch import fx
 from freezecli.base._torch import pytree
 from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import bodies_of, fetch, graph_modules, place_of, type_text
-from freezecli.formats.exported.inference import Inference
-from freezecli.formats.exported.weights import Weight, weights_of
+from freezecli.formats.exported.graph.inference import Inference
+from freezecli.formats.exported.graph.nodes import bodies_of, fetch, graph_modules, place_of, type_text
+from freezecli.formats.exported.graph.weights import Weight, weights_of
 
 Snapshot = dict[fx.Node, tuple[Any, ...]]
 

@@ -11,8 +11,9 @@ import torch
 from torch import fx
 
 from freezecli.core.model import FreeAxes
-from freezecli.formats.exported import _torch, formulas
-from freezecli.formats.exported.formulas import Formula, Inexpressible, Operation, Point, apply
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import formulas
+from freezecli.formats.exported.conditions.formulas import Formula, Inexpressible, Operation, Point, apply
 
 SMALL = range(1, 41)
 LARGE = [size + step for size in (48, 64, 96, 128, 256, 512, 1024, 4096, 65536) for step in (-1, 0, 1)]

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import schema_of
-from freezecli.formats.exported.graph import all_calls, graph_modules
-from freezecli.formats.exported.shapes import BLANK_RESULTS
+from freezecli.formats.exported.graph.nodes import all_calls, graph_modules
+from freezecli.formats.exported.graph.shapes import BLANK_RESULTS
 from freezecli.passes.effects import only_computes
 
 NAMESPACE = "freezecli_stand_in"

@@ -9,10 +9,16 @@ from torch import fx
 
 from freezecli.base._torch import pytree
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.aliasing import Aliases, viewed_by, written_by
-from freezecli.formats.exported.graph import STAYS_IN_TORCH, arguments_of, graph_modules, insert_call, operator_name
-from freezecli.formats.exported.input_types import is_idle_cast
-from freezecli.formats.exported.weights import weight_of
+from freezecli.formats.exported.conditions.input_types import is_idle_cast
+from freezecli.formats.exported.graph.aliasing import Aliases, viewed_by, written_by
+from freezecli.formats.exported.graph.nodes import (
+    STAYS_IN_TORCH,
+    arguments_of,
+    graph_modules,
+    insert_call,
+    operator_name,
+)
+from freezecli.formats.exported.graph.weights import weight_of
 from freezecli.passes.effects import is_idle_dropout
 
 DETACHES = {"aten::detach", "aten::detach_"}

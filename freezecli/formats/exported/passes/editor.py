@@ -7,14 +7,30 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import Schema, schema_of
-from freezecli.formats.exported import graph
-from freezecli.formats.exported.aliasing import Aliases
-from freezecli.formats.exported.inference import Inference
-from freezecli.formats.exported.input_types import Dtypes, require_rank
-from freezecli.formats.exported.nesting import callers_in, handed_to, in_running_order, outermost, place_in_root
+from freezecli.formats.exported.conditions.input_types import Dtypes, require_rank
+from freezecli.formats.exported.graph.aliasing import Aliases
+from freezecli.formats.exported.graph.inference import Inference
+from freezecli.formats.exported.graph.nesting import callers_in, handed_to, in_running_order, outermost, place_in_root
+from freezecli.formats.exported.graph.nodes import (
+    arguments_of,
+    fetch,
+    insert_call,
+    is_getitem,
+    module_path,
+    nodes_in,
+    replace,
+    set_argument,
+)
+from freezecli.formats.exported.graph.weights import (
+    add_constant,
+    constant_value,
+    remove_weight,
+    store,
+    weight_of,
+    weights_of,
+)
 from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.safeguards import Assertions
-from freezecli.formats.exported.weights import add_constant, constant_value, remove_weight, store, weight_of, weights_of
 from freezecli.passes.editor import Editor, Varies
 
 SIZE_READERS = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
@@ -39,13 +55,11 @@ class ProgramEditor(Editor):
         return schema_of(call.target)
 
     def operands(self, call: fx.Node) -> dict[str, list[fx.Node]]:
-        found = {
-            name: list(filter(_is_tensor, graph.nodes_in(value))) for name, value in graph.arguments_of(call).items()
-        }
+        found = {name: list(filter(_is_tensor, nodes_in(value))) for name, value in arguments_of(call).items()}
         return {name: values for name, values in found.items() if values}
 
     def settings(self, call: fx.Node) -> dict[str, Any]:
-        return {name: Varies if graph.nodes_in(value) else value for name, value in graph.arguments_of(call).items()}
+        return {name: Varies if nodes_in(value) else value for name, value in arguments_of(call).items()}
 
     def result(self, call: fx.Node) -> fx.Node:
         return call
@@ -54,11 +68,11 @@ class ProgramEditor(Editor):
         return value if value.op == "call_function" else None
 
     def origin(self, value: fx.Node) -> fx.Node | None:
-        return self.producer(value.all_input_nodes[0] if graph.is_getitem(value) else value)
+        return self.producer(value.all_input_nodes[0] if is_getitem(value) else value)
 
     def readers(self, value: fx.Node) -> list[fx.Node]:
         users = (user for user in value.users if user.target not in SIZE_READERS)
-        return [user for user in users for each in graph.nodes_in((user.args, user.kwargs)) if each is value]
+        return [user for user in users for each in nodes_in((user.args, user.kwargs)) if each is value]
 
     def is_measured(self, value: fx.Node) -> bool:
         return any(user.target in SIZE_READERS for user in value.users)
@@ -89,14 +103,14 @@ class ProgramEditor(Editor):
         return call.meta.get("function") or ()
 
     def module_of(self, call: fx.Node) -> str:
-        return graph.module_path(call)
+        return module_path(call)
 
     def insert(self, beside: fx.Node, operator: str, *arguments: Any, after: bool = False) -> fx.Node:
         namespace, _, name = operator.partition("::")
         name, _, overload = name.partition(".")
         target = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
         with (beside.graph.inserting_after if after else beside.graph.inserting_before)(beside):
-            node = graph.insert_call(beside, target, arguments, None)
+            node = insert_call(beside, target, arguments, None)
         node.meta["function"] = beside.meta.get("function", ())
         self._retype(node)
         return node
@@ -120,7 +134,7 @@ class ProgramEditor(Editor):
 
     def update(self, call: fx.Node, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
-            graph.set_argument(call, name, value[0] if isinstance(graph.arguments_of(call)[name], fx.Node) else value)
+            set_argument(call, name, value[0] if isinstance(arguments_of(call)[name], fx.Node) else value)
         self._retype(call)
 
     def redirect(self, old: fx.Node, new: fx.Node) -> None:
@@ -131,7 +145,7 @@ class ProgramEditor(Editor):
     def replace(self, call: fx.Node, value: fx.Node) -> None:
         if call in self._written:
             self._written.add(value)
-        graph.replace(call, value)
+        replace(call, value)
 
     def require_finite(self, before: fx.Node, value: fx.Node, text: str) -> None:
         assertions = Assertions(self._module.meta["fake_mode"], before)
@@ -147,7 +161,7 @@ class ProgramEditor(Editor):
         weights = weights_of(self._module)
         for node, old, _ in self._constants.values():
             if node.users and old.target not in weights:
-                tensor = graph.fetch(self._module, node.target)
+                tensor = fetch(self._module, node.target)
                 remove_weight(self._module, str(node.target))
                 weights[str(old.target)] = retired[old.target]
                 node.target = old.target

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
-from freezecli.formats.exported import _torch, formulas
-from freezecli.formats.exported.formulas import Formula, Point
-from freezecli.formats.exported.graph import SCALARS, bodies_of, is_getitem, operator_name
-from freezecli.formats.exported.variables import Variables
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import formulas
+from freezecli.formats.exported.conditions.formulas import Formula, Point
+from freezecli.formats.exported.conditions.variables import Variables
+from freezecli.formats.exported.graph.nodes import SCALARS, bodies_of, is_getitem, operator_name
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,11 @@ import torch
 from torch import fx
 
 from freezecli.base.errors import UnsupportedError, cause_of
-from freezecli.formats.exported import _torch, stand_ins
-from freezecli.formats.exported.aliasing import Aliases, written_by
-from freezecli.formats.exported.graph import (
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.functional.writes import has_type_of, replace_plain_writes
+from freezecli.formats.exported.graph import stand_ins
+from freezecli.formats.exported.graph.aliasing import Aliases, written_by
+from freezecli.formats.exported.graph.nodes import (
     all_calls,
     arguments_of,
     fetch,
@@ -21,10 +23,9 @@ from freezecli.formats.exported.graph import (
     operator_name,
     place_of,
 )
+from freezecli.formats.exported.graph.weights import weight_nodes, weights_of
 from freezecli.formats.exported.program import Program, to_exported, unlift
-from freezecli.formats.exported.weights import weight_nodes, weights_of
 from freezecli.formats.exported.wrappers import uses_autocast
-from freezecli.formats.exported.writes import has_type_of, replace_plain_writes
 from freezecli.passes.memory import overlap
 
 aten = torch.ops.aten

@@ -9,10 +9,18 @@ from torch import fx
 
 from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import is_within, join, module_label
-from freezecli.formats.exported import graph
-from freezecli.formats.exported.aliasing import Aliases
+from freezecli.formats.exported.graph.aliasing import Aliases
+from freezecli.formats.exported.graph.nodes import (
+    all_calls,
+    arguments_of,
+    fetch,
+    insert_call,
+    module_path,
+    operator_name,
+    scope_of,
+)
+from freezecli.formats.exported.graph.weights import remove_weight, weight_nodes, weight_of, weights_of
 from freezecli.formats.exported.program import Program
-from freezecli.formats.exported.weights import remove_weight, weight_nodes, weight_of, weights_of
 from freezecli.passes import preserve
 from freezecli.passes.effects import follows_training_mode, training_operator
 from freezecli.passes.memory import overlap, storage_key, view_key
@@ -24,10 +32,10 @@ ONLY_TENSORS = "An exported program keeps tensors and `forward` only."
 
 def refuse_training_mode(module: fx.GraphModule, source: Path) -> None:
     found: dict[str, str] = {}
-    for node in graph.all_calls(module):
-        is_proof = any(follows_training_mode(call.cls.rpartition(".")[2]) for call in graph.scope_of(node)[-1:])
-        if is_proof and (description := training_operator(graph.operator_name(node), graph.arguments_of(node))):
-            found.setdefault(description, graph.module_path(node))
+    for node in all_calls(module):
+        is_proof = any(follows_training_mode(call.cls.rpartition(".")[2]) for call in scope_of(node)[-1:])
+        if is_proof and (description := training_operator(operator_name(node), arguments_of(node))):
+            found.setdefault(description, module_path(node))
     if found:
         operators = ", ".join(f"{description} in {module_label(path)}" for description, path in found.items())
         hint = "Export it again in eval mode: torch.export.export(model.eval(), example_inputs)"
@@ -42,9 +50,7 @@ def freeze_weights(program: Program, recipe: Recipe, source: Path) -> list[Attri
     aliases = Aliases(module.graph)
     for target, node in nodes.items():
         if target not in records and (writers := aliases.writers(node)):
-            reason = preserve.written_in_place(
-                graph.operator_name(writers[0]), join(graph.module_path(writers[0]), "forward")
-            )
+            reason = preserve.written_in_place(operator_name(writers[0]), join(module_path(writers[0]), "forward"))
             records[target] = AttributeRecord(weights[target].name, "kept", reason)
     live = set(records)
     read = {target for target, node in nodes.items() if node.users}
@@ -88,7 +94,7 @@ def _merge_ties(module: fx.GraphModule, nodes: dict[str, fx.Node], live: dict[st
     first: dict[Hashable, str] = {}
     merged = {}
     for target in sorted(nodes, key=lambda target: target not in live):
-        canonical = first.setdefault(view_key(graph.fetch(module, target)), target)
+        canonical = first.setdefault(view_key(fetch(module, target)), target)
         if canonical != target:
             nodes[target].replace_all_uses_with(nodes[canonical])
             if target not in live or live[target].fate != "preserved":
@@ -99,12 +105,12 @@ def _merge_ties(module: fx.GraphModule, nodes: dict[str, fx.Node], live: dict[st
 def _keep_overlapping(module: fx.GraphModule, targets: list[str], records: dict[str, AttributeRecord]) -> None:
     by_storage = defaultdict(list)
     for target in targets:
-        by_storage[storage_key(graph.fetch(module, target))].append(target)
+        by_storage[storage_key(fetch(module, target))].append(target)
     pending = [target for target in targets if target in records]
     while pending:
         live = pending.pop()
-        for other in by_storage[storage_key(graph.fetch(module, live))]:
-            if other not in records and overlap(graph.fetch(module, live), graph.fetch(module, other)):
+        for other in by_storage[storage_key(fetch(module, live))]:
+            if other not in records and overlap(fetch(module, live), fetch(module, other)):
                 reason = preserve.shares_memory(records[live].name)
                 records[other] = AttributeRecord(weights_of(module)[other].name, "kept", reason)
                 pending.append(other)
@@ -118,5 +124,5 @@ def copy_returned_constants(module: fx.GraphModule) -> None:
         weights = [weight_of(module, member) for member in aliases.group(result)]
         if any(weight and not weight.live for weight in weights):
             with module.graph.inserting_before(output):
-                copied = graph.insert_call(result, torch.ops.aten.clone.default, (result,), result.meta["val"])
+                copied = insert_call(result, torch.ops.aten.clone.default, (result,), result.meta["val"])
             output.replace_input_with(result, copied)

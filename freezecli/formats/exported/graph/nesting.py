@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.graph import bodies_of, nodes_in
+from freezecli.formats.exported.graph.nodes import bodies_of, nodes_in
 
 # Where each has the operands that stay the same in every turn. Its bodies take those last.
 OPERANDS_AT = {_torch.COND: 3, _torch.WHILE_LOOP: 3, _torch.SCAN: 3, _torch.MAP: 2}

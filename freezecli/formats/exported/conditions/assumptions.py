@@ -16,11 +16,12 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import pytree
-from freezecli.formats.exported import _torch, formulas
-from freezecli.formats.exported.formulas import Formula, Operation, Point, apply
-from freezecli.formats.exported.graph import all_calls
-from freezecli.formats.exported.replay import Replay
-from freezecli.formats.exported.variables import Variables
+from freezecli.formats.exported import _torch
+from freezecli.formats.exported.conditions import formulas
+from freezecli.formats.exported.conditions.formulas import Formula, Operation, Point, apply
+from freezecli.formats.exported.conditions.replay import Replay
+from freezecli.formats.exported.conditions.variables import Variables
+from freezecli.formats.exported.graph.nodes import all_calls
 
 TRIALS = 6
 # Their ONNX forms cut what does not fit.

@@ -1,0 +1,1 @@
+"""Rid a program of what ONNX cannot express: writes in place, and strides."""
