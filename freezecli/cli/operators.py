@@ -25,7 +25,7 @@ def operators(pattern: str, as_json: bool, debug: bool) -> None:
     """
     with running(debug) as progress:
         progress("importing torch")
-        from freezecli.formats.onnx.supported import supported_operators
+        from freezecli.formats.onnx.translating.supported import supported_operators
 
         ways = supported_operators()
     chosen = {way: fnmatch.filter(names, pattern) for way, names in ways.items()}

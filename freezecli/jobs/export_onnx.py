@@ -22,20 +22,20 @@ from freezecli.formats.exported.graph.nodes import all_calls, graph_modules, sco
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.wrappers import marked_classes
 from freezecli.formats.onnx import flat
-from freezecli.formats.onnx.bfloat16 import compute_in_float32
 from freezecli.formats.onnx.checking.check import Checker, WrongForm
 from freezecli.formats.onnx.draft import OnnxDraft
-from freezecli.formats.onnx.finite import plan_checks
 from freezecli.formats.onnx.functions.attributes import attached_values
 from freezecli.formats.onnx.functions.extract import extract_functions
 from freezecli.formats.onnx.functions.scopes import assign_scopes
 from freezecli.formats.onnx.functions.selection import Selection
-from freezecli.formats.onnx.model import IS_LIVE, NEXT_STATE, STATE, Translation, translate_program
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
 from freezecli.formats.onnx.safeguards import add_safeguards
 from freezecli.formats.onnx.sessions import runs_opset
-from freezecli.formats.onnx.sizes import localize_sizes
+from freezecli.formats.onnx.translating.bfloat16 import compute_in_float32
+from freezecli.formats.onnx.translating.finite import plan_checks
+from freezecli.formats.onnx.translating.model import IS_LIVE, NEXT_STATE, STATE, Translation, translate_program
+from freezecli.formats.onnx.translating.sizes import localize_sizes
 from freezecli.formats.python.source import CapturedSource
 from freezecli.formats.torchscript.freeze.selection import select
 from freezecli.formats.torchscript.source import ScriptSource

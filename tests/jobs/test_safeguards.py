@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import freezecli
-from freezecli.formats.onnx import lowering
+from freezecli.formats.onnx.translating import lowering
 from tests.support import (
     JOBS,
     Function,

@@ -12,7 +12,7 @@ from freezecli.formats.exported.graph.nodes import scope_of
 from freezecli.formats.exported.outline import outlined_code
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.onnx.functions.selection import Selection
-from freezecli.formats.onnx.sizes import localize_sizes
+from freezecli.formats.onnx.translating.sizes import localize_sizes
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.recipe.schema import Recipe

@@ -19,7 +19,7 @@ from torch.onnx._internal.fx.passes import type_promotion
 
 from freezecli.base._torch import schema_of
 from freezecli.formats.exported._torch import BLANK_RESULTS, SCAN
-from freezecli.formats.onnx.wide_numbers import with_constants_for, with_wide_numbers_as_inputs
+from freezecli.formats.onnx.translating.wide_numbers import with_constants_for, with_wide_numbers_as_inputs
 
 Tensors = Sequence[torch.Tensor]
 Forms = Mapping[Any, Callable[..., Any]]

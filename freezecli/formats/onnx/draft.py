@@ -17,10 +17,10 @@ from freezecli.base.names import did_you_mean, listing
 from freezecli.core.model import Runner, Sample
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.onnx import files
-from freezecli.formats.onnx.lowering import Lowering
-from freezecli.formats.onnx.model import NEXT_STATE, STATE
 from freezecli.formats.onnx.safeguards import remove_checks
 from freezecli.formats.onnx.tidy import tidy
+from freezecli.formats.onnx.translating.lowering import Lowering
+from freezecli.formats.onnx.translating.model import NEXT_STATE, STATE
 from freezecli.recipe.pass_table import Level
 
 

@@ -18,7 +18,7 @@ from freezecli.base.file_formats import data_path, state_path
 from freezecli.core.model import Results, Sample
 from freezecli.formats.onnx import sessions
 from freezecli.formats.onnx.copying import subgraphs
-from freezecli.formats.onnx.model import NEXT_STATE, STATE
+from freezecli.formats.onnx.translating.model import NEXT_STATE, STATE
 from freezecli.report.data import Signature, Summary, TensorRecord
 
 # Beyond this, weights go to a file of their own, which is written and read without copies in memory.

@@ -9,9 +9,9 @@ from freezecli.core.model import FreeAxes
 from freezecli.core.safeguards import ExactSigmoid, NoNanInInput, NotEmpty, Safeguard, Special
 from freezecli.core.steps import Condition
 from freezecli.formats.exported.conditions.emptiness import not_empty
-from freezecli.formats.onnx.guards import Checks, waiting_reshapes
 from freezecli.formats.onnx.passes.editing import Change, Edit, rewrite
 from freezecli.formats.onnx.passes.reading import operand
+from freezecli.formats.onnx.translating.guards import Checks, waiting_reshapes
 
 
 def add_safeguards(model: ir.Model, safeguards: Collection[Safeguard], free_axes: FreeAxes) -> list[Condition]:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 import freezecli
 from freezecli import UnsupportedError
-from freezecli.formats.onnx import files, lowering
+from freezecli.formats.onnx import files
+from freezecli.formats.onnx.translating import lowering
 from tests.support import IMAGE, KINDS, Net, X, assert_behaves_like, load, rand, run_job, save, trained
 
 ALL_KINDS = pytest.mark.parametrize("kind", KINDS)

@@ -13,15 +13,15 @@ from freezecli.core.safeguards import CheckedOperands
 from freezecli.core.steps import Condition
 from freezecli.formats.exported.graph.nodes import is_random, module_path, operator_name, place_of, type_text
 from freezecli.formats.onnx import _torch
-from freezecli.formats.onnx.calls import call_key
 from freezecli.formats.onnx.checking import judge, sizes, values
 from freezecli.formats.onnx.checking.operands import Filler, Operands, probes_for, takes_any_float
 from freezecli.formats.onnx.checking.running import OnnxForm, as_tensors, in_torch
 from freezecli.formats.onnx.checking.sizes import Assignment
 from freezecli.formats.onnx.checking.structure import is_safe_to_probe
 from freezecli.formats.onnx.checking.values import Probe
-from freezecli.formats.onnx.finite import kept_away
-from freezecli.formats.onnx.lowering import Lowering
+from freezecli.formats.onnx.translating.calls import call_key
+from freezecli.formats.onnx.translating.finite import kept_away
+from freezecli.formats.onnx.translating.lowering import Lowering
 from freezecli.passes.effects import is_uninitialised
 from freezecli.report.data import OperatorCheck
 from freezecli.verify.calling import repeatable

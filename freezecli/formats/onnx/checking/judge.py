@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from freezecli.formats.exported.graph.nodes import arguments_of, operator_name
 from freezecli.formats.onnx.checking.operands import Operands, is_elementwise, is_float
-from freezecli.formats.onnx.zero_signs import stake_of
+from freezecli.formats.onnx.translating.zero_signs import stake_of
 from freezecli.verify.compare import Tolerance, typical_magnitude
 from freezecli.verify.watching.approximating import GATED, gated_size
 

@@ -9,15 +9,15 @@ from torch import Tensor, fx
 
 from freezecli.base.errors import is_out_of_memory
 from freezecli.formats.exported import _torch
-from freezecli.formats.onnx.bfloat16 import compute_in_float32
-from freezecli.formats.onnx.calls import used_results
 from freezecli.formats.onnx.checking.operands import Operands
-from freezecli.formats.onnx.lowering import Lowering
-from freezecli.formats.onnx.model import IR_VERSION
-from freezecli.formats.onnx.numbers import dtype_of_number
 from freezecli.formats.onnx.sessions import prepared, small_session
 from freezecli.formats.onnx.tidy import tidy
-from freezecli.formats.onnx.translate import Translator
+from freezecli.formats.onnx.translating.bfloat16 import compute_in_float32
+from freezecli.formats.onnx.translating.calls import used_results
+from freezecli.formats.onnx.translating.lowering import Lowering
+from freezecli.formats.onnx.translating.model import IR_VERSION
+from freezecli.formats.onnx.translating.numbers import dtype_of_number
+from freezecli.formats.onnx.translating.translator import Translator
 
 
 def in_torch(node: fx.Node, operands: Operands, widen: bool = False) -> Any:

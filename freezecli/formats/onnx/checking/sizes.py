@@ -13,7 +13,7 @@ from torch import fx
 from freezecli.base._torch import pytree
 from freezecli.formats.exported import _torch as exported
 from freezecli.formats.onnx import _torch
-from freezecli.formats.onnx.calls import alone
+from freezecli.formats.onnx.translating.calls import alone
 
 Assignment = dict[sympy.Symbol, Any]
 LARGEST_KEPT_SIZE = 8

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from freezecli.formats.onnx.operators.elementary import has_sign_bit
 from freezecli.formats.onnx.operators.tools import being_traced, is_fixed, promoted
-from freezecli.formats.onnx.zero_signs import Stake, stake_of
+from freezecli.formats.onnx.translating.zero_signs import Stake, stake_of
 
 
 def _if_marked(form: Callable[..., Any]) -> Callable[..., Any]:

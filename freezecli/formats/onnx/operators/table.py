@@ -10,7 +10,7 @@ from torch import fx
 
 from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.onnx.operators.tools import being_traced
-from freezecli.formats.onnx.zero_signs import stake_of
+from freezecli.formats.onnx.translating.zero_signs import stake_of
 
 Form = Callable[..., Any]
 # An operator may have a form in several. The first that does not decline is taken, so those for some dtypes lead.

@@ -15,8 +15,8 @@ from torch import Tensor, fx
 from freezecli.core.safeguards import NOT_FINITE
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.conditions.emptiness import EmptyAxes
-from freezecli.formats.onnx.calls import used_results
-from freezecli.formats.onnx.finite import kept_away
+from freezecli.formats.onnx.translating.calls import used_results
+from freezecli.formats.onnx.translating.finite import kept_away
 
 
 class NoForm(Exception):

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy
 import onnx_ir as ir
 
-from freezecli.formats.onnx.model import IS_LIVE, LARGEST_LITERAL
+from freezecli.formats.onnx.translating.model import IS_LIVE, LARGEST_LITERAL
 
 Array: TypeAlias = numpy.ndarray[Any, Any]
 # A number, the name of a free size, or the value and axis of a size that has neither. Equal ones are equal in a run.

@@ -15,7 +15,6 @@ import numpy
 import onnx_ir as ir
 
 from freezecli.formats.onnx import flat
-from freezecli.formats.onnx.guards import nodes_of_checks
 from freezecli.formats.onnx.passes.editing import Change, Rule, keeping, rewrite
 from freezecli.formats.onnx.passes.reading import (
     Size,
@@ -26,6 +25,7 @@ from freezecli.formats.onnx.passes.reading import (
     optional_input,
     sizes_of,
 )
+from freezecli.formats.onnx.translating.guards import nodes_of_checks
 
 # The elements of a vector of sizes, or the one of a scalar. None for one that is not known.
 Entries: TypeAlias = list[Size | None]

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from freezecli.base.names import lies_in
 from freezecli.formats.onnx.copying import with_nested
-from freezecli.formats.onnx.model import LARGEST_LITERAL
 from freezecli.formats.onnx.passes.reading import fixed_tensor, made_by, operand, optional_input, permutation, rank_of
+from freezecli.formats.onnx.translating.model import LARGEST_LITERAL
 
 # For operators that have no integer form: the inputs that are weights, and the axis that gets a scale per entry.
 OTHER_WEIGHTS = {"ConvTranspose": ((1,), 0), "Conv": ((1,), 0), "MatMul": ((0, 1), 0), "Gemm": ((1,), 0)}

@@ -17,13 +17,14 @@ from freezecli.base.errors import cause_of
 from freezecli.formats.exported import _torch as exported
 from freezecli.formats.exported.conditions.emptiness import EmptyAxes
 from freezecli.formats.exported.graph.nodes import graph_modules, is_scalar, operator_name
-from freezecli.formats.onnx import _torch, numbers
-from freezecli.formats.onnx.calls import alone, blank, call_key, spell_out_arguments
+from freezecli.formats.onnx import _torch
 from freezecli.formats.onnx.copying import constant_node, subgraphs
-from freezecli.formats.onnx.empty_batches import RECURRENT_OPERATORS, fill_empty_batches
-from freezecli.formats.onnx.kernels import widen_for_kernels
 from freezecli.formats.onnx.operators.table import OVERLOADS, apply_form, may_have_form
 from freezecli.formats.onnx.operators.tools import tracing
+from freezecli.formats.onnx.translating import numbers
+from freezecli.formats.onnx.translating.calls import alone, blank, call_key, spell_out_arguments
+from freezecli.formats.onnx.translating.empty_batches import RECURRENT_OPERATORS, fill_empty_batches
+from freezecli.formats.onnx.translating.kernels import widen_for_kernels
 from freezecli.passes.effects import UNDECLARED_VIEWS
 
 # A constant that translation computes is stored only up to this many elements.

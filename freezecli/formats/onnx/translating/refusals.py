@@ -5,7 +5,7 @@ from torch import fx
 from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import listing
 from freezecli.formats.exported.graph.nodes import operator_name, place_of
-from freezecli.formats.onnx.lowering import AxisFixed, NoTranslation
+from freezecli.formats.onnx.translating.lowering import AxisFixed, NoTranslation
 
 MOST_PLACES = 3
 

@@ -10,8 +10,8 @@ from torch import fx
 from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph.nodes import SCALARS, is_getitem
-from freezecli.formats.onnx.finite import KEPT_AWAY, kept_away
-from freezecli.formats.onnx.zero_signs import ZERO_SIGN, stake_of
+from freezecli.formats.onnx.translating.finite import KEPT_AWAY, kept_away
+from freezecli.formats.onnx.translating.zero_signs import ZERO_SIGN, stake_of
 
 PER_AXIS = {"kernel_size", "stride", "padding", "output_padding", "dilation"}
 

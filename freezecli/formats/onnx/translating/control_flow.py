@@ -8,10 +8,10 @@ import torch
 from torch import fx
 
 from freezecli.formats.exported import _torch
-from freezecli.formats.onnx.lowering import NoTranslation
+from freezecli.formats.onnx.translating.lowering import NoTranslation
 
 if TYPE_CHECKING:
-    from freezecli.formats.onnx.translate import Translator
+    from freezecli.formats.onnx.translating.translator import Translator
 
 # Translates a body on these operands, and returns its results.
 Run = Callable[[fx.GraphModule, Sequence[Any]], list[Any]]

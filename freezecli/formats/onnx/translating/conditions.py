@@ -16,8 +16,8 @@ from freezecli.formats.exported.conditions.assumptions import needed_guards
 from freezecli.formats.exported.conditions.formulas import Formula, apply
 from freezecli.formats.exported.conditions.squeezes import guard_squeezes, matters_in_onnx
 from freezecli.formats.exported.program import Program
-from freezecli.formats.onnx.guards import Checks
-from freezecli.formats.onnx.translate import Values
+from freezecli.formats.onnx.translating.guards import Checks
+from freezecli.formats.onnx.translating.translator import Values
 
 MOST_CHECKED_APART = 8
 

@@ -21,10 +21,10 @@ from freezecli.formats.exported.graph.nodes import SCALARS, fetch
 from freezecli.formats.exported.graph.weights import weight_nodes, weights_of
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.running import last_nodes
-from freezecli.formats.onnx.conditions import Conditions
-from freezecli.formats.onnx.lowering import Lowering
 from freezecli.formats.onnx.tensors import as_onnx_tensor
-from freezecli.formats.onnx.translate import Translator, Values
+from freezecli.formats.onnx.translating.conditions import Conditions
+from freezecli.formats.onnx.translating.lowering import Lowering
+from freezecli.formats.onnx.translating.translator import Translator, Values
 from freezecli.passes.memory import view_key
 
 IR_VERSION = 10

@@ -20,17 +20,17 @@ from freezecli.formats.exported.graph.nodes import (
     is_getitem,
     scope_of,
 )
-from freezecli.formats.onnx.calls import used_results
-from freezecli.formats.onnx.control_flow import ControlFlow
 from freezecli.formats.onnx.copying import Copier, constant_node, with_nested
-from freezecli.formats.onnx.finite import RESULT_CHECK
-from freezecli.formats.onnx.guards import Checks
-from freezecli.formats.onnx.lowering import Lowering, NoTranslation
-from freezecli.formats.onnx.numbers import dtype_of_number
-from freezecli.formats.onnx.refusals import Refusals
-from freezecli.formats.onnx.sizes import is_size_arithmetic
 from freezecli.formats.onnx.tensors import as_onnx_tensor
-from freezecli.formats.onnx.zero_signs import mark_zero_signs, stake_of, with_zero_signs
+from freezecli.formats.onnx.translating.calls import used_results
+from freezecli.formats.onnx.translating.control_flow import ControlFlow
+from freezecli.formats.onnx.translating.finite import RESULT_CHECK
+from freezecli.formats.onnx.translating.guards import Checks
+from freezecli.formats.onnx.translating.lowering import Lowering, NoTranslation
+from freezecli.formats.onnx.translating.numbers import dtype_of_number
+from freezecli.formats.onnx.translating.refusals import Refusals
+from freezecli.formats.onnx.translating.sizes import is_size_arithmetic
+from freezecli.formats.onnx.translating.zero_signs import mark_zero_signs, stake_of, with_zero_signs
 
 Values = dict[fx.Node, Any]
 
