@@ -23,7 +23,7 @@ vision:
 	$(MAKE) TORCH=2.14.1 .venv-torch-2.14.1/.ready
 	.venv-torch-2.14.1/bin/pip install --quiet torchvision==0.29.1
 	.venv-torch-2.14.1/bin/python -c 'import torchvision'
-	.venv-torch-2.14.1/bin/pytest -q -n 2 tests/formats/test_torchvision.py
+	.venv-torch-2.14.1/bin/pytest -q -n 2 tests/formats/onnx/operators/test_torchvision.py
 
 # The oldest release of each dependency that setup.py allows. `make test TORCH=2.11.0` tests the oldest torch.
 lowest:
@@ -31,7 +31,7 @@ lowest:
 	.venv-lowest/bin/pip install --quiet uv torch==$(TORCH)
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
 	.venv-lowest/bin/pip install --quiet hypothesis jsonschema pytest pytest-xdist
-	.venv-lowest/bin/pytest -q -n 2 --ignore tests/formats/test_hub_sources.py --ignore tests/test_docs.py
+	.venv-lowest/bin/pytest -q -n 2 --ignore tests/formats/python/hub/test_sources.py --ignore tests/test_docs.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

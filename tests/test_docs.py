@@ -20,8 +20,8 @@ from torch import nn
 import freezecli
 from freezecli.recipe import pass_table, schema
 from freezecli.recipe.reading import read_recipe
-from tests.formats.onnx.test_faithful import Running
-from tests.formats.test_hub_sources import llama
+from tests.formats.onnx.translating.test_faithful import Running
+from tests.formats.python.hub.test_sources import llama
 from tests.support import IMAGE, Net, X, cli, run_job, save, trained
 
 ROOT = Path(__file__).parent.parent

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from freezecli.cli import main
 from freezecli.recipe.json_schema import json_schema
-from tests.commands.test_build import RECIPE as TARGETS
+from tests.commands.build.test_building import RECIPE as TARGETS
 from tests.recipe.test_reading import RECIPE
 from tests.support import IMAGE, Net, cli, save, trained
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from freezecli.base import staging
 from freezecli.formats.onnx import files
-from tests.formats.onnx.test_faithful import Running
+from tests.formats.onnx.translating.test_faithful import Running
 from tests.processes import CONTEXT, Command, files_here, wait_until
 from tests.support import X, assert_behaves_like, cli, rand, save
 

@@ -19,7 +19,7 @@ from freezecli.formats.exported.files import _torch
 from freezecli.formats.onnx import files
 from freezecli.jobs import produce
 from tests.cli.test_errors import refusal
-from tests.formats.onnx.test_faithful import Running
+from tests.formats.onnx.translating.test_faithful import Running
 from tests.support import IMAGE, Function, Net, X, assert_behaves_like, cli, rand, run_job, save, script, trace, trained
 
 

@@ -9,7 +9,7 @@ from freezecli.commands.inspect.exported import DTYPES
 from freezecli.commands.inspect.loaded import inputs_of
 from freezecli.formats.exported.files import _torch
 from freezecli.formats.exported.source import ExportedSource
-from tests.formats.onnx.test_faithful import HigherOrder
+from tests.formats.onnx.translating.test_faithful import HigherOrder
 from tests.support import IMAGE, KINDS, Net, X, cli, save, trained
 
 

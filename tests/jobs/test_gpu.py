@@ -9,9 +9,9 @@ from torch import nn
 
 import freezecli
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, TUNING_PASSES
-from tests.formats.test_python_sources import CODE
-from tests.jobs.test_quantizing import cosine, perceptron, quantized
-from tests.jobs.test_tuning import Residual
+from tests.formats.python.test_sources import CODE
+from tests.jobs.quantizing.test_quantizing import cosine, perceptron, quantized
+from tests.jobs.tuning.test_tuning import Residual
 from tests.passes.test_precision import TEXT, Encoder
 from tests.support import IMAGE, JOBS, KINDS, Net, assert_behaves_like, assert_close, cli, load, rand, save, trained
 
@@ -97,7 +97,7 @@ def test_a_python_source(job):
 @pytest.mark.parametrize("options", [{}, {"runtime": "onnxruntime"}], ids=["standard", "onnxruntime"])
 def test_a_decoder(options):
     pytest.importorskip("transformers.exporters")
-    from tests.formats.test_hub_sources import assert_generates_like, llama
+    from tests.formats.python.hub.test_sources import assert_generates_like, llama
 
     model = llama()
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import freezecli
 from tests.cli.test_errors import refusal
-from tests.formats.onnx.test_faithful import Running
+from tests.formats.onnx.translating.test_faithful import Running
 from tests.support import IMAGE, JOBS, KINDS, Net, X, cli, input_options, load, rand, save, trained
 
 ERRORS = {"float16": 1e-2, "bfloat16": 8e-2, "float32": 1e-2}

@@ -20,7 +20,7 @@ from freezecli.commands.build.building import build_recipe
 from freezecli.formats.onnx import files
 from freezecli.jobs import choose
 from tests.cli.test_errors import refusal
-from tests.formats.onnx.test_faithful import Running
+from tests.formats.onnx.translating.test_faithful import Running
 from tests.processes import Command, files_here
 from tests.support import IMAGE, Net, X, assert_behaves_like, cli, load, load_script, save, trained
 

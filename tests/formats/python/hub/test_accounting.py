@@ -12,7 +12,7 @@ import transformers
 import freezecli
 from freezecli.base.errors import UnsupportedError
 from freezecli.formats.onnx.files import OnnxRunner
-from tests.formats.test_hub_sources import SIZES, bert, blueprint_of, llama, saved
+from tests.formats.python.hub.test_sources import SIZES, bert, blueprint_of, llama, saved
 
 TEXT = SIZES | {"model_type": "llama", "vocab_size": 40}
 VISION = SIZES | {"image_size": 16, "patch_size": 8}

@@ -7,8 +7,8 @@ from torch import nn
 
 import freezecli
 from freezecli.formats.onnx.files import OnnxRunner
-from tests.formats.onnx.test_faithful import Running
 from tests.formats.onnx.transformers_by_hand import Decoder, tokens
+from tests.formats.onnx.translating.test_faithful import Running
 from tests.support import X, rand, save
 
 TYPES = {torch.bfloat16: onnx.TensorProto.BFLOAT16, torch.float16: onnx.TensorProto.FLOAT16}

@@ -14,7 +14,7 @@ from torch import nn
 import freezecli
 from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.formats.python.hub.stages import Pooling
-from tests.formats.test_hub_sources import SIZES, bert, blueprint_of, llama, padded_on_the_left, saved
+from tests.formats.python.hub.test_sources import SIZES, bert, blueprint_of, llama, padded_on_the_left, saved
 from tests.support import assert_close, rand
 
 MEAN = {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}

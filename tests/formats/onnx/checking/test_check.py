@@ -10,7 +10,7 @@ from torch import nn
 import freezecli
 from freezecli import VerificationError
 from freezecli.formats.onnx.operators import table
-from tests.formats.onnx.test_operators import FLOATS, INTEGERS, POSITIVE, attention
+from tests.formats.onnx.operators.test_operators import FLOATS, INTEGERS, POSITIVE, attention
 from tests.support import Function, X, rand, run_job, save, trained
 
 CAUSAL = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parent.parent / "freezecli"
+PACKAGE = Path(__file__).parents[2] / "freezecli"
 SHIMS = sorted(PACKAGE.rglob("_torch.py"))
 
 

@@ -16,8 +16,8 @@ from freezecli.base.errors import UsageError
 from freezecli.formats.python.hub import checkpoint
 from freezecli.formats.python.hub.local_paths import without_local_paths
 from freezecli.jobs.bundles import _publish
-from tests.formats.test_hub_accounting import change_config
-from tests.formats.test_hub_sources import SIZES, WORDS, bert, blueprint_of, llama, saved
+from tests.formats.python.hub.test_accounting import change_config
+from tests.formats.python.hub.test_sources import SIZES, WORDS, bert, blueprint_of, llama, saved
 
 
 def beside(**settings):
