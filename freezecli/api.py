@@ -1,53 +1,17 @@
-"""The jobs as Python functions. Importing this loads neither torch nor pydantic."""
+"""The jobs as Python functions. Importing this loads neither torch nor pydantic.
+
+Each takes the keys of a recipe as keyword arguments, which override the recipe. `recipe/keys.py` lists them.
+"""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
 
 from freezecli.base.guard import silenced
 from freezecli.jobs.runs import run_job
 from freezecli.report.data import Report
 
-__all__ = ["Options", "build_targets", "convert", "export_onnx", "freeze", "run_job"]
-
 PathLike = str | os.PathLike[str]
-
-
-class Options(TypedDict, total=False):
-    """The keys of a recipe, which these override."""
-
-    args: Mapping[str, Any]
-    weights: PathLike  # or the text "random"
-    weights_key: str
-    task: str
-    rename: Mapping[str, str]
-    method: str
-    imports: Sequence[str]
-    inputs: Sequence[str]
-    input_files: Sequence[PathLike]
-    preserve: Sequence[str]
-    preserve_parameters: bool
-    freeze_interfaces: bool
-    functions: Sequence[str | Mapping[str, Any]]
-    passes: Sequence[Any]
-    checks: Mapping[str, str]
-    no_checks: bool
-    gates: Mapping[str, Any]
-    device: str
-    dtype: str
-    keep_float32: Sequence[str]
-    tune: bool
-    baseline: PathLike
-    bench: bool
-    trust: bool
-    verify: bool
-    rtol: float
-    atol: float
-    opset: int
-    runtime: str
-    quantize: str
-    report: Sequence[PathLike]
 
 
 def freeze(
@@ -55,7 +19,7 @@ def freeze(
     output: PathLike | None = None,
     *,
     recipe: PathLike | None = None,
-    **options: Unpack[Options],
+    **options: object,
 ) -> Report:
     """Freeze a TorchScript or torch.export file. Raises a FreezeError if nothing was written."""
     return _call("freeze", model, output, recipe, options)
@@ -66,7 +30,7 @@ def export_onnx(
     output: PathLike | None = None,
     *,
     recipe: PathLike | None = None,
-    **options: Unpack[Options],
+    **options: object,
 ) -> Report:
     """Export to ONNX, with selected modules as functions. Raises a FreezeError if nothing was written."""
     return _call("export-onnx", model, output, recipe, options)
@@ -77,14 +41,14 @@ def convert(
     output: PathLike | None = None,
     *,
     recipe: PathLike | None = None,
-    **options: Unpack[Options],
+    **options: object,
 ) -> Report:
     """Convert a TorchScript file to a torch.export file. Raises a FreezeError if nothing was written."""
     return _call("convert", model, output, recipe, options)
 
 
 def build_targets(
-    recipe: PathLike | None = None, *, force: bool = False, check: bool = False, **options: Unpack[Options]
+    recipe: PathLike | None = None, *, force: bool = False, check: bool = False, **options: object
 ) -> Report:
     """Write a recipe's stale targets. Raises a FreezeError if one fails or, with `check`, is stale."""
     from freezecli.commands.build.building import build_recipe
@@ -94,7 +58,11 @@ def build_targets(
 
 
 def _call(
-    command: str, model: PathLike | None, output: PathLike | None, recipe: PathLike | None, options: Options
+    command: str,
+    model: PathLike | None,
+    output: PathLike | None,
+    recipe: PathLike | None,
+    options: Mapping[str, object],
 ) -> Report:
     paths = {key: Path(value) for key, value in (("model", model), ("output", output)) if value is not None}
     with silenced():

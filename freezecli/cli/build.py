@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from freezecli.cli.options import DEVICE, FILE, IMPORT, REPORT, TRUST, VERIFY, given, with_options
+from freezecli.cli.options import FILE, flags_of, given
 from freezecli.cli.terminal import debug_option, running
 from freezecli.report.data import Report
 
@@ -16,7 +16,8 @@ from freezecli.report.data import Report
 @click.option("--force", is_flag=True, help="Build targets that are up to date too.")
 @click.option("--check", is_flag=True, help="Build nothing, and exit 1 if a target is stale.")
 @click.option("--only", multiple=True, metavar="OUTPUT", help="Only the targets with this output. Globs allowed.")
-@with_options(DEVICE, VERIFY, REPORT, TRUST, IMPORT, debug_option)
+@flags_of("build")
+@debug_option
 def build(
     recipe: Path | None,
     named_recipe: Path | None,

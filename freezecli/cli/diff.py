@@ -9,18 +9,7 @@ from typing import Any
 import click
 
 from freezecli.base.errors import UsageError
-from freezecli.cli.options import (
-    DEVICE,
-    FILE,
-    IMPORT,
-    INPUTS,
-    REPORT,
-    TOLERANCES,
-    TRUST,
-    dtype_option,
-    given,
-    with_options,
-)
+from freezecli.cli.options import FILE, flag, flags_of, given
 from freezecli.cli.terminal import debug_option, running
 
 
@@ -28,10 +17,11 @@ from freezecli.cli.terminal import debug_option, running
 @click.argument("a", type=FILE)
 @click.argument("b", type=FILE)
 @click.option("--recipe", type=FILE, help="Take inputs and tolerances from this recipe.")
-@click.option("--verify/--no-verify", default=True, help="Run both files, or compare their structure only.")
+@flag("verify", "Run both files, or compare their structure only.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
-@with_options(*INPUTS, *TOLERANCES, dtype_option("Use the default tolerances for this precision."))
-@with_options(DEVICE, REPORT, TRUST, IMPORT, debug_option)
+@flag("dtype", "Use the default tolerances for this precision.")
+@flags_of("diff")
+@debug_option
 def diff(
     a: Path, b: Path, recipe: Path | None, as_json: bool, report: tuple[Path, ...], debug: bool, **options: Any
 ) -> None:

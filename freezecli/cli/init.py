@@ -7,7 +7,7 @@ import click
 
 from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.names import printable
-from freezecli.cli.options import FILE, IMPORT, INPUTS, SOURCE, TRUST, given, with_options
+from freezecli.cli.options import FILE, flag, flags_of, given
 from freezecli.cli.terminal import debug_option, running
 
 
@@ -15,8 +15,9 @@ from freezecli.cli.terminal import debug_option, running
 @click.argument("model", required=False, type=FILE)
 @click.option("-o", "--output", type=FILE, default="freezecli.yaml", show_default=True, help="Where to write.")
 @click.option("--force", is_flag=True, help="Replace a recipe that is there.")
-@click.option("--verify/--no-verify", default=True, help="Try each target, and comment out one that fails.")
-@with_options(*SOURCE, *INPUTS, TRUST, IMPORT, debug_option)
+@flag("verify", "Try each target, and comment out one that fails.")
+@flags_of("init")
+@debug_option
 def init(output: Path, force: bool, debug: bool, **options: Any) -> None:
     """Write a commented recipe for a model, ready for `build`."""
     from freezecli.base.destination import refuse_overwriting

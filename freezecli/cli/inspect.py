@@ -9,7 +9,7 @@ import click
 
 from freezecli.base.file_formats import Format, detect_format
 from freezecli.base.names import printable
-from freezecli.cli.options import FILE, IMPORT, INPUTS, SOURCE, TRUST, given, with_options
+from freezecli.cli.options import FILE, flag, flags_of, given
 from freezecli.cli.terminal import debug_option, running
 from freezecli.jobs.runs import Run
 
@@ -17,12 +17,10 @@ from freezecli.jobs.runs import Run
 @click.command()
 @click.argument("model", required=False, type=FILE)
 @click.option("--code", is_flag=True, help="Print the model's code instead.")
-@click.option("--functions", multiple=True, metavar="SELECTOR", help="With --code: show these modules as submodules.")
+@flag("functions", "With --code: show these modules as submodules.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
 @click.option("--recipe", type=FILE, help="Take the model from this recipe.")
-@with_options(*SOURCE, *INPUTS)
-@TRUST
-@IMPORT
+@flags_of("inspect")
 @debug_option
 def inspect(
     model: Path | None,

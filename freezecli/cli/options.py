@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""Make flags from the table of settings."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
+
+from freezecli.recipe.keys import SETTINGS
+from freezecli.recipe.setting import Setting
 
 if TYPE_CHECKING:
     from freezecli.commands.inspect.facts import Facts
@@ -39,74 +42,61 @@ def offering_from_model(names_in: Callable[["Facts"], Iterable[str]]) -> Callabl
     return offer
 
 
-INPUTS: list[Decorator] = [
-    click.option(
-        "--input",
-        "inputs",
-        multiple=True,
-        metavar="SPEC",
-        help="As in ids:batch=2,9:int64 or sr=16000. Named axes stay free.",
-    ),
-    click.option(
-        "--input-file",
-        "input_files",
-        multiple=True,
-        type=FILE,
-        help="Real inputs, by name or position: .npz, .npy, or saved by torch.",
-    ),
-]
-TOLERANCES: list[Decorator] = [
-    click.option("--rtol", type=float, help="Relative tolerance. [default: 1e-4, more with --dtype]"),
-    click.option("--atol", type=float, help="Tolerance as a share of the output's typical size. [default: as --rtol]"),
-]
-DEVICE: Decorator = click.option(
-    "--device",
-    metavar="cpu|cuda[:N]",
-    shell_complete=offering("cpu", "cuda"),
-    help="Where to work, and where the output's tensors live. [default: cpu]",
-)
-VERIFY: Decorator = click.option(
-    "--verify/--no-verify", default=True, help="Compare the output with the source before publishing it."
-)
-REPORT: Decorator = click.option(
-    "--report", multiple=True, type=FILE, help="Also write the report to a .json, .md or .html file."
-)
-TRUST: Decorator = click.option(
-    "--trust", is_flag=True, help="Allow a file that needs unpickling or evaluating, and a hub model's own code."
-)
-IMPORT: Decorator = click.option(
-    "--import",
-    "imports",
-    multiple=True,
-    metavar="MODULE",
-    help="A module, .py file or shared library that registers the model's operators.",
-)
-SOURCE: list[Decorator] = [
-    click.option("--arg", "args", multiple=True, metavar="NAME=VALUE", help="For net.py:Net: call it with this."),
-    # As text, so that ./random stays the name of a file.
-    click.option(
-        "--weights",
-        type=click.Path(),
-        metavar="FILE|random",
-        help="For net.py:Net: safetensors, a state_dict or a checkpoint. `random` allows untrained weights.",
-    ),
-    click.option("--weights-key", metavar="KEY", help="Which set of weights in the checkpoint, as in ema.module."),
-    click.option("--task", metavar="TASK", help="For hf:OWNER/NAME: the head, as in text-classification."),
-]
+# The settings whose values are names in the model.
+NAMES_IN_MODEL: dict[str, Callable[["Facts"], Iterable[str]]] = {
+    "functions": lambda facts: [module_class.name for module_class in facts.classes()],
+    "preserve": lambda facts: [attribute.name for attribute in facts.attributes],
+    "keep_float32": lambda facts: facts.modules,
+}
 
 
-def dtype_option(help_text: str) -> Decorator:
-    dtypes = ("float32", "float16", "bfloat16")
-    return click.option("--dtype", metavar="|".join(dtypes), shell_complete=offering(*dtypes), help=help_text)
+def flags_of(command_name: str) -> Decorator:
+    """Give a command a flag for each setting that names it."""
 
-
-def with_options(*options: Decorator) -> Decorator:
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for option in reversed(options):
-            command = option(command)
+        for name, row in reversed(SETTINGS.items()):
+            if command_name in row.commands:
+                command = flag(name)(command)
         return command
 
     return decorate
+
+
+def flag(name: str, help_text: str | None = None) -> Decorator:
+    """The flag for a setting. A command in which it means something else gives its own `help_text`."""
+    row = SETTINGS[name]
+    dashed = name.replace("_", "-")
+    spellings = row.flags or (f"--{dashed}",)
+    help_text = help_text or row.help
+    if row.shown_default:
+        help_text += f" [default: {row.shown_default}]"
+    if row.default is True:
+        return click.option(f"--{dashed}/--no-{dashed}", name, default=True, help=help_text)
+    if row.default is False:
+        return click.option(*spellings, name, is_flag=True, help=help_text)
+    return click.option(
+        *spellings,
+        name,
+        type=_type_of(row),
+        multiple=isinstance(row.default, list | dict),
+        metavar=row.metavar or "|".join(row.choices) or None,
+        shell_complete=_completion_of(name),
+        help=help_text,
+    )
+
+
+def _type_of(row: Setting) -> click.Path | type | None:
+    if row.is_path:
+        return click.Path(path_type=row.flag_type or Path)
+    return row.flag_type
+
+
+def _completion_of(name: str) -> Callable[..., list[str]] | None:
+    if name in NAMES_IN_MODEL:
+        return offering_from_model(NAMES_IN_MODEL[name])
+    if SETTINGS[name].choices:
+        return offering(*SETTINGS[name].choices)
+    return None
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

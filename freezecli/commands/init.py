@@ -18,7 +18,8 @@ from freezecli.commands.inspect.loaded import gather_facts
 from freezecli.core.model import FreeAxes, Inputs
 from freezecli.jobs.choose import shared_sources
 from freezecli.jobs.runs import Run
-from freezecli.recipe.schema import RANDOM_WEIGHTS, Recipe
+from freezecli.recipe.schema import Recipe
+from freezecli.recipe.values import RANDOM_WEIGHTS
 from freezecli.report.data import Report
 from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, with_fewer_free_axes
 from freezecli.verify.inputs.samples import Trial, describe

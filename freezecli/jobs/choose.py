@@ -14,7 +14,8 @@ from freezecli.base.operator_libraries import import_requested
 from freezecli.base.origins import code_name
 from freezecli.core.model import Source
 from freezecli.jobs.job import Job
-from freezecli.recipe.schema import RANDOM_WEIGHTS, Recipe
+from freezecli.recipe.schema import Recipe
+from freezecli.recipe.values import RANDOM_WEIGHTS
 
 # The settings that a capture depends on.
 CAPTURE_KEYS = {"args", "weights", "weights_key", "task", "inputs", "input_files", "quantize", "runtime"}

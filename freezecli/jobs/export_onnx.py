@@ -42,7 +42,8 @@ from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.job import Job
 from freezecli.jobs.programs import freezing, lifting, reading
 from freezecli.recipe.pass_table import Level
-from freezecli.recipe.schema import FunctionRule, Recipe
+from freezecli.recipe.schema import Recipe
+from freezecli.recipe.values import FunctionRule
 from freezecli.report.data import Blame
 
 OLDEST_OPSET = 13

@@ -4,7 +4,8 @@ from typing import Any
 
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, PASSES, TUNING_PASSES
 from freezecli.recipe.reading import KEY_ALIASES, NEGATED_KEYS
-from freezecli.recipe.schema import DTYPE_SPELLINGS, Recipe
+from freezecli.recipe.schema import Recipe
+from freezecli.recipe.values import DTYPE_SPELLINGS
 
 TEXT = {"type": "string"}
 # YAML hands an editor's validator a number or a boolean for a name such as `0` or `no`.

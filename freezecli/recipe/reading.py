@@ -14,7 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 from freezecli.base import limits
 from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean
-from freezecli.recipe.schema import Checks, FunctionRule, Gates, PassStep, Recipe, Settings, Target, typed_value
+from freezecli.recipe.schema import Checks, Gates, PassStep, Recipe, Target
+from freezecli.recipe.values import FunctionRule, Settings, typed_value
 
 Location = tuple[str | int, ...]
 KEY_ALIASES = {"input": "inputs", "input_file": "input_files", "arg": "args"}

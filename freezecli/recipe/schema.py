@@ -1,44 +1,25 @@
 """The settings of a job. Flags, recipe keys and API arguments all end up here."""
 
-import ast
-import contextlib
-import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
     ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
+    create_model,
     model_validator,
 )
 
-from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean
 from freezecli.base.origins import is_a_place
-from freezecli.recipe.input_spec import parse_input_spec
+from freezecli.recipe import keys, values
+from freezecli.recipe.keys import MODELS_OWN_KEYS, PATH_KEYS, SETTINGS
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, PASSES, TUNING_PASSES, Level, Options
-
-Item = TypeVar("Item")
-PATH_KEYS = ("model", "output", "input_files", "report", "weights", "baseline")
-MODELS_OWN_KEYS = ("output", "report", "trust", "args", "weights", "weights_key", "task", "baseline")
-RANDOM_WEIGHTS = "random"
-DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-
-
-def _as_list(value: Any) -> Any:
-    if value is None:
-        return []
-    return [value] if isinstance(value, str | Path | dict) else value
+from freezecli.recipe.values import Ratio, Settings, Several, Share, Tolerance, as_list
 
 
 def _flattened(value: Any) -> Any:
@@ -47,99 +28,11 @@ def _flattened(value: Any) -> Any:
     return [entry for part in value for entry in _flattened(part)]
 
 
-def _pairs(value: Any) -> Any:
-    """A mapping, or texts such as `NAME=VALUE`, as flags give them."""
-    if not isinstance(value, str | list | tuple):
-        return value
-    pairs: dict[str, str] = {}
-    for text in _as_list(value):
-        name, has_value, rest = str(text).partition("=")
-        if not has_value or name.strip() in pairs:
-            raise ValueError(
-                f"'{text}' is {'given twice' if has_value else 'not NAME=VALUE'}\nGive each name once, as in depth=3."
-            )
-        pairs[name.strip()] = rest.strip()
-    return pairs
-
-
-def _arguments(value: Any) -> Any:
-    pairs = _pairs(value)
-    return pairs if pairs is value else {name: typed_value(text) for name, text in pairs.items()}
-
-
-def typed_value(text: str) -> Any:
-    """For what has no schema: numbers, booleans and lists as JSON or Python writes them, and else the text itself."""
-    for read in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            return read(text)
-    return text
-
-
-def _input_spec(text: str) -> str:
-    try:
-        parse_input_spec(text)
-    except UsageError as error:
-        raise ValueError(f"{error.message}\n{error.hint}") from error
-    return text
-
-
-def _device(text: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", text):
-        raise ValueError(f"unknown device '{text}'\nUse cpu, cuda or cuda:N.")
-    return text
-
-
-def _dtype(value: Any) -> Any:
-    return DTYPE_SPELLINGS.get(name := value.removeprefix("torch."), name) if isinstance(value, str) else value
-
-
-def _path(path: Path) -> Path:
-    if "\0" in str(path) or not path.name:
-        raise ValueError(f"{str(path)!r} is not the name of a file\nGive a file's path.")
-    return path
-
-
-def _file_or_random(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """Only the bare word is no file. pydantic would name both halves of the union in an error."""
-    if value == RANDOM_WEIGHTS:
-        return value
-    if not isinstance(value, str | os.PathLike):
-        raise ValueError(f"'weights' cannot be {value!r}\nGive a file's path, or `random`.")
-    return validate(_path(Path(value)))
-
-
-Several = Annotated[list[Item], BeforeValidator(_as_list)]
-File = Annotated[Path, AfterValidator(_path)]
-Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class FunctionRule(Settings):
-    """Which modules become an ONNX function, and how it is presented."""
-
-    module: Annotated[str, Field(min_length=1)]
-    name: Identifier | None = None
-    domain: Annotated[str, Field(min_length=1)] | None = None
-    attributes: Several[str] = []
-    max_definitions: Annotated[int, Field(ge=1)] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_selector(cls, value: Any) -> Any:
-        return {"module": value} if isinstance(value, str) else value
-
-
 class PassStep(Settings):
     """A pass, written as `name` or as `name: {option: value}`."""
 
     name: str
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field(default={})
     level: Level | None = Field(default=None, description="The graph that your own pass takes. By default, program.")
 
     @property
@@ -210,67 +103,33 @@ class Gates(Settings):
     require_verification: bool = Field(default=False, description="Fail rather than write a file that is NOT VERIFIED.")
 
 
-class Target(Settings):
+def _model_of_keys() -> type[Settings]:
+    types = get_type_hints(keys.Keys, vars(keys), {"values": values}, include_extras=True)
+    fields: dict[str, Any] = {}
+    for name, row in SETTINGS.items():
+        fields[name] = (types[name], Field(default=row.default, description=row.help))
+    return create_model("Keys", __base__=Settings, **fields)
+
+
+if TYPE_CHECKING:
+
+    class _Keys(Settings, keys.Keys):
+        """What a type checker needs to know of the model that is made below."""
+
+else:
+    _Keys = _model_of_keys()
+
+
+class Target(_Keys):
     """The settings of one job."""
 
-    model: File | None = Field(default=None, description="A saved model, net.py:Net, or hf:OWNER/NAME.")
-    args: Annotated[dict[str, Any], BeforeValidator(_arguments)] = Field(
-        default={}, description="For Python code: what it is called with."
-    )
-    weights: Annotated[Path | Literal["random"], WrapValidator(_file_or_random)] | None = Field(
-        default=None, description="For Python code: safetensors, a state_dict or a checkpoint, or `random`."
-    )
-    weights_key: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = Field(
-        default=None, description="Which set of weights in the checkpoint, as in ema.module."
-    )
-    task: str | None = Field(default=None, description="For a transformers model: the head, as in text-classification.")
-    rename: Annotated[dict[str, Annotated[str, Field(min_length=1)]], BeforeValidator(_pairs)] = Field(
-        default={}, description="New names for ONNX inputs and outputs."
-    )
-    output: File | None = Field(default=None, description="Where to write. In a target, its extension picks the job.")
-    method: Annotated[str, Field(min_length=1)] | None = Field(
-        default=None, description="For ONNX and `convert`: the TorchScript method to write, in place of `forward`."
-    )
-    imports: Several[str] = Field(default=[], description="Modules or shared libraries that register operators.")
-    inputs: Several[Annotated[str, AfterValidator(_input_spec)]] = Field(
-        default=[], description="As in x:batch=2,3:float32."
-    )
-    input_files: Several[File] = Field(default=[], description=".npz files of real inputs, by argument name.")
-    preserve: Several[str] = Field(
-        default=[], description="Attributes, submodules and methods to keep live. Globs allowed."
-    )
-    preserve_parameters: bool = Field(default=False, description="Keep every parameter and buffer.")
-    freeze_interfaces: bool = Field(default=True, description="Inline calls through module interfaces, or refuse them.")
-    functions: Several[FunctionRule] = Field(default=[], description="Modules to keep as ONNX functions.")
-    passes: Annotated[list[PassStep], BeforeValidator(lambda value: _flattened(_as_list(value)))] = Field(
+    # These sections have no flags. Every other key is a row in keys.py.
+    passes: Annotated[list[PassStep], BeforeValidator(lambda value: _flattened(as_list(value)))] = Field(
         default=[PassStep(name=name) for name in BUILT_IN_PASSES],
         description="Passes in order. Nested lists are flattened.",
     )
     checks: Checks = Checks()
-    no_checks: bool = Field(default=False, description="List the file's conditions, but leave their checks out of it.")
     gates: Gates = Gates()
-    device: Annotated[str, AfterValidator(_device)] = Field(default="cpu", description="cpu, cuda or cuda:N.")
-    dtype: Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)] = Field(
-        default=None, description="The precision of convolutions and matrix products. By default, the source's."
-    )
-    keep_float32: Several[str] = Field(
-        default=[], description="Modules that dtype and quantize leave alone. Globs allowed."
-    )
-    tune: bool = Field(default=False, description="Time candidate rewrites, and keep those that win and verify.")
-    baseline: File | None = Field(default=None, description="An earlier artifact to compare the output with.")
-    bench: bool = Field(default=False, description="Time the source and the output.")
-    verify: bool = Field(default=True, description="Compare the output with the source before publishing it.")
-    rtol: Tolerance | None = Field(default=None, description="Relative tolerance.")
-    atol: Tolerance | None = Field(default=None, description="Tolerance as a share of the output's typical size.")
-    opset: Annotated[int, Field(ge=1)] = Field(default=20, description="The ONNX opset.")
-    runtime: Literal["onnxruntime"] | None = Field(default=None, description="Allow that runtime's own operators.")
-    quantize: Literal["int8", "int8-static", "int4"] | None = Field(
-        default=None, description="For ONNX: store weights as integers, within the limits that the gates set."
-    )
-    trust: bool = Field(
-        default=False, description="Allow a .pt2 that loads only by unpickling objects or evaluating text."
-    )
-    report: Several[File] = Field(default=[], description=".json, .md or .html files for the report.")
 
     @model_validator(mode="before")
     @classmethod

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from freezecli import UsageError
 from freezecli.recipe.input_spec import ScalarSpec, TensorSpec, parse_input_spec
 from freezecli.recipe.reading import read_recipe
-from freezecli.recipe.schema import FunctionRule, Gates, Recipe
+from freezecli.recipe.schema import Gates, Recipe
+from freezecli.recipe.values import FunctionRule
 
 RECIPE = """\
 model: ../model.pt

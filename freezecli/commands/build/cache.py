@@ -26,7 +26,8 @@ from freezecli.base.reads import Reads
 from freezecli.base.staging import is_same_file, write_text
 from freezecli.base.versions import library_versions
 from freezecli.commands.build.plan import Target
-from freezecli.recipe.schema import PATH_KEYS, RANDOM_WEIGHTS
+from freezecli.recipe.keys import PATH_KEYS
+from freezecli.recipe.values import RANDOM_WEIGHTS
 from freezecli.report.data import Report
 
 FOLDER = ".freezecli"

@@ -23,7 +23,8 @@ from freezecli.formats.python.untrained import Draws, random_weights, seeded
 from freezecli.formats.python.variables import Variables
 from freezecli.formats.python.weight_choice import TOP, choose_weights
 from freezecli.formats.python.weight_sets import Contents, WeightSet
-from freezecli.recipe.schema import RANDOM_WEIGHTS, Recipe
+from freezecli.recipe.schema import Recipe
+from freezecli.recipe.values import RANDOM_WEIGHTS
 from freezecli.report.data import WeightsRecord
 
 

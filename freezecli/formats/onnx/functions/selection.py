@@ -9,7 +9,7 @@ from pathlib import Path
 from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean, is_within, listing, matching
 from freezecli.formats.exported.graph.nodes import ModuleCall
-from freezecli.recipe.schema import FunctionRule
+from freezecli.recipe.values import FunctionRule
 
 # For a file that records no classes.
 FALLBACK_DOMAIN = "local"

@@ -1,0 +1,130 @@
+"""The types of the settings' values, with the checks and conversions that belong to each."""
+
+import ast
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from freezecli.base.errors import UsageError
+from freezecli.recipe.input_spec import parse_input_spec
+
+Item = TypeVar("Item")
+RANDOM_WEIGHTS = "random"
+DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+
+
+def as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | Path | dict) else value
+
+
+def _pairs(value: Any) -> Any:
+    """A mapping, or texts such as `NAME=VALUE`, as flags give them."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    pairs: dict[str, str] = {}
+    for text in as_list(value):
+        name, has_value, rest = str(text).partition("=")
+        if not has_value or name.strip() in pairs:
+            raise ValueError(
+                f"'{text}' is {'given twice' if has_value else 'not NAME=VALUE'}\nGive each name once, as in depth=3."
+            )
+        pairs[name.strip()] = rest.strip()
+    return pairs
+
+
+def _arguments(value: Any) -> Any:
+    pairs = _pairs(value)
+    return pairs if pairs is value else {name: typed_value(text) for name, text in pairs.items()}
+
+
+def typed_value(text: str) -> Any:
+    """For what has no schema: numbers, booleans and lists as JSON or Python writes them, and else the text itself."""
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return read(text)
+    return text
+
+
+def _input_spec(text: str) -> str:
+    try:
+        parse_input_spec(text)
+    except UsageError as error:
+        raise ValueError(f"{error.message}\n{error.hint}") from error
+    return text
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", text):
+        raise ValueError(f"unknown device '{text}'\nUse cpu, cuda or cuda:N.")
+    return text
+
+
+def _dtype(value: Any) -> Any:
+    return DTYPE_SPELLINGS.get(name := value.removeprefix("torch."), name) if isinstance(value, str) else value
+
+
+def _path(path: Path) -> Path:
+    if "\0" in str(path) or not path.name:
+        raise ValueError(f"{str(path)!r} is not the name of a file\nGive a file's path.")
+    return path
+
+
+def _file_or_random(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Only the bare word is no file. pydantic would name both halves of the union in an error."""
+    if value == RANDOM_WEIGHTS:
+        return value
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"'weights' cannot be {value!r}\nGive a file's path, or `random`.")
+    return validate(_path(Path(value)))
+
+
+Several = Annotated[list[Item], BeforeValidator(as_list)]
+File = Annotated[Path, AfterValidator(_path)]
+Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1)]
+TextOrNumber = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
+Renames = Annotated[dict[str, Text], BeforeValidator(_pairs)]
+Weights = Annotated[Path | Literal["random"], WrapValidator(_file_or_random)]
+InputSpec = Annotated[str, AfterValidator(_input_spec)]
+Device = Annotated[str, AfterValidator(_device)]
+Precision = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class FunctionRule(Settings):
+    """Which modules become an ONNX function, and how it is presented."""
+
+    module: Text
+    name: Identifier | None = None
+    domain: Text | None = None
+    attributes: Several[str] = []
+    max_definitions: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_selector(cls, value: Any) -> Any:
+        return {"module": value} if isinstance(value, str) else value
