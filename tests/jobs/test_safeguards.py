@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 import freezecli
 from freezecli.formats.onnx.translating import lowering
@@ -69,6 +70,30 @@ def test_reductions_of_nothing_are_torchs():
     report = run_job("onnx", Function(reductions), "export", BOXES, free={0: "count"}, unseen=[(NO_BOXES,)])
 
     assert (report.output.conditions, report.warnings) == ([], [])
+
+
+def losses_and_windows(x):
+    losses = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
+    results = [loss(x, x.cos(), reduction=reduction) for loss in losses for reduction in ("mean", "sum")]
+    windows = functional.unfold(x, (2, 3), dilation=(2, 1), padding=(1, 0), stride=(1, 2))
+    return *results, windows, functional.fold(functional.unfold(x, 2), 8, 2)
+
+
+def test_losses_and_windows_of_an_empty_batch_are_torchs():
+    model = Function(losses_and_windows)
+
+    report = run_job("onnx", model, "export", PICTURE, free={0: "batch"}, unseen=[(rand(0, 3, 8, 8),)])
+
+    assert (report.output.conditions, report.warnings) == ([], [])
+
+
+def test_windows_of_a_free_batch_follow_free_sides():
+    model = nn.Unfold((2, 3), dilation=(2, 1), padding=(1, 0), stride=(1, 2))
+    unseen = [(rand(*shape),) for shape in [(0, 3, 8, 8), (1, 3, 1, 3), (3, 3, 11, 4)]]
+
+    report = run_job("onnx", model.eval(), "script", PICTURE, free={0: "batch", 2: "height", 3: "width"}, unseen=unseen)
+
+    assert not report.warnings
 
 
 @pytest.mark.parametrize("kind", ["script", "export"])

@@ -1,6 +1,6 @@
 """Convolutions and sliding windows with settings that the library or onnxruntime gets wrong."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from freezecli.formats.onnx import _torch
-from freezecli.formats.onnx.operators.tools import per_axis
+from freezecli.formats.onnx.operators.tools import may_be_empty, onnx_node, per_axis
 
 aten = torch.ops.aten
 
@@ -40,18 +40,38 @@ def _convolution(
     return result if bias is None else result + bias.reshape(-1, *[1] * axes)
 
 
-def _as_a_batch(operator: Any, unbatched_rank: int) -> Callable[..., Any]:
+def _summed_windows(x: Tensor, *settings: Any) -> Any:
     """The library takes only a batch."""
+    return _torch.as_one_call(aten.col2im.default, x[None], *settings)[0] if x.dim() == 2 else NotImplemented
 
-    def form(x: Tensor, *settings: Any) -> Any:
-        return _torch.as_one_call(operator, x[None], *settings)[0] if x.dim() == unbatched_rank else NotImplemented
 
-    return form
+def _windows(
+    x: Tensor, kernel_size: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
+) -> Any:
+    """The library takes only a batch. It leaves the number of windows to be inferred, which an empty batch forbids."""
+    if x.dim() == 3:
+        return _torch.as_one_call(aten.im2col.default, x[None], kernel_size, dilation, padding, stride)[0]
+    if not may_be_empty(x, [0]):
+        return NotImplemented
+    kernel_size, dilation, padding, stride = (per_axis(pair, 2) for pair in (kernel_size, dilation, padding, stride))
+    windows = functional.pad(x, (padding[1], padding[1], padding[0], padding[0])) if any(padding) else x
+    # The width first, so that the height keeps its place when an axis becomes two.
+    for side in (1, 0):
+        axis = 2 + side
+        reach = dilation[side] * (kernel_size[side] - 1) + 1
+        count = (windows.shape[axis] - reach) // stride[side] + 1
+        starts = torch.arange(count, device=x.device) * stride[side]
+        offsets = torch.arange(0, reach, dilation[side], device=x.device)
+        shape = (*windows.shape[:axis], kernel_size[side], count, *windows.shape[axis + 1 :])
+        windows = onnx_node("Gather", windows, offsets[:, None] + starts, like=x.new_empty(shape), axis=axis)
+    batch, channels, height, rows, width, columns = windows.shape
+    shape = (batch, channels * height * width, rows * columns)
+    return _torch.as_one_call(aten.reshape.default, windows.transpose(3, 4), shape)
 
 
 FORMS = {
     "conv3d.default": _in_a_volume,
     "convolution.default": _convolution,
-    "im2col.default": _as_a_batch(aten.im2col.default, 3),
-    "col2im.default": _as_a_batch(aten.col2im.default, 2),
+    "im2col.default": _windows,
+    "col2im.default": _summed_windows,
 }

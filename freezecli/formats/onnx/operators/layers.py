@@ -12,6 +12,10 @@ from torch.nn import functional
 from freezecli.formats.onnx import _torch
 from freezecli.formats.onnx.operators.loops import over_rows
 from freezecli.formats.onnx.operators.sorting import search_sorted
+from freezecli.formats.onnx.operators.tools import may_be_empty
+
+# As the `reduction` of a loss.
+MEAN = 1
 
 
 def _scaled_attention(
@@ -112,7 +116,7 @@ def _cross_entropy(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    reduction: int = 1,
+    reduction: int = MEAN,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Any:
@@ -120,6 +124,13 @@ def _cross_entropy(
     if not label_smoothing and not target.is_floating_point() and x.dim() > 1:
         return NotImplemented
     return torch.ops.aten.cross_entropy_loss(x, target, weight, reduction, ignore_index, label_smoothing)
+
+
+def _squared_error(x: Tensor, target: Tensor, reduction: int = MEAN) -> Any:
+    """The library's mean of nothing is 0, and torch's is NaN."""
+    if reduction != MEAN or not (may_be_empty(x) or may_be_empty(target)):
+        return NotImplemented
+    return (x - target).square().mean()
 
 
 def _grouped_product(
@@ -160,6 +171,7 @@ FORMS = {
     "native_batch_norm.default": lambda *arguments: _batch_norm(*arguments)[:3],
     "_native_batch_norm_legit_functional": _batch_norm,
     "cross_entropy_loss": _cross_entropy,
+    "mse_loss.default": _squared_error,
     "scaled_dot_product_attention": _scaled_attention,
     "rrelu": _rrelu,
     "_native_multi_head_attention": _fused_attention,
