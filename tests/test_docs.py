@@ -25,7 +25,7 @@ from tests.formats.python.hub.test_sources import llama
 from tests.support import IMAGE, Net, X, cli, run_job, save, trained
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
+PAGES = ["README.md", "CHANGELOG.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
 
 
 def blocks(page, language):
