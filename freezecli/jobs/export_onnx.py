@@ -30,8 +30,8 @@ from freezecli.formats.onnx.functions.scopes import assign_scopes
 from freezecli.formats.onnx.functions.selection import Selection
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
+from freezecli.formats.onnx.running.sessions import runs_opset
 from freezecli.formats.onnx.safeguards import add_safeguards
-from freezecli.formats.onnx.sessions import runs_opset
 from freezecli.formats.onnx.translating.bfloat16 import compute_in_float32
 from freezecli.formats.onnx.translating.finite import plan_checks
 from freezecli.formats.onnx.translating.model import IS_LIVE, NEXT_STATE, STATE, Translation, translate_program

@@ -15,12 +15,12 @@ from freezecli.base.staging import publish, staged
 from freezecli.core.model import Inputs
 from freezecli.core.safeguards import SafeguardsNeeded
 from freezecli.core.steps import Context, Written
-from freezecli.jobs.baseline import check_gates_have_a_baseline, review
+from freezecli.jobs.checks.baseline import check_gates_have_a_baseline, review
+from freezecli.jobs.checks.equivalence import ROUNDING_CAN_REACH, is_needed_to_verify, verify_output
+from freezecli.jobs.checks.gates import check_output, check_verified
 from freezecli.jobs.describing import module_records
-from freezecli.jobs.gates import check_output, check_verified
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning.search import tune
-from freezecli.jobs.verification import ROUNDING_CAN_REACH, is_needed_to_verify, verify_output
 from freezecli.recipe.pass_table import PRECISION_PASS
 from freezecli.report.data import FileRecord, Report, Signature
 from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, why_no_inputs, with_fewer_free_axes
@@ -111,7 +111,7 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
                 context = dataclasses.replace(context, safeguards=[*context.safeguards, *needed.safeguards])
                 vars(report).update(vars(copy.deepcopy(earlier)))
         if job.quantizes:
-            from freezecli.jobs.quantizing.job import write_quantized  # only this job needs ONNX's libraries
+            from freezecli.jobs.quantizing.stage import write_quantized  # only this job needs ONNX's libraries
 
             written = write_quantized(job, context, stage, written)
         others = [path for path in companions(stage, job.output_format) if path.exists()]

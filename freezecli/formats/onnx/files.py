@@ -16,8 +16,8 @@ from freezecli.base.archives import DAMAGE, FETCH_AGAIN, checked_entries
 from freezecli.base.errors import UnsupportedError, UsageError, VerificationError, cause_of
 from freezecli.base.file_formats import data_path, state_path
 from freezecli.core.model import Results, Sample
-from freezecli.formats.onnx import sessions
 from freezecli.formats.onnx.copying import subgraphs
+from freezecli.formats.onnx.running import sessions
 from freezecli.formats.onnx.translating.model import NEXT_STATE, STATE
 from freezecli.report.data import Signature, Summary, TensorRecord
 

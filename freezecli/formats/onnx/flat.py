@@ -18,7 +18,7 @@ from freezecli.core.model import Argument, FreeAxes, Hints, Runner
 from freezecli.formats.exported.graph.nodes import ModuleCall
 from freezecli.formats.onnx.files import OWN_IR_VERSION, OnnxRunner, read_state, summarize
 from freezecli.formats.onnx.loading import as_torch, load_model
-from freezecli.formats.onnx.randomness import Randomness, RandomRunner
+from freezecli.formats.onnx.running.randomness import Randomness, RandomRunner
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.formats.onnx.translating.model import IR_VERSION, LARGEST_LITERAL
 from freezecli.report.data import Summary

@@ -13,9 +13,9 @@ from freezecli.base.errors import cause_of, is_out_of_memory
 from freezecli.base.file_formats import Format
 from freezecli.core.safeguards import Safeguard, implies
 from freezecli.core.steps import Context, Written
+from freezecli.jobs.checks.equivalence import tolerance_for, verifier_for
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning import timing
-from freezecli.jobs.verification import tolerance_for, verifier_for
 from freezecli.recipe.pass_table import FUSION_PASSES, PASSES
 from freezecli.recipe.schema import PassStep
 from freezecli.report.data import Candidate, Report, Tuning

@@ -281,7 +281,7 @@ def faulty_at_one_row(monkeypatch, fault):
         return quantize(*arguments)
 
     monkeypatch.setattr(OnnxRunner, "call", faulty)
-    monkeypatch.setattr("freezecli.jobs.quantizing.job.quantize", marking)
+    monkeypatch.setattr("freezecli.jobs.quantizing.stage.quantize", marking)
 
 
 @pytest.mark.parametrize(

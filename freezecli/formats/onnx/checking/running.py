@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from freezecli.base.errors import is_out_of_memory
 from freezecli.formats.exported import _torch
 from freezecli.formats.onnx.checking.operands import Operands
-from freezecli.formats.onnx.sessions import prepared, small_session
+from freezecli.formats.onnx.running.sessions import prepared, small_session
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.formats.onnx.translating.bfloat16 import compute_in_float32
 from freezecli.formats.onnx.translating.calls import used_results

@@ -18,7 +18,7 @@ from freezecli.formats.onnx.flat import is_literal
 from freezecli.formats.onnx.passes.duplicates import NEVER_MERGED
 from freezecli.formats.onnx.passes.editing import Change, Edit, rewrite
 from freezecli.formats.onnx.passes.reading import Array, fixed_tensor, literal, opset_of
-from freezecli.formats.onnx.sessions import small_session
+from freezecli.formats.onnx.running.sessions import small_session
 from freezecli.formats.onnx.tidy import attribute_key
 from freezecli.formats.onnx.translating.model import IR_VERSION, LARGEST_LITERAL
 

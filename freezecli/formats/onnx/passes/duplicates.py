@@ -13,7 +13,7 @@ import onnx_ir as ir
 from freezecli.formats.onnx.flat import is_literal
 from freezecli.formats.onnx.passes.editing import Change, keeping, rewrite
 from freezecli.formats.onnx.passes.reading import literal, region, sizes_of
-from freezecli.formats.onnx.randomness import RANDOM_OPERATORS
+from freezecli.formats.onnx.running.randomness import RANDOM_OPERATORS
 from freezecli.formats.onnx.tidy import attribute_key
 from freezecli.formats.onnx.translating.guards import nodes_of_checks
 

@@ -171,7 +171,7 @@ def test_tuning_keeps_only_winners_and_its_lines_pin_them(monkeypatch):
 def test_sessions_keep_to_the_limit_on_threads():
     run_job("onnx", nn.Tanh(), "export", rand(2))
     script = (
-        "import pathlib, torch; from freezecli.formats.onnx.sessions import file_session;"
+        "import pathlib, torch; from freezecli.formats.onnx.running.sessions import file_session;"
         "session = file_session(pathlib.Path('model.onnx'), torch.device('cpu'));"
         "print(session.get_session_options().intra_op_num_threads)"
     )

@@ -13,9 +13,9 @@ from freezecli.base.errors import UsageError, VerificationError, cause_of
 from freezecli.core.model import Runner, Sample
 from freezecli.core.results import Results
 from freezecli.core.steps import Context, Step, Written
+from freezecli.jobs.checks.lossy_probes import POOR_CLOSENESS, check_probes, record_probes
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.quantizing.limits import Limits
-from freezecli.jobs.quantizing.probing import POOR_CLOSENESS, check_probes, record_probes
 from freezecli.jobs.quantizing.search import quantize
 from freezecli.jobs.tuning import timing
 from freezecli.report.data import OutputMetrics, Report

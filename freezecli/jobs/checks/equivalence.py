@@ -13,8 +13,8 @@ from freezecli.base.names import listing, module_label
 from freezecli.core.model import Inputs, Runner
 from freezecli.core.safeguards import Safeguard, SafeguardsNeeded
 from freezecli.core.steps import Context, Draft, Step, Written
+from freezecli.jobs.checks.gradients import compare_gradients
 from freezecli.jobs.describing import observed_signature
-from freezecli.jobs.gradients import compare_gradients
 from freezecli.jobs.job import Job, run_steps
 from freezecli.passes.precision import advice_on_overflow
 from freezecli.recipe.pass_table import PRECISION_PASS
