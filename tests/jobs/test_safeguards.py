@@ -79,8 +79,20 @@ def losses_and_windows(x):
     return *results, windows, functional.fold(functional.unfold(x, 2), 8, 2)
 
 
-def test_losses_and_windows_of_an_empty_batch_are_torchs():
-    model = Function(losses_and_windows)
+def losses_of_classes(x):
+    scores = x.mean((2, 3))
+    weight = torch.tensor([1.0, 2.0, 0.5])
+    return (
+        functional.cross_entropy(scores, scores.argmin(1)),
+        functional.cross_entropy(x, x.argmin(1), weight, ignore_index=1),
+        functional.nll_loss(scores, scores.argmin(1), weight, reduction="sum"),
+        functional.nll_loss(x, x.argmin(1), ignore_index=0, reduction="none"),
+    )
+
+
+@pytest.mark.parametrize("function", [losses_and_windows, losses_of_classes])
+def test_losses_and_windows_of_an_empty_batch_are_torchs(function):
+    model = Function(function)
 
     report = run_job("onnx", model, "export", PICTURE, free={0: "batch"}, unseen=[(rand(0, 3, 8, 8),)])
 

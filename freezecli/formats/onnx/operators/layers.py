@@ -16,6 +16,7 @@ from freezecli.formats.onnx.operators.tools import may_be_empty
 
 # As the `reduction` of a loss.
 MEAN = 1
+SUM = 2
 
 
 def _scaled_attention(
@@ -120,10 +121,29 @@ def _cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Any:
-    """The library ignores label smoothing, and takes only a batch of classes. torch takes the call apart."""
-    if not label_smoothing and not target.is_floating_point() and x.dim() > 1:
+    """The library ignores label smoothing, and takes only a filled batch of classes. torch takes the call apart."""
+    if not label_smoothing and not target.is_floating_point() and x.dim() > 1 and not may_be_empty(x):
         return NotImplemented
     return torch.ops.aten.cross_entropy_loss(x, target, weight, reduction, ignore_index, label_smoothing)
+
+
+def _likelihood_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN, ignore_index: int = -100
+) -> Any:
+    """onnxruntime's form raises on an empty batch."""
+    if x.dim() < 2 or not may_be_empty(x):
+        return NotImplemented
+    is_counted = target != ignore_index
+    classes = torch.where(is_counted, target.long(), 0)
+    shares = is_counted.to(x.dtype)
+    if weight is not None:
+        shares = torch.where(is_counted, weight[classes], 0)
+    losses = torch.where(is_counted, -x.gather(1, classes.unsqueeze(1)).squeeze(1) * shares, 0)
+    if reduction == MEAN:
+        return losses.sum() / shares.sum()
+    if reduction == SUM:
+        return losses.sum()
+    return losses
 
 
 def _squared_error(x: Tensor, target: Tensor, reduction: int = MEAN) -> Any:
@@ -171,6 +191,7 @@ FORMS = {
     "native_batch_norm.default": lambda *arguments: _batch_norm(*arguments)[:3],
     "_native_batch_norm_legit_functional": _batch_norm,
     "cross_entropy_loss": _cross_entropy,
+    **dict.fromkeys(("nll_loss.default", "nll_loss2d.default", "nll_loss_nd.default"), _likelihood_loss),
     "mse_loss.default": _squared_error,
     "scaled_dot_product_attention": _scaled_attention,
     "rrelu": _rrelu,
