@@ -1,17 +1,15 @@
 """Branches and loops, as `If` and `Loop` nodes whose bodies read outer values directly."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import fx
 
 from freezecli.formats.exported import _torch
+from freezecli.formats.onnx.translating.emitter import Emitter
 from freezecli.formats.onnx.translating.lowering import NoTranslation
-
-if TYPE_CHECKING:
-    from freezecli.formats.onnx.translating.translator import Translator
 
 # Translates a body on these operands, and returns its results.
 Run = Callable[[fx.GraphModule, Sequence[Any]], list[Any]]
@@ -20,8 +18,8 @@ Run = Callable[[fx.GraphModule, Sequence[Any]], list[Any]]
 class ControlFlow:
     """One call of a higher-order operator."""
 
-    def __init__(self, translator: "Translator", node: fx.Node, run: Run) -> None:
-        self._translator = translator
+    def __init__(self, emitter: Emitter, node: fx.Node, run: Run) -> None:
+        self._emitter = emitter
         self._node = node
         self._run = run
 
@@ -35,7 +33,7 @@ class ControlFlow:
         if self._node.target not in kinds:
             raise NoTranslation("has no ONNX translation")
         results = kinds[self._node.target](*args[:4]).outputs
-        return [self._translator.describe(*pair) for pair in zip(results, self._fakes, strict=True)]
+        return [self._emitter.describe(*pair) for pair in zip(results, self._fakes, strict=True)]
 
     @property
     def _fakes(self) -> Sequence[Any]:
@@ -44,50 +42,48 @@ class ControlFlow:
 
     def _branch(self, condition: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Any) -> ir.Node:
         arms = {
-            "then_branch": self._translator.body("then_branch", [], lambda: self._run(if_true, operands)),
-            "else_branch": self._translator.body("else_branch", [], lambda: self._run(if_false, operands)),
+            "then_branch": self._emitter.body("then_branch", [], lambda: self._run(if_true, operands)),
+            "else_branch": self._emitter.body("else_branch", [], lambda: self._run(if_false, operands)),
         }
-        return self._translator.emit("If", self._truth(condition), outputs=len(self._fakes), **arms)
+        return self._emitter.emit("If", self._truth(condition), outputs=len(self._fakes), **arms)
 
     def _while(self, test: fx.GraphModule, step: fx.GraphModule, initial: Any, operands: Any) -> ir.Node:
-        translator, inputs = self._translator, self._loop_inputs(len(initial))
+        emitter = self._emitter
+        inputs = self._loop_inputs(len(initial))
 
         def turn() -> list[Any]:
             results = self._run(step, [*inputs[2:], *operands])
             return [self._truth(self._run(test, [*results, *operands])[0]), *results]
 
-        starts = self._truth(translator.within(lambda: self._run(test, [*initial, *operands]))[0])
-        body = translator.body("body", inputs, turn)
-        return translator.emit(
-            "Loop", None, starts, *map(translator.value_of, initial), outputs=len(initial), body=body
-        )
+        starts = self._truth(emitter.within(lambda: self._run(test, [*initial, *operands]))[0])
+        body = emitter.body("body", inputs, turn)
+        return emitter.emit("Loop", None, starts, *map(emitter.value_of, initial), outputs=len(initial), body=body)
 
     def _scan(self, step: fx.GraphModule, initial: Any, sequences: Any, operands: Any) -> ir.Node:
         """A turn for each row of the sequences. Results beyond the carried ones are stacked."""
-        translator, inputs = self._translator, self._loop_inputs(len(initial))
+        emitter = self._emitter
+        inputs = self._loop_inputs(len(initial))
         index, goes_on, *carried = inputs
 
         def turn() -> list[Any]:
             fakes = [node.meta["val"] for node in step.graph.find_nodes(op="placeholder")][len(carried) :]
-            rows = [translator.emit("Gather", each, index).outputs[0] for each in sequences]
+            rows = [emitter.emit("Gather", sequence, index).outputs[0] for sequence in sequences]
             for row, fake in zip(rows, fakes, strict=False):
-                translator.describe(row, fake)
+                emitter.describe(row, fake)
             return [goes_on, *self._run(step, [*carried, *rows, *operands])]
 
-        sizes = translator.emit("Shape", sequences[0]).outputs[0]
-        turns = translator.emit("Gather", sizes, translator.constant(torch.tensor(0))).outputs[0]
-        body = translator.body("body", inputs, turn)
-        starts = [translator.value_of(each) for each in (True, *initial)]
-        return translator.emit("Loop", turns, *starts, outputs=len(self._fakes), body=body)
+        sizes = emitter.emit("Shape", sequences[0]).outputs[0]
+        turns = emitter.emit("Gather", sizes, emitter.constant(torch.tensor(0))).outputs[0]
+        body = emitter.body("body", inputs, turn)
+        starts = [emitter.value_of(start) for start in (True, *initial)]
+        return emitter.emit("Loop", turns, *starts, outputs=len(self._fakes), body=body)
 
     def _loop_inputs(self, carried: int) -> list[ir.Value]:
         fakes = (0, True, *self._fakes[:carried])
-        return [self._translator.describe(ir.Value(name=self._node.name), fake) for fake in fakes]
+        return [self._emitter.describe(ir.Value(name=self._node.name), fake) for fake in fakes]
 
     def _truth(self, condition: Any) -> ir.Value:
-        value = self._translator.value_of(condition)
+        value = self._emitter.value_of(condition)
         if value.dtype is ir.DataType.BOOL:
             return value
-        return self._translator.describe(
-            self._translator.emit("Cast", value, to=int(ir.DataType.BOOL)).outputs[0], True
-        )
+        return self._emitter.describe(self._emitter.emit("Cast", value, to=int(ir.DataType.BOOL)).outputs[0], True)

@@ -1,11 +1,10 @@
-"""Translate the nodes of an FX graph to ONNX, noting on each which module call it belongs to."""
+"""Translate the nodes of an FX graph to ONNX."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import fx
 
 from freezecli.base._torch import pytree
@@ -13,39 +12,29 @@ from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph.nodes import (
     ARGUMENT_OF,
     RESULT_OF,
-    SCALARS,
-    ModuleCall,
     bodies_of,
     fetch,
     is_getitem,
-    scope_of,
 )
-from freezecli.formats.onnx.copying import Copier, constant_node, with_nested
-from freezecli.formats.onnx.tensors import as_onnx_tensor
+from freezecli.formats.onnx.copying import Copier
 from freezecli.formats.onnx.translating.calls import used_results
 from freezecli.formats.onnx.translating.control_flow import ControlFlow
+from freezecli.formats.onnx.translating.emitter import Emitter
 from freezecli.formats.onnx.translating.finite import RESULT_CHECK
 from freezecli.formats.onnx.translating.guards import Checks
 from freezecli.formats.onnx.translating.lowering import Lowering, NoTranslation
-from freezecli.formats.onnx.translating.numbers import dtype_of_number
 from freezecli.formats.onnx.translating.refusals import Refusals
-from freezecli.formats.onnx.translating.sizes import is_size_arithmetic
 from freezecli.formats.onnx.translating.zero_signs import mark_zero_signs, stake_of, with_zero_signs
 
 Values = dict[fx.Node, Any]
 
 
-class Translator:
+class Translator(Emitter):
     def __init__(self, lowering: Lowering, name_size: Callable[[Any], int | str | None]) -> None:
-        self.nodes: list[ir.Node] = []
+        super().__init__(name_size)
         # Those that the nodes check.
         self.conditions: list[str] = []
         self._lowering = lowering
-        self._name_size = name_size
-        # None for a node that belongs wherever its users do.
-        self._scope: tuple[ModuleCall, ...] | None = ()
-        self._outer_scope: tuple[ModuleCall, ...] = ()
-        self._name = "call"
         self._refusals = Refusals()
         self._keeps_zero_signs = False
 
@@ -60,7 +49,7 @@ class Translator:
         """Translate a graph whose inputs and weights are in `values`, and return its results."""
         for node in module.graph.nodes:
             if node.op == "call_function" and node.target not in _torch.ASSERTIONS and node not in skip:
-                self._enter(node)
+                self.enter(node)
                 try:
                     values[node] = self.call(node, values)
                 except NoTranslation as error:
@@ -71,39 +60,13 @@ class Translator:
                 values[node] = self._attribute(module, node)
             if RESULT_CHECK in node.meta:
                 values[node] = self._checked(node, values[node])
-            for key in (ARGUMENT_OF, RESULT_OF) if isinstance(values.get(node), ir.Value) else ():
-                values[node].meta[key] = [*values[node].meta.get(key, ()), *node.meta.get("custom", {}).get(key, ())]
-        self._scope = self._outer_scope
+            if isinstance(value := values.get(node), ir.Value):
+                marks = node.meta.get("custom", {})
+                for key in (ARGUMENT_OF, RESULT_OF):
+                    value.meta[key] = [*value.meta.get(key, ()), *marks.get(key, ())]
+        self.leave()
         results = fx.node.map_arg(module.graph.output_node().args[0], values.get)
         return list(results) if isinstance(results, list | tuple) else [results]
-
-    def emit(self, op_type: str, *inputs: ir.Value | None, outputs: int = 1, **attributes: Any) -> ir.Node:
-        return self._add(ir.node(op_type, inputs, attributes, num_outputs=outputs))
-
-    def value_of(self, operand: Any) -> ir.Value:
-        """A Python number becomes a constant."""
-        if isinstance(operand, ir.Value):
-            return operand
-        return self.constant(torch.tensor(operand, dtype=dtype_of_number(operand)))
-
-    def constant(self, tensor: torch.Tensor) -> ir.Value:
-        return self._add(constant_node(as_onnx_tensor(tensor))).outputs[0]
-
-    def own_copy(self, operand: Any) -> ir.Value:
-        """A graph's output must be the result of one of its nodes, and no other output."""
-        value = self.value_of(operand)
-        copy = self.emit("Identity", value).outputs[0]
-        copy.type, copy.shape = value.type, value.shape
-        return copy
-
-    def describe(self, value: ir.Value, fake: Any) -> ir.Value:
-        """Give a value the type and shape of a fake one."""
-        if isinstance(fake, SCALARS):
-            value.dtype, value.shape = from_torch_dtype(dtype_of_number(fake)), ir.Shape([])
-        elif isinstance(fake, torch.Tensor):
-            value.dtype = from_torch_dtype(fake.dtype.to_real())
-            value.shape = ir.Shape([*map(self._name_size, fake.shape), *[2] * fake.is_complex()])
-        return value
 
     def _checked(self, node: fx.Node, value: ir.Value) -> ir.Value:
         """The value, once it is known not to hold what a later kernel would get wrong."""
@@ -111,32 +74,12 @@ class Translator:
         checks = Checks({})
         checks.require_none_of(value, check.specials, check.text)
         checked = checks.after_checks(value, f"{node.name}_checked")
-        for added in checks.nodes:
-            added.meta["scope"] = self._scope if node.op == "call_function" else self._outer_scope
-        self.nodes += checks.nodes
+        self.add_named(checks.nodes, is_in_call=node.op == "call_function")
         self.conditions.append(check.text)
         return checked
 
     def _blank(self, fake: Any) -> ir.Value:
         return self.describe(ir.Value(), fake)
-
-    def _enter(self, node: fx.Node) -> None:
-        self._name = node.name
-        scope = scope_of(node)
-        # The bodies of a `torch.cond` know nothing of the module around them.
-        self._scope = scope if scope[: len(self._outer_scope)] == self._outer_scope else self._outer_scope
-        if is_size_arithmetic(node) and not node.meta.get("is_placed"):
-            self._scope = None
-
-    def _add(self, node: ir.Node) -> ir.Node:
-        for each in with_nested([node]):
-            if "scope" not in each.meta:
-                each.meta["scope"] = self._scope
-                each.name = self._name
-                for value in each.outputs:
-                    value.name = self._name if value.name != "" else ""
-        self.nodes.append(node)
-        return node
 
     def _attribute(self, module: fx.GraphModule, node: fx.Node) -> Any:
         value = fetch(module, node.target)
@@ -155,7 +98,7 @@ class Translator:
             return ControlFlow(self, node, run).translate(fx.node.map_arg(node.args, values.get))
         else:
             lowered = self._lowering.lower(node, may_decompose=may_decompose)
-            inputs = [values[each] for each in node.all_input_nodes]
+            inputs = [values[operand] for operand in node.all_input_nodes]
             if isinstance(lowered, fx.GraphModule):
                 return self._inline(lowered, inputs)
             results = self._paste(lowered, inputs)
@@ -188,25 +131,10 @@ class Translator:
             if node.op_type == "Identity" and not node.domain and node.inputs[0] is not None:
                 copier.values[node.outputs[0]] = copier.values[node.inputs[0]]
             else:
-                copy = self._add(copier.node(node))
+                copy = self.add(copier.node(node))
                 if self._keeps_zero_signs and node.op_type == "Where":
-                    copier.values[node.outputs[0]] = with_zero_signs(copy, self._add)
+                    copier.values[node.outputs[0]] = with_zero_signs(copy, self.add)
         return [copier.values[value] for value in graph.outputs]
 
     def _run(self, body: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
         return self.graph(body, dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True)))
-
-    def within(self, translate: Callable[[], list[Any]]) -> list[Any]:
-        """Translate something that belongs to the current call's module, and come back to that call."""
-        around = self._outer_scope, self._scope, self._name
-        self._outer_scope = self._scope or ()
-        results = translate()
-        self._outer_scope, self._scope, self._name = around
-        return results
-
-    def body(self, name: str, inputs: list[ir.Value], translate: Callable[[], list[Any]]) -> ir.Graph:
-        outer_nodes, self.nodes = self.nodes, []
-        outputs = self.within(lambda: [self.own_copy(result) for result in translate()])
-        graph = ir.Graph(inputs, outputs, nodes=self.nodes, name=f"{self._name}_{name}")
-        self.nodes = outer_nodes
-        return graph
