@@ -15,10 +15,11 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def with_nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """As `Graph.all_nodes`, for nodes that are not a whole graph."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
-            yield from with_nested(graph)
+            yield from graph.all_nodes()
 
 
 def constant_node(value: ir.TensorProtocol | ir.Attr) -> ir.Node:
@@ -37,7 +38,7 @@ class Copier:
     """The copies have types but no shapes, since one copy may serve calls of different sizes."""
 
     def __init__(
-        self, supply: Supply = _missing, setting: Callable[[ir.Node, ir.Attr], ir.Attr] = lambda _, each: each
+        self, supply: Supply = _missing, setting: Callable[[ir.Node, ir.Attr], ir.Attr] = lambda _, kept: kept
     ) -> None:
         self.values: dict[ir.Value, ir.Value] = {}
         self._supply = supply
@@ -45,7 +46,7 @@ class Copier:
 
     def node(self, node: ir.Node) -> ir.Node:
         inputs = [self._input(node, index) for index in range(len(node.inputs))]
-        attributes = [self._attribute(node, each) for each in node.attributes.values()]
+        attributes = [self._attribute(node, attribute) for attribute in node.attributes.values()]
         outputs = [self._value(value) for value in node.outputs]
         return ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from freezecli.formats.onnx.copying import subgraphs, with_nested
+from freezecli.formats.onnx.copying import subgraphs
 
 
 def attribute_key(attribute: ir.Attr) -> Hashable:
@@ -41,10 +41,14 @@ def _merge_constants(graph: ir.Graph) -> None:
 
 
 def _name_uniquely(graph: ir.Graph) -> None:
-    """The names of inputs, outputs and weights are part of the interface, and stay."""
+    """The names of inputs, outputs and weights are part of the interface, and stay.
+
+    onnx-ir's NameFixPass does not fit: it names the optional outputs that are left out, lets a value in a body share
+    its name with a later one outside, and copies all names for each body.
+    """
     interface = dict.fromkeys([*graph.inputs, *graph.outputs, *graph.initializers.values()])
     values, nodes = _Namer(value.name for value in interface), _Namer(())
-    for node in with_nested(graph):
+    for node in graph.all_nodes():
         node.name = nodes.claim(node.name or node.op_type)
         for value in [*node.outputs, *(value for body in subgraphs(node) for value in body.inputs)]:
             if value not in interface and (value.name != "" or value.uses()):

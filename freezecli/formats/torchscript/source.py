@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from freezecli.base import mapping
+from freezecli.base._torch import pytree
 from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import did_you_mean, join, listing, module_label
@@ -80,7 +81,9 @@ class ScriptSource:
         arguments = self.signature(method) or []
         traced = self.archive.traced_inputs(self._named(method))
         if traced is not None and len(traced) == len(arguments):
-            leaves = [leaf for each, value in zip(arguments, traced, strict=True) for leaf in _leaves(each.name, value)]
+            leaves: list[tuple[str, torch.Tensor]] = []
+            for argument, value in zip(arguments, traced, strict=True):
+                leaves += _named_tensors(argument.name, value)
             return Hints(candidates={name: [(tuple(tensor.shape), tensor.dtype)] for name, tensor in leaves})
         graph = self.inlined(method)
         owner = dict(self.root.modules())[self._named(method).rpartition(".")[0]]
@@ -173,12 +176,19 @@ def _argument(name: str, script_type: Type, has_default: bool) -> Argument:
     return Argument(name, kind, required=not (has_default or is_optional))
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, list | tuple | dict):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(f"{name}.{key}", part)
+def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in an argument, named as in a sample: `state.0` or `features.image`."""
+    for path, leaf in pytree.tree_leaves_with_path(value):
+        if isinstance(leaf, torch.Tensor):
+            yield ".".join([name, *map(_step_name, path)]), leaf
+
+
+def _step_name(step: object) -> str:
+    """A traced input is unpickled into lists, tuples and dictionaries only."""
+    if isinstance(step, pytree.SequenceKey):
+        return str(step.idx)
+    assert isinstance(step, pytree.MappingKey)
+    return str(step.key)
 
 
 def summarize(graphs: Iterable[Graph], parameters: Iterable[Any]) -> Summary:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from freezecli.base.names import unused
 from freezecli.formats.exported.graph.nodes import ARGUMENT_OF, RESULT_OF
-from freezecli.formats.onnx.copying import constant_node, subgraphs, with_nested
+from freezecli.formats.onnx.copying import constant_node, subgraphs
 from freezecli.formats.onnx.passes.reading import Array, Size, operator_of, region
 
 RUNTIME_DOMAIN = "com.microsoft"
@@ -152,7 +152,7 @@ def _apply(model: ir.Model, node: ir.Node, change: Change) -> None:
 
 def twins(graph: ir.Graph) -> list[list[ir.Node]]:
     """The nodes in order, grouped with those at the same place in the other calls of their function."""
-    nodes = [node for node in with_nested(graph) if node.op_type != "Constant"]
+    nodes = [node for node in graph.all_nodes() if node.op_type != "Constant"]
     operators: dict[Hashable, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     places = {}
     for node in nodes:

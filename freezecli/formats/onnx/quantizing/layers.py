@@ -11,7 +11,6 @@ from onnx_ir.tensor_adapters import TorchTensor
 from torch import Tensor
 
 from freezecli.base.names import lies_in
-from freezecli.formats.onnx.copying import with_nested
 from freezecli.formats.onnx.passes.reading import fixed_tensor, made_by, operand, optional_input, permutation, rank_of
 from freezecli.formats.onnx.translating.model import LARGEST_LITERAL
 
@@ -74,7 +73,7 @@ def as_tensor(constant: ir.Value) -> Tensor:
 
 def find_layers(model: ir.Model, keep: Sequence[str] = ()) -> list[Layer]:
     """In the graph's order. `keep` has globs for the modules to leave alone."""
-    layers = [layer for node in with_nested(model.graph) if not node.domain for layer in _layers_in(node)]
+    layers = [layer for node in model.graph.all_nodes() if not node.domain for layer in _layers_in(node)]
     by_weight: dict[ir.Value, list[Layer]] = collections.defaultdict(list)
     for layer in layers:
         by_weight[layer.weight].append(layer)

@@ -9,7 +9,6 @@ import torch
 from freezecli.base.mapping import release_pages
 from freezecli.base.names import counted
 from freezecli.core.model import Sample
-from freezecli.formats.onnx.copying import with_nested
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.passes.editing import Edit
 from freezecli.formats.onnx.passes.reading import operand
@@ -105,7 +104,7 @@ class Quantizer:
         original = self._draft.model
         model = original.clone()
         model.meta.update(original.meta)
-        copies = dict(zip(with_nested(original.graph), with_nested(model.graph), strict=True))
+        copies = dict(zip(original.graph.all_nodes(), model.graph.all_nodes(), strict=True))
         return model, {layer: copies[layer.node] for layer in self.layers}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import numpy
 import onnx_ir as ir
 
-from freezecli.formats.onnx.copying import subgraphs, with_nested
+from freezecli.formats.onnx.copying import subgraphs
 from freezecli.formats.onnx.passes.editing import Edit
 
 BFLOAT16, FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
@@ -16,7 +16,7 @@ BFLOAT16, FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
 def compute_in_float32(model: ir.Model, widened: Collection[str] = ()) -> None:
     """`widened` names the inputs, outputs and weights that become float32 themselves."""
-    graph, nodes = model.graph, list(with_nested(model.graph))
+    graph, nodes = model.graph, list(model.graph.all_nodes())
     outputs = [value for value in graph.outputs if value.dtype is BFLOAT16 and value.name not in widened]
     for node in nodes:
         _widen(model, node)
