@@ -85,7 +85,7 @@ def native_output_discarded() -> Iterator[int]:
 def explained(stage: Callable[[], str]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except Exception as error:  # all that nothing else expected; each still ends the job
         if is_out_of_memory(error):
             raise out_of_memory(stage(), cause_of(error)) from error
         if isinstance(error, FreezeError):

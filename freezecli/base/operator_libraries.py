@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from freezecli.base._torch import DECOMPOSED_QUANTIZATION, scoped_library
-from freezecli.base.errors import UnsupportedError, UsageError, cause_of
+from freezecli.base.errors import UnsupportedError, UsageError, cause_of, is_out_of_memory
 
 # By the namespace of their operators.
 KNOWN_MODULES = {
@@ -39,8 +39,11 @@ class UnknownOperator(UnsupportedError):
 def import_known(namespaces: Iterable[str]) -> None:
     """A package that is missing or broken shows later, as an operator that is unknown."""
     for namespace in KNOWN_MODULES.keys() & set(namespaces):
-        with contextlib.suppress(Exception):
+        try:
             importlib.import_module(KNOWN_MODULES[namespace])
+        except Exception as error:  # a package that was built for another torch can raise anything
+            if is_out_of_memory(error):
+                raise
 
 
 def import_requested(names: Iterable[str], folder: Path) -> None:
@@ -54,7 +57,7 @@ def import_requested(names: Iterable[str], folder: Path) -> None:
                 _import(path.stem, path.parent)
             else:
                 _import(name, folder)
-        except Exception as error:
+        except Exception as error:  # whatever the user's module raises
             hint = "Give a module that Python can import, or the path of a .py file or of a shared library."
             raise UsageError(f"cannot import {name}: {cause_of(error)}", hint) from error
 

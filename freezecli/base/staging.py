@@ -184,7 +184,7 @@ def _failed_writes_explained(folder: Path) -> Iterator[None]:
         ):
             raise UsageError(f"cannot read {named[0]}: {error.strerror}", "Check that file, and run again.") from error
         raise
-    except Exception as error:
+    except Exception as error:  # each library reports a full disk in its own way; any other error passes on
         if failure := _failure_to_grow(folder):
             raise failure from error
         raise

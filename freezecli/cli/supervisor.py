@@ -57,7 +57,7 @@ def _work(command: Callable[[], int | None], to_parent: int, lifeline: int) -> N
         command()
     except SystemExit as leaving:
         code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
-    except BaseException:
+    except BaseException:  # anything at all: the process must end here, and as a failure
         traceback.print_exc()
         code = 1
     atexit._run_exitfuncs()

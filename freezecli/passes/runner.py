@@ -48,7 +48,7 @@ def _apply(loaded: LoadedPass, draft: Draft) -> int:
         return draft.apply(loaded)
     except FreezeError:
         raise
-    except Exception as error:
+    except Exception as error:  # whatever a pass raises, which may be the user's own
         failure = UsageError if loaded.is_custom else VerificationError
         raise failure(
             f"pass '{loaded.name}' raised {type(error).__name__}: {cause_of(error)}",
@@ -67,7 +67,7 @@ def _load_custom(wanted: PassStep) -> LoadedPass:
     module_name, _, function_name = wanted.name.partition(":")
     try:
         module = importlib.import_module(module_name)
-    except Exception as error:
+    except Exception as error:  # whatever the user's module raises
         raise UsageError(
             f"cannot import '{module_name}' for pass '{wanted.name}': {cause_of(error)}",
             "Put the module beside the recipe, or install its package.",

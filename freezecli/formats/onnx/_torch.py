@@ -18,6 +18,7 @@ from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.onnx._internal.fx.passes import type_promotion
 
 from freezecli.base._torch import schema_of
+from freezecli.base.errors import is_out_of_memory
 from freezecli.formats.exported._torch import BLANK_RESULTS, SCAN
 from freezecli.formats.onnx.translating.wide_numbers import with_constants_for, with_wide_numbers_as_inputs
 
@@ -98,9 +99,11 @@ class Library:
             type_promotion.InsertTypePromotion(module, self._promotions).run()
         graph, numbers = with_wide_numbers_as_inputs(module.graph)
         if numbers:
-            # This fails where the library needs an attribute, which ONNX holds in float32 anyway.
-            with contextlib.suppress(Exception):
+            try:
                 return with_constants_for(numbers, self._translate(graph))
+            except Exception as error:  # any kind, where the library needs an attribute: ONNX holds those in float32
+                if is_out_of_memory(error):
+                    raise
         return self._translate(module.graph)
 
     def _may_need_casts(self, node: fx.Node) -> bool:

@@ -32,7 +32,7 @@ def load_model(path: Path) -> tuple[ir.Model, list[Path]]:
         model = ir.serde.deserialize_model(proto)
     except UsageError:
         raise
-    except Exception as error:
+    except Exception as error:  # protobuf's and onnx-ir's errors for a damaged file share no class
         raise UsageError(f"{path} is truncated or damaged: {cause_of(error)}", FETCH_AGAIN) from error
     ir.external_data.set_base_dir(model.graph, folder)
     return model, files

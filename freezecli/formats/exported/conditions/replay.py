@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
+from freezecli.base.errors import is_out_of_memory
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.conditions import formulas
 from freezecli.formats.exported.conditions.formulas import Formula, Point
@@ -22,6 +23,8 @@ class Outcome:
     path: tuple[Formula, ...] = ()
 
 
+# What kernels raise for sizes that they do not take.
+SIZE_ERRORS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ArithmeticError)
 AGREES = Outcome("agrees")
 
 
@@ -71,7 +74,9 @@ class Replay:
             result = _torch.fake_call(self._mode, node.target, *operands)[0]  # type: ignore[arg-type]
         except _DependsOnData:
             return AGREES
-        except Exception:
+        except SIZE_ERRORS as error:
+            if is_out_of_memory(error):
+                raise
             return Outcome("raises", operator_name(node), path)
         if self._is_as_recorded(result, node.meta["val"], point):
             return AGREES

@@ -64,7 +64,7 @@ class Archive:
         try:
             tensors = self.tensors(torch.device("cpu"), stays_unchanged=True)
             return _torch.deserialize(program, *tensors, self._example_inputs())
-        except Exception as error:
+        except Exception as error:  # torch's reader raises any kind for a damaged or newer program
             if isinstance(error, FreezeError) or is_out_of_memory(error):
                 raise
             if missing := re.search(r"resolve torch\.ops\.(\w+)\.(\w+)", str(error)):
@@ -81,7 +81,7 @@ class Archive:
                 return None
             try:
                 exported = _torch.load_with_torch(file)
-            except Exception as error:
+            except Exception as error:  # any kind; it only means that torch itself cannot load the file
                 if is_out_of_memory(error):
                     raise
                 return None
@@ -145,7 +145,7 @@ class Archive:
         data = self.document.records.read(record)
         try:
             return torch.load(io.BytesIO(data), map_location=device, weights_only=True)
-        except Exception as error:
+        except Exception as error:  # a pickle that is damaged or holds other objects can raise anything
             if not self._trust:
                 raise UsageError(f"{self.path} holds {what} as a pickle of more than tensors", ADD_TRUST) from error
         return torch.load(io.BytesIO(data), map_location=device, weights_only=False)
@@ -161,7 +161,7 @@ class Archive:
             keys = [getattr(key, "key", 0) for path, _ in pytree.tree_leaves_with_path(examples) for key in path]
             if self._trust or all(map(screening.is_plain_key, keys)):
                 return examples
-        except Exception as error:
+        except Exception as error:  # a pickle that is damaged, is refused, or holds no arguments
             if is_out_of_memory(error):
                 raise
         self.has_unread_examples = True

@@ -45,7 +45,7 @@ def make_functional(program: Program) -> Program:
         return program
     try:
         return dataclasses.replace(program, module=_traced_again(program))
-    except Exception as error:
+    except Exception as error:  # whatever an operator raises while torch traces it
         culprit = f"`{operator_name(remaining[0])}` in {place_of(remaining[0])}" if remaining else "`autocast`"
         hint = "Rewrite that step without changing a tensor in place."
         raise UnsupportedError(f"cannot express {culprit} in ONNX: {cause_of(error)}", hint) from error

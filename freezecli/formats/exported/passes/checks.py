@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import pytree
-from freezecli.base.errors import cause_of
+from freezecli.base.errors import cause_of, is_out_of_memory
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph.inference import Inference
 from freezecli.formats.exported.graph.nodes import bodies_of, fetch, graph_modules, place_of, type_text
@@ -71,7 +71,7 @@ def structural_problems(module: fx.GraphModule, *, recompile: bool) -> Iterator[
             each.graph.lint()
             if recompile:
                 each.recompile()
-        except Exception as error:
+        except Exception as error:  # any kind, from fx or from compiling the code that it generates
             yield f"the graph is malformed: {cause_of(error)}"
         for node in [*each.graph.find_nodes(op="call_method"), *each.graph.find_nodes(op="call_module")]:
             yield f"node '{node.name}' is a {node.op} node; only operators such as torch.ops.aten.* can be saved"
@@ -87,7 +87,9 @@ def refresh_metadata(module: fx.GraphModule, changed: list[fx.Node]) -> list[str
                 continue
             try:
                 value = _fake_result(module, each, node, inference)
-            except Exception as error:
+            except Exception as error:  # whatever the kernel raises on fake tensors
+                if is_out_of_memory(error):
+                    raise
                 problems.append(f"node '{node.name}' in {place_of(node)} cannot run: {cause_of(error)}")
                 continue
             if node.op == "call_function" and "nn_module_stack" not in node.meta:

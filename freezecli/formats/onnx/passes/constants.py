@@ -103,7 +103,7 @@ class _Folder:
         graph = ir.Graph(given, call.outputs, nodes=[call], opset_imports={"": self._opset}, name="constant")
         try:
             [result] = small_session(ir.Model(graph, ir_version=IR_VERSION)).run(None, feeds)
-        except Exception:
+        except Exception:  # onnxruntime's errors share no class; the node then stays in the graph, unfolded
             return None
         return result if isinstance(result, numpy.ndarray) and result.dtype.kind != "O" else None
 

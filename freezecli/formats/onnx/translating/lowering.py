@@ -13,7 +13,7 @@ from onnxscript import optimizer, version_converter
 from torch import fx
 
 from freezecli.base._torch import schema_of
-from freezecli.base.errors import cause_of
+from freezecli.base.errors import cause_of, is_out_of_memory
 from freezecli.formats.exported import _torch as exported
 from freezecli.formats.exported.conditions.emptiness import EmptyAxes
 from freezecli.formats.exported.graph.nodes import graph_modules, is_scalar, operator_name
@@ -95,7 +95,9 @@ class Lowering:
                 continue
             except NoTranslation as error:
                 failure = error
-            except Exception as error:
+            except Exception as error:  # onnxscript and the decompositions raise any kind for a call that they lack
+                if is_out_of_memory(error):
+                    raise
                 failure = NoTranslation(f"cannot be translated to ONNX: {cause_of(error)}")
                 failure.__cause__ = error
             if route == self._own_form:

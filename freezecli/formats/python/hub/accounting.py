@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from freezecli.base._torch import pytree
-from freezecli.base.errors import UnsupportedError
+from freezecli.base.errors import UnsupportedError, is_out_of_memory
 from freezecli.base.names import join, listing
 from freezecli.formats.python.hub.loading import Loaded, kind_of_input
 
@@ -120,7 +120,7 @@ def refuse_unread(name: Path, model: Any, given: Collection[str], run: Callable[
     try:
         unread = _unread_modules(model, run)
     except Exception as error:  # whatever a model raises when it misses an input
-        if omitted:
+        if omitted and not is_out_of_memory(error):
             raise _left_out(name, model, [], omitted) from error
         raise
     towers = [path for path in unread if _is_tower(model.get_submodule(path))]

@@ -74,7 +74,7 @@ def evaluate(method: Method, node: Node, effects: Effects, known: dict[int, Any]
     try:
         results = _run(node, arguments)
         pairs = list(zip(results, outputs_of(node), strict=True))
-    except Exception:
+    except Exception:  # whatever the operator raises; the node then stays in the graph, unfolded
         return None  # the source fails here too, and should go on doing so if a call gets this far
     if any(why_not_literal(result, value.type()) for result, value in pairs):
         return None

@@ -129,7 +129,7 @@ class Builder:
         equations = _torch.deferred_equations(self.mode)
         try:
             value, bindings = _torch.fake_call(self.mode, target, fake_args, fake_kwargs)
-        except Exception as error:
+        except Exception as error:  # whatever the kernel raises on fake tensors
             raise CannotLift(f"`{_short_name(target)}` cannot be recorded: {cause_of(error)}") from error
         self.check_free_sizes(_short_name(target))
         if target in TESTS_ON_SIZES:

@@ -39,7 +39,7 @@ def gradients(
 
     try:
         backward = _torch.traced(builder.mode, differentiate, list(map(fake_of, given)))
-    except Exception as error:
+    except Exception as error:  # whatever autograd or a kernel raises on fake tensors
         raise CannotLift(f"`torch.autograd.grad` cannot be recorded: {cause_of(error)}") from error
     mode = builder.grad_mode
     builder.grad_mode = GradMode(is_enabled=create_graph, is_switched_off=not create_graph)
