@@ -38,7 +38,10 @@ def fresh_copy(sample: Sample, device: torch.device) -> Sample:
 
 
 def named_leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Flatten a result. Keys and fields name their values; positions give `output_0`, `output_1`."""
+    """Flatten a result. Keys and fields name their values; positions give `output_0`, `output_1`.
+
+    pytree would not do: to it, a subclass of a list or a mapping that nobody registered is one value.
+    """
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
@@ -63,7 +66,9 @@ def snapshot(leaves: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _copied(value: Any, device: torch.device) -> Any:
-    return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(device, copy=True)
+    return value
 
 
 def _structure(value: Any) -> Any:
@@ -73,7 +78,9 @@ def _structure(value: Any) -> Any:
         return {key: _structure(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return [_structure(part) for part in value]
-    return None if value is None else ...
+    if value is None:
+        return None
+    return ...
 
 
 def without_fields(structure: Any) -> Any:
@@ -82,4 +89,6 @@ def without_fields(structure: Any) -> Any:
         structure = list(structure.values())
     if isinstance(structure, dict):
         return {key: without_fields(part) for key, part in structure.items()}
-    return list(map(without_fields, structure)) if isinstance(structure, list) else structure
+    if isinstance(structure, list):
+        return [without_fields(part) for part in structure]
+    return structure

@@ -65,7 +65,9 @@ def build_model(name: Path, code: CodeName, recipe: Recipe) -> Built:
             built.warnings.append(f"--arg: not applied, since the module in {recipe.weights} is itself the model")
         return built
     tensors = Variables(model, built.package).tensors()
-    loaded = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()} if weights else set()
+    loaded: set[int] = set()
+    if weights:
+        loaded = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     twins = None
     if draws.has_trained:
         tensors = dict(model.named_parameters())

@@ -139,21 +139,30 @@ def _capture(blueprint: Blueprint, module: nn.Module, free_axes: FreeAxes, for_o
     except Exception as error:  # torch.export has no class of its own for what it cannot record
         if isinstance(error, FreezeError) or is_out_of_memory(error):
             raise
-        advice = next((text for word, text in ADVICE.items() if word in f"{type(error)} {error}"), OTHER_ADVICE)
-        raise UnsupportedError(
-            f"cannot capture {blueprint.name}: {cause_of(error)}{place_of(error)}", advice
-        ) from error
+        message = f"cannot capture {blueprint.name}: {cause_of(error)}{place_of(error)}"
+        raise UnsupportedError(message, _advice_for(error)) from error
 
 
 def place_of(error: BaseException) -> str:
     """The last line of the model's own code on the way to an error, to follow a message."""
-    standard = (sysconfig.get_path("stdlib"),)
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(LIBRARIES if "site-packages" in frame.filename else LIBRARIES + standard)
-    ]
-    return f", at {Path(frames[-1].filename).name}:{frames[-1].lineno}: `{frames[-1].line}`" if frames else ""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not _is_library(frame.filename):
+            return f", at {Path(frame.filename).name}:{frame.lineno}: `{frame.line}`"
+    return ""
+
+
+def _is_library(filename: str) -> bool:
+    # Installed packages, which may hold the model, can lie inside the standard library's folder.
+    is_standard = filename.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in filename
+    return is_standard or filename.startswith(LIBRARIES)
+
+
+def _advice_for(error: Exception) -> str:
+    described = f"{type(error)} {error}"
+    for word, advice in ADVICE.items():
+        if word in described:
+            return advice
+    return OTHER_ADVICE
 
 
 def _general_example(sample: Sample, free_axes: FreeAxes) -> Sample:

@@ -34,7 +34,10 @@ def nested(sample: Mapping[str, Any]) -> dict[str, Any]:
             groups.setdefault(head, _Group())[rest] = value
         else:
             groups[name] = value
-    return {name: _container(nested(value)) if isinstance(value, _Group) else value for name, value in groups.items()}
+    for name, value in groups.items():
+        if isinstance(value, _Group):
+            groups[name] = _container(nested(value))
+    return groups
 
 
 class _Group(dict[str, Any]):
@@ -42,17 +45,23 @@ class _Group(dict[str, Any]):
 
 
 def _container(parts: dict[str, Any]) -> Any:
-    return [parts[key] for key in sorted(parts, key=int)] if all(map(str.isdigit, parts)) else parts
+    if all(key.isdigit() for key in parts):
+        return [parts[key] for key in sorted(parts, key=int)]
+    return parts
 
 
 def call_arguments(module: nn.Module, sample: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """By position as far as `forward` allows, since that is how a captured program must then be called."""
-    named, positional = nested(sample), list[Any]()
+    named = nested(sample)
+    positional: list[Any] = []
     for parameter in inspect.signature(module.forward).parameters.values():
         if parameter.name not in named or parameter.kind is parameter.KEYWORD_ONLY:
             break
         value = named.pop(parameter.name)
-        positional += value if parameter.kind is parameter.VAR_POSITIONAL else [value]
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            positional.extend(value)
+        else:
+            positional.append(value)
     return tuple(positional), named
 
 
@@ -61,12 +70,14 @@ def in_plain_containers(value: Any, *, keeps_fields: bool) -> Any:
     if hasattr(value, "_asdict"):
         value = value._asdict() if keeps_fields else tuple(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {key: in_plain_containers(part, keeps_fields=keeps_fields) for key, part in value.items()}
     if isinstance(value, list | tuple):
         parts = [in_plain_containers(part, keeps_fields=keeps_fields) for part in value]
-        return parts if isinstance(value, list) else tuple(parts)
+        if isinstance(value, tuple):
+            return tuple(parts)
+        return parts
     return value
 
 

@@ -194,8 +194,10 @@ def _changed_keys(versions: list[Variable]) -> set[str | None]:
     for version in versions[1:]:
         for position in first | version.parts:
             if first.get(position, ...) != version.parts.get(position, ...):
-                is_named = bool(position) and isinstance(position[0], str)
-                keys.add(str(position[0]) if is_named else None)
+                if position and isinstance(position[0], str):
+                    keys.add(str(position[0]))
+                else:
+                    keys.add(None)
     return keys
 
 
@@ -210,7 +212,10 @@ def _keeps_its_form(label: str, history: _History) -> bool:
 def _form_of(variable: Variable) -> dict[object, object]:
     form: dict[object, object] = {}
     for position, part in variable.parts.items():
-        form[position] = (part.tensor.shape, part.tensor.dtype) if isinstance(part, TensorValue) else part
+        if isinstance(part, TensorValue):
+            form[position] = (part.tensor.shape, part.tensor.dtype)
+        else:
+            form[position] = part
     return form
 
 

@@ -34,7 +34,8 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def code_blueprint(name: Path, code: CodeName, recipe: Recipe, *, for_onnx: bool) -> Blueprint:
-    with importable(code.file.parent if code.file else recipe.folder), noting_reads() as reads:
+    folder = code.file.parent if code.file else recipe.folder
+    with importable(folder), noting_reads() as reads:
         blueprint = _blueprint(name, build_model(name, code, recipe), recipe, for_onnx)
     # The recipe's own files are known, and are this job's alone.
     for path in filter(None, [recipe.weights_file, *recipe.input_files]):

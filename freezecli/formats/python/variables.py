@@ -43,9 +43,11 @@ class TensorValue:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorValue":
-        is_small = type(tensor) is Tensor and tensor.numel() <= MOST_COPIED_ELEMENTS
+        copied = None
+        if type(tensor) is Tensor and tensor.numel() <= MOST_COPIED_ELEMENTS:
+            copied = tensor.detach().clone()
         writes = 0 if nn.parameter.is_lazy(tensor) else _torch.write_count(tensor)
-        return cls(tensor, writes, tensor.detach().clone() if is_small else None)
+        return cls(tensor, writes, copied)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TensorValue):
@@ -237,8 +239,10 @@ class Variables(dict[str, Variable]):
         elif isinstance(value, dict | list | tuple | set | frozenset | collections.deque):
             if id(value) in outer:
                 return
-            if not isinstance(value, tuple | frozenset):
-                variable.containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
+            if isinstance(value, dict):
+                variable.containers.append((value, dict(value)))
+            elif not isinstance(value, tuple | frozenset):
+                variable.containers.append((value, list(value)))
             variable.parts[position] = type(value).__name__
             for key, part in _items(value):
                 self._take_apart(part, label, (*position, key), (*outer, id(value)))
@@ -260,9 +264,15 @@ def _label_at(label: str, position: Position) -> str:
     return ".".join([label, *map(str, position)])
 
 
+def _comparable(key: object) -> object:
+    if isinstance(key, (*PLAIN, tuple)):
+        return key
+    return id(key)
+
+
 def _items(container: Any) -> list[tuple[object, object]]:
     if isinstance(container, Mapping):
-        return [(key if isinstance(key, (*PLAIN, tuple)) else id(key), part) for key, part in container.items()]
+        return [(_comparable(key), part) for key, part in container.items()]
     if isinstance(container, set | frozenset):
         return list(enumerate(sorted(container, key=repr)))
     return list(enumerate(container))

@@ -110,8 +110,9 @@ def _likely_keys(contents: Contents, model: nn.Module) -> list[str]:
     needed = sum(weight.numel() for weight in model.parameters() if _has_a_shape(weight))
     sizes = collections.Counter({"": needed})
     for name, value in contents.values.items():
+        size = value.numel() if _has_a_shape(value) else 0
         for key in ancestors(name):
-            sizes[key] += value.numel() if _has_a_shape(value) else 0
+            sizes[key] += size
     own_names = set(map(_bare, model.state_dict()))
     named = set[str]()
     for name in contents.values:
@@ -188,7 +189,9 @@ def _averages(contents: Contents, model: nn.Module, fitting: list[WeightSet]) ->
     if not fitting:
         return
     raw = min(fitting, key=is_average).state
-    taken = {id(value) for weights in fitting for value in weights.state.values()}
+    taken: set[int] = set()
+    for weights in fitting:
+        taken.update(id(value) for value in weights.state.values())
     own = model.state_dict(keep_vars=True)
     own_shapes = collections.Counter(tensor.shape for tensor in own.values() if _has_a_shape(tensor))
     left = {name: value for name, value in contents.values.items() if _has_a_shape(value) and id(value) not in taken}

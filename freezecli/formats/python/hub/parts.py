@@ -91,7 +91,8 @@ class _HubModel:
         self._needs_calibration = bool(recipe.quantize) and not recipe.input_files
 
     def refuse_leaving_out(self) -> None:
-        name, task = self._checkpoint.name, self._recipe.task
+        name = self._checkpoint.name
+        task = self._recipe.task
         accounting.refuse_dropped_weights(name, self._loaded, head_is_chosen=bool(task or self.embedder))
         sample = self._examples.to_verify()[0]
         arguments = sample | _without_cache(self._examples)
@@ -181,7 +182,12 @@ class _HubModel:
         samples: list[Sample] = []
         for source in sources:
             samples += self._decoding(source, adapt, VERIFIED_STEPS).calls
-        axes: FreeAxes = {name: {0: BATCH, 2: PAST if ".decoder." in name else ENCODER_LENGTH} for name in samples[0]}
+        axes: FreeAxes = {}
+        for name in samples[0]:
+            if ".decoder." in name:
+                axes[name] = {0: BATCH, 2: PAST}
+            else:
+                axes[name] = {0: BATCH, 2: ENCODER_LENGTH}
         axes["input_ids"] = {0: BATCH, 1: LENGTH}
         if "encoder_attention_mask" in axes:
             axes["encoder_attention_mask"] = {0: BATCH, 1: ENCODER_LENGTH}
