@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass
 
 from freezecli.base import limits
+from freezecli.base.dtypes import INPUT_DTYPE_NAMES, canonical_name
 from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean
 
 FORMS = "Write NAME:SIZES[:DTYPE], as in ids:batch=2,length=9:int64, or NAME=VALUE for a scalar."
-DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64")
-DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "int": "int32"}
 AXIS = re.compile(r"(?:(?P<name>[^\W\d]\w*)\s*=\s*)?(?P<size>[0-9]{1,12})")
 
 
@@ -59,9 +58,8 @@ def _axis_words(shape: str) -> list[str]:
 
 
 def _dtype(word: str, text: str) -> str | None:
-    word = word.removeprefix("torch.")
-    word = DTYPE_ALIASES.get(word, word)
-    if word and word not in DTYPES:
-        hint = f"{did_you_mean(word, DTYPES)}The dtypes are {', '.join(DTYPES)}."
+    word = canonical_name(word)
+    if word and word not in INPUT_DTYPE_NAMES:
+        hint = f"{did_you_mean(word, INPUT_DTYPE_NAMES)}The dtypes are {', '.join(INPUT_DTYPE_NAMES)}."
         raise UsageError(f"input '{text}' has the unknown dtype '{word}'", hint)
     return word or None

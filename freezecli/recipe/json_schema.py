@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from freezecli.base.dtypes import aliases_of
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, PASSES, TUNING_PASSES
 from freezecli.recipe.reading import KEY_ALIASES, NEGATED_KEYS
 from freezecli.recipe.schema import Recipe
-from freezecli.recipe.values import DTYPE_SPELLINGS
 
 TEXT = {"type": "string"}
 # YAML hands an editor's validator a number or a boolean for a name such as `0` or `no`.
@@ -44,7 +44,7 @@ def _allow_short_forms(keys: dict[str, Any]) -> None:
                 "description": rule.get("description", ""),
             }
         elif key == "dtype":
-            rule["anyOf"].append({"enum": list(DTYPE_SPELLINGS)})
+            rule["anyOf"].append({"enum": aliases_of("float16", "bfloat16", "float32")})
         elif key in ("rtol", "atol"):
             rule["anyOf"].append({"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"})
         keys[key] = rule

@@ -19,12 +19,12 @@ from pydantic import (
     model_validator,
 )
 
+from freezecli.base.dtypes import canonical_name
 from freezecli.base.errors import UsageError
 from freezecli.recipe.input_spec import parse_input_spec
 
 Item = TypeVar("Item")
 RANDOM_WEIGHTS = "random"
-DTYPE_SPELLINGS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
 def as_list(value: Any) -> Any:
@@ -76,7 +76,9 @@ def _device(text: str) -> str:
 
 
 def _dtype(value: Any) -> Any:
-    return DTYPE_SPELLINGS.get(name := value.removeprefix("torch."), name) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return canonical_name(value)
+    return value
 
 
 def _path(path: Path) -> Path:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,18 +10,21 @@ from torch import Tensor
 from freezecli.base._torch import Interceptor
 from freezecli.base.limits import MIB
 from freezecli.core.model import Results, Runner
-from freezecli.verify.calling import Answer, make_call, repeatable
+from freezecli.verify.calling import Answer, make_call, repeatable, try_call
 from freezecli.verify.compare import Tolerance, compare
 from freezecli.verify.plan import Call
+from freezecli.verify.rejection import Rejection
 from freezecli.verify.scouting import fatal_calls
 from freezecli.verify.watching.chance import Chance
 from freezecli.verify.watching.guard import Budget, Guard
 from freezecli.verify.watching.uses import Uses, observe_uses
 
 # A probe may make this many times the operator calls of the given input, plus the spare ones.
-MORE_CALLS, SPARE_CALLS = 20, 5000
+MORE_CALLS = 20
+SPARE_CALLS = 5000
 # Likewise for the size of its largest tensor.
-LARGER, SPARE_BYTES = 4, 32 * MIB
+LARGER = 4
+SPARE_BYTES = 32 * MIB
 
 
 @dataclass
@@ -42,7 +44,9 @@ class Recording:
     def leading_to(self, call: Call) -> list[Call]:
         """The calls that shape the state in which this one is answered, and then itself."""
         calls = list(self.answers)
-        return [*(each for each in calls[: calls.index(call)] if each.edits or self.has_state), call]
+        earlier_calls = calls[: calls.index(call)]
+        shaping = [earlier for earlier in earlier_calls if earlier.edits or self.has_state]
+        return [*shaping, call]
 
 
 class Recorder:
@@ -58,9 +62,14 @@ class Recorder:
 
     def attempt(self, call: Call) -> bool:
         """Make a call that the source may reject. Even a lack of memory only means that we asked for too much."""
+        guard = None
+        if self.budget is not None:
+            guard = Guard(self.budget)
         try:
-            self.make(call, None if self.budget is None else Guard(self.budget))
-        except Exception:
+            self.answers[call] = try_call(self._runner, call, guard)
+        except Rejection:
+            if guard is not None and guard.fault is not None:
+                raise guard.fault from None
             return False
         return True
 
@@ -83,18 +92,20 @@ class Recorder:
         if any(answer.drew_random_numbers for answer in self.answers.values()):
             return True  # the draws would hide it
         given = [call for call in self.answers if not call.is_made_up]
-        known: dict[tuple[str, int], Results] = {}
+        first_results: dict[tuple[str, int], Results] = {}
         for call in given:
             if call.edits:
-                known.clear()
+                first_results.clear()
             results = self.answers[call].results
-            if not _are_alike(known.setdefault((call.method, id(call.sample)), results), results):
+            first = first_results.setdefault((call.method, id(call.sample)), results)
+            if not _are_alike(first, results):
                 return True
+        last = given[-1]
         try:
-            again = make_call(self._runner, dataclasses.replace(given[-1], edits=()))
-        except Exception:
-            return True
-        return not _are_alike(self.answers[given[-1]].results, again.results)
+            again = try_call(self._runner, dataclasses.replace(last, edits=()))
+        except Rejection:
+            return True  # it took the same call before
+        return not _are_alike(self.answers[last].results, again.results)
 
 
 def record_again(load: Callable[[], Runner], calls: Sequence[Call], budget: Budget | None) -> Recording:
@@ -106,7 +117,7 @@ def record_again(load: Callable[[], Runner], calls: Sequence[Call], budget: Budg
             if not call.is_made_up:
                 recorder.make(call)
             elif not recorder.attempt(call):
-                calls = [each for each in calls if each is not call]
+                calls = [other for other in calls if other is not call]
                 break
         else:
             return Recording(recorder.answers, budget, has_state=True)
@@ -114,21 +125,29 @@ def record_again(load: Callable[[], Runner], calls: Sequence[Call], budget: Budg
 
 
 def find_random_results(runner: Runner, recording: Recording) -> None:
+    """Note in the recording, for each call, which results chance decides."""
     chance = Chance()
     for call in recording.answers:
         results = make_call(runner, call, chance).results
-        random = results.random | {name for name, value in results.values.items() if chance.is_random(value)}
-        recording.random[call] = None if chance.has_steered else random
+        if chance.has_steered:
+            recording.random[call] = None
+        else:
+            drawn = {name for name, value in results.values.items() if chance.is_random(value)}
+            recording.random[call] = results.random | drawn
 
 
 def _are_alike(first: Results, second: Results) -> bool:
-    """Not equal: TorchScript changes kernels after the first calls."""
+    """Whether two results differ by rounding at most. TorchScript changes kernels after the first calls."""
     if first.values.keys() != second.values.keys():
         return False
     tolerance = Tolerance(1e-6, 1e-6)
-    pairs = ((value, second.values[name]) for name, value in first.values.items())
-    return all(compare("", old, new, tolerance, "").severity <= 1 for old, new in pairs)
+    records = (compare("", value, second.values[name], tolerance, "") for name, value in first.values.items())
+    return all(record.severity <= 1 for record in records)
 
 
-def bytes_in(values: Mapping[str, Any]) -> int:
-    return sum(each.numel() * each.element_size() for each in values.values() if isinstance(each, Tensor))
+def bytes_in(values: Mapping[str, object]) -> int:
+    total = 0
+    for value in values.values():
+        if isinstance(value, Tensor):
+            total += value.numel() * value.element_size()
+    return total

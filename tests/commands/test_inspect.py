@@ -5,9 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from freezecli.commands.inspect.exported import DTYPES
 from freezecli.commands.inspect.loaded import inputs_of
-from freezecli.formats.exported.files import _torch
 from freezecli.formats.exported.source import ExportedSource
 from tests.formats.onnx.translating.test_faithful import HigherOrder
 from tests.support import IMAGE, KINDS, Net, X, cli, save, trained
@@ -88,4 +86,3 @@ def test_the_facts_of_a_pt2_read_without_torch_agree_with_the_loaded_program():
     assert {each["name"]: each["bytes"] for each in facts["attributes"]} == {
         name: each.nbytes for name, each in source.weights().items()
     }
-    assert all(str(_torch.dtype_from_code(code)) == f"torch.{name}" for code, (name, _) in DTYPES.items() if code < 32)

@@ -8,19 +8,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from freezecli.base.dtypes import BY_ARCHIVE_CODE
 from freezecli.base.file_formats import Format
 from freezecli.commands.inspect.facts import Attribute, Facts, Input
 from freezecli.formats.exported.files.document import NO_MODULE, Document, Json, graphs_in, module_stack
 from freezecli.report.data import Summary
 
-# By their code in the archive's schema, with the size of one element.
-DTYPES = {
-    **{1: ("uint8", 1), 2: ("int8", 1), 3: ("int16", 2), 4: ("int32", 4), 5: ("int64", 8), 6: ("float16", 2)},
-    **{7: ("float32", 4), 8: ("float64", 8), 9: ("complex32", 4), 10: ("complex64", 8), 11: ("complex128", 16)},
-    **{12: ("bool", 1), 13: ("bfloat16", 2), 28: ("uint16", 2), 29: ("float8_e4m3fn", 1), 30: ("float8_e5m2", 1)},
-    **{31: ("float8_e4m3fnuz", 1), 32: ("float8_e5m2fnuz", 1), 33: ("float8_e8m0fnu", 1)},
-    **{34: ("uint32", 4), 35: ("uint64", 8)},
-}
 WEIGHT_KINDS = {"parameter": "parameter", "buffer": "buffer", "tensor_constant": "constant"}
 SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
 
@@ -60,7 +53,11 @@ def _attributes(module: Json) -> Iterator[Attribute]:
 
 
 def _dtype(tensor: Json) -> tuple[str, int]:
-    return DTYPES.get(tensor["dtype"], (f"dtype {tensor['dtype']}", 0))
+    """The name of a tensor's dtype, and the size of one element."""
+    dtype = BY_ARCHIVE_CODE.get(tensor["dtype"])
+    if dtype is None:
+        return f"dtype {tensor['dtype']}", 0
+    return dtype.name, dtype.element_bytes
 
 
 def _parameter_count(attributes: list[Attribute], stored: dict[str, Json]) -> int:

@@ -2,9 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sympy
 import torch
@@ -14,6 +13,7 @@ from freezecli.base._torch import unoptimized
 from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.core.model import Argument, FreeAxes, Runner, Sample, Source
 from freezecli.verify.inputs.values import drawn_like, in_order_of, mask_levels, stretched
+from freezecli.verify.rejection import Rejection, as_rejection
 from freezecli.verify.watching.uses import Use, observe_uses
 
 # Integer inputs are often indices into a table of unknown size: the widest range that the model accepts is used.
@@ -25,7 +25,8 @@ def generator_for(name: str) -> torch.Generator:
 
 
 def check_size(name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
-    if (size := math.prod(max(each, 1) for each in shape) * dtype.itemsize) > limits.GENERATED_INPUT_BYTES:
+    size = math.prod(max(length, 1) for length in shape) * dtype.itemsize
+    if size > limits.GENERATED_INPUT_BYTES:
         raise UsageError(
             f"input '{name}' would take {size:,} bytes; the limit is {limits.GENERATED_INPUT_BYTES:,}",
             "Give smaller sizes with --input (a named axis stays free), or real inputs with --input-file.",
@@ -78,25 +79,41 @@ def symbol_sizes(sample: Sample, free_axes: FreeAxes) -> dict[sympy.Symbol, int]
     """The size that a sample gives to each symbol."""
     sizes: dict[sympy.Symbol, int] = {}
     for name, axes in free_axes.items():
-        for axis, expression in axes.items() if name in sample else ():
-            size = sample[name].shape[axis]
-            if expression.is_Symbol:
-                sizes.setdefault(expression, size)
-            elif len(symbols := list(expression.free_symbols)) == 1 and symbols[0] not in sizes:
-                roots = [int(root) for root in sympy.solve(expression - size) if root.is_Integer]
-                sizes.update(zip(symbols, roots, strict=False))
+        if name not in sample:
+            continue
+        for axis, expression in axes.items():
+            symbols = list(expression.free_symbols)
+            if len(symbols) != 1 or symbols[0] in sizes:
+                continue
+            size = _solved(expression, sample[name].shape[axis])
+            if size is not None:
+                sizes[symbols[0]] = size
     return sizes
 
 
+def _solved(expression: sympy.Expr, size: int) -> int | None:
+    """The whole value of its one symbol at which an expression has this size."""
+    if expression.is_Symbol:
+        return size
+    for root in sympy.solve(expression - size):
+        if root.is_Integer:
+            return int(root)
+    return None
+
+
 def at_sizes(sample: Sample, free_axes: FreeAxes, sizes: Mapping[sympy.Symbol, int]) -> Sample:
+    """The sample with its free axes resized, as far as the sizes decide them."""
     numbers = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
-
-    def moved(name: str, value: Any) -> Any:
-        wanted = {axis: expression.xreplace(numbers) for axis, expression in free_axes.get(name, {}).items()}
-        known = {axis: max(int(size), 0) for axis, size in wanted.items() if size.is_Integer}
-        return resized(name, value, known) if known else value
-
-    return {name: moved(name, value) for name, value in sample.items()}
+    result = dict(sample)
+    for name, value in sample.items():
+        axis_sizes = {}
+        for axis, expression in free_axes.get(name, {}).items():
+            size = expression.xreplace(numbers)
+            if size.is_Integer:
+                axis_sizes[axis] = max(int(size), 0)
+        if axis_sizes:
+            result[name] = resized(name, value, axis_sizes)
+    return result
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -108,11 +125,17 @@ def describe(sample: Sample, free_axes: FreeAxes) -> list[str]:
     return [_spec(name, value, free_axes.get(name, {})) for name, value in sample.items()]
 
 
-def _spec(name: str, value: Any, free: Mapping[int, sympy.Expr]) -> str:
+def _spec(name: str, value: object, free: Mapping[int, sympy.Expr]) -> str:
     if not isinstance(value, torch.Tensor):
         return f"{name}={value}"
-    axes = [f"{free[axis]}={size}" if axis in free else str(size) for axis, size in enumerate(value.shape)]
-    return f"{name}:{','.join(axes) or '[]'}:{dtype_name(value.dtype)}"
+    axes = []
+    for axis, size in enumerate(value.shape):
+        if axis in free:
+            axes.append(f"{free[axis]}={size}")
+        else:
+            axes.append(str(size))
+    shape = ",".join(axes) or "[]"
+    return f"{name}:{shape}:{dtype_name(value.dtype)}"
 
 
 def belongs_to(name: str, argument: Argument) -> bool:
@@ -120,8 +143,14 @@ def belongs_to(name: str, argument: Argument) -> bool:
 
 
 def missing_arguments(arguments: Sequence[Argument], sample: Sample) -> list[Argument]:
-    unnamed = (each for each in arguments if each.required and each.name not in sample)
-    return [each for each in unnamed if not any(belongs_to(name, each) for name in sample)]
+    """The required arguments that the sample has neither whole nor in parts."""
+    missing = []
+    for argument in arguments:
+        if not argument.required or argument.name in sample:
+            continue
+        if not any(belongs_to(name, argument) for name in sample):
+            missing.append(argument)
+    return missing
 
 
 @dataclass(frozen=True)
@@ -133,23 +162,31 @@ class Trial:
 
     @classmethod
     def of(cls, source: Source, methods: Sequence[str], *, may_skip_running: bool = False) -> "Trial":
-        runner = (source.checker() if may_skip_running else None) or source.runner()
+        runner = None
+        if may_skip_running:
+            runner = source.checker()
+        if runner is None:
+            runner = source.runner()
         return cls(runner, {method: source.signature(method) or [] for method in methods})
 
     def objection(self, sample: Sample) -> str | None:
         """Why the model rejects the sample. Where there is no `forward`, every method that it can feed must run."""
-        is_for_forward = "forward" in self.signatures
-        for method, arguments in self.signatures.items():
-            if is_for_forward and method != "forward":
+        methods = list(self.signatures)
+        if "forward" in methods:
+            methods = ["forward"]
+        for method in methods:
+            if missing_arguments(self.signatures[method], sample):
                 continue
-            if not missing_arguments(arguments, sample):
-                try:
-                    with unoptimized():
-                        self.runner.call(method, sample)
-                except Exception as error:
-                    if is_out_of_memory(error):
-                        raise
-                    return cause_of(error)
+            try:
+                with unoptimized(), as_rejection():
+                    self.runner.call(method, sample)
+            except Rejection as rejection:
+                error = rejection.error
+            else:
+                continue
+            if is_out_of_memory(error):
+                raise error
+            return cause_of(error)
         return None
 
     def accepts(self, sample: Sample) -> bool:
@@ -159,20 +196,27 @@ class Trial:
         """Give generated inputs zeros and ones if the model uses them as masks, and else integers of a wide range."""
         masks = self._masks(sample, generated)
         for name in generated:
+            variations: Iterable[torch.Tensor]
             if name in masks:
-                variations = iter([_mask(name, sample[name].shape, sample[name].dtype)])
+                variations = [_mask(name, sample[name].shape, sample[name].dtype)]
             else:
                 variations = _integer_variations(name, sample[name])
-            sample = next(filter(self.accepts, (sample | {name: values} for values in variations)), sample)
+            for values in variations:
+                varied = sample | {name: values}
+                if self.accepts(varied):
+                    sample = varied
+                    break
         return sample
 
     def _masks(self, sample: Sample, generated: Sequence[str]) -> list[str]:
-        """A mask hides parts of something else, so a model's only input is none."""
-        methods = [method for method, own in self.signatures.items() if own and not missing_arguments(own, sample)]
-        if len(sample) < 2 or not generated or not methods:
+        """The generated inputs that are used as masks. A mask hides parts of something else, so is never alone."""
+        if len(sample) < 2 or not generated:
             return []
-        uses = observe_uses(self.runner, methods[0], sample).by_input
-        return [name for name in generated if _is_used_as_mask(sample[name], uses.get(name, set()))]
+        for method, arguments in self.signatures.items():
+            if arguments and not missing_arguments(arguments, sample):
+                uses = observe_uses(self.runner, method, sample).by_input
+                return [name for name in generated if _is_used_as_mask(sample[name], uses.get(name, set()))]
+        return []
 
 
 def _is_used_as_mask(value: torch.Tensor, uses: set[Use]) -> bool:
@@ -182,22 +226,30 @@ def _is_used_as_mask(value: torch.Tensor, uses: set[Use]) -> bool:
     return bool(uses & {Use.SELECTS, Use.SCALES}) and not uses & {Use.INDEXES, Use.DATA}
 
 
-def _integer_variations(name: str, tensor: Any) -> Iterator[torch.Tensor]:
-    for limit in INTEGER_RANGES if isinstance(tensor, torch.Tensor) else ():
+def _integer_variations(name: str, tensor: object) -> Iterator[torch.Tensor]:
+    if not isinstance(tensor, torch.Tensor):
+        return
+    for limit in INTEGER_RANGES:
         varied = generate(name, tensor.shape, tensor.dtype, limit)
         if not varied.equal(tensor):
             yield varied
 
 
 def methods_that_suit(source: Source, methods: Sequence[str], sample: Sample) -> list[str]:
-    """Another method may name an argument as `forward` does and mean something else. Then one of the two fails."""
-    others = [method for method in methods if method != "forward" and source.signature(method)]
-    if "forward" not in methods or not others:
+    """The methods that can be called on the sample.
+
+    Another method may name an argument as `forward` does and mean something else. Then one of the two fails.
+    """
+    if "forward" not in methods:
         return list(methods)
-    unsuited = []
-    for method in others:
-        runner = source.runner()
-        trials = (Trial(runner, {each: source.signature(each) or []}) for each in (method, "forward"))
-        if not all(trial.accepts(sample) for trial in trials):
-            unsuited.append(method)
-    return [method for method in methods if method not in unsuited]
+    return [method for method in methods if method == "forward" or _runs_before_forward(source, method, sample)]
+
+
+def _runs_before_forward(source: Source, method: str, sample: Sample) -> bool:
+    arguments = source.signature(method)
+    if not arguments:
+        return True
+    runner = source.runner()
+    if not Trial(runner, {method: arguments}).accepts(sample):
+        return False
+    return Trial(runner, {"forward": source.signature("forward") or []}).accepts(sample)

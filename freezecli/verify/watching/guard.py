@@ -1,13 +1,17 @@
 """Stop the source on a made-up input where it would run for ever, fill the memory, or read beyond a tensor."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from freezecli.base._torch import Interceptor, Operator
+from freezecli.verify.preconditions import checks
+from freezecli.verify.preconditions.table import check_for
+from freezecli.verify.rejection import Stopped
 from freezecli.verify.watching.operands import by_name, is_plain, is_view, name_of, tensors_in
-from freezecli.verify.watching.trusting import check_indices, check_operands, trusts_operands
 
 
 @dataclass(frozen=True)
@@ -21,21 +25,50 @@ class Budget:
 
 
 class Guard(Interceptor):
+    """Raises Stopped, which TorchScript may wrap in an error of its own."""
+
     def __init__(self, budget: Budget) -> None:
         super().__init__()
         self._calls_left = budget.operator_calls
         self._tensor_bytes = budget.tensor_bytes
+        # An error that the guard did not mean to raise. Once wrapped, it would look like the model's.
+        self.fault: Exception | None = None
 
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._noting_faults():
+            self._count_call()
+            self._check_operands(operator, args, kwargs)
+        result = operator(*args, **kwargs)
+        with self._noting_faults():
+            self._check_result(operator, result)
+        return result
+
+    @contextlib.contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Stopped:
+            raise
+        except Exception as error:  # only noted, and raised again
+            self.fault = error
+            raise
+
+    def _count_call(self) -> None:
         self._calls_left -= 1
         if self._calls_left < 0:
-            raise TimeoutError("the model takes many more steps than on the given inputs")
-        if trusts_operands(operator):
-            check_operands(operator, by_name(operator, args, kwargs), self._tensor_bytes)
-        elif args and isinstance(args[0], Tensor) and args[0].is_cuda:
-            check_indices(name_of(operator), by_name(operator, args, kwargs))
-        result = operator(*args, **kwargs)
+            raise Stopped("the model takes many more steps than on the given inputs")
+
+    def _check_operands(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        check = check_for(operator)
+        try:
+            if check is not None:
+                check(by_name(operator, args, kwargs), self._tensor_bytes)
+            elif args and isinstance(args[0], Tensor) and args[0].is_cuda:
+                checks.indices_on_gpu(name_of(operator), by_name(operator, args, kwargs))
+        except (IndexError, OverflowError, RuntimeError) as error:  # the last is torch's, for shapes that disagree
+            raise Stopped(str(error)) from error
+
+    def _check_result(self, operator: Operator, result: object) -> None:
         for tensor in filter(is_plain, tensors_in(result)):
             if tensor.numel() * tensor.element_size() > self._tensor_bytes and not is_view(operator):
-                raise OverflowError("the model computes much larger tensors than on the given inputs")
-        return result
+                raise Stopped("the model computes much larger tensors than on the given inputs")

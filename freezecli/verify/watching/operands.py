@@ -9,6 +9,9 @@ from torch import Tensor
 
 from freezecli.base._torch import Operator, schema_of
 
+# A call's arguments by name.
+Arguments = dict[str, Any]
+
 
 @functools.cache
 def name_of(operator: Operator) -> str:
@@ -22,7 +25,7 @@ def _schema_arguments(operator: Operator) -> list[tuple[str, bool]]:
     return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in schema.arguments]
 
 
-def by_name(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """The arguments that were passed, in the order of the schema."""
     return {name: value for (name, _), value in zip(_schema_arguments(operator), args, strict=False)} | kwargs
 

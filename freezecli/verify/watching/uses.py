@@ -12,8 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from freezecli.base._torch import Interceptor, Operator, unoptimized
 from freezecli.base.errors import is_out_of_memory
 from freezecli.core.model import Runner, Sample
+from freezecli.verify.preconditions.table import check_for
 from freezecli.verify.watching.operands import by_name, is_plain, is_view, name_of, tensors_in
-from freezecli.verify.watching.trusting import trusts_operands
 
 
 class Use(enum.Enum):
@@ -125,7 +125,7 @@ class _Watcher(Interceptor):
 
     def _count(self, operator: Operator, results: list[Tensor]) -> None:
         self.uses.operator_calls += 1
-        self.uses.trusts_bounds |= trusts_operands(operator)
+        self.uses.trusts_bounds |= check_for(operator) is not None
         if is_view(operator):
             return
         self.uses.is_known |= name_of(operator) not in ("_to_copy", "lift_fresh")

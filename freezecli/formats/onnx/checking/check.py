@@ -17,7 +17,6 @@ from freezecli.formats.onnx.checking import judge, sizes, values
 from freezecli.formats.onnx.checking.operands import Filler, Operands, probes_for, takes_any_float
 from freezecli.formats.onnx.checking.running import OnnxForm, as_tensors, in_torch
 from freezecli.formats.onnx.checking.sizes import Assignment
-from freezecli.formats.onnx.checking.structure import is_safe_to_probe
 from freezecli.formats.onnx.checking.values import Probe
 from freezecli.formats.onnx.translating.calls import call_key
 from freezecli.formats.onnx.translating.finite import kept_away
@@ -25,6 +24,7 @@ from freezecli.formats.onnx.translating.lowering import Lowering
 from freezecli.passes.effects import is_uninitialised
 from freezecli.report.data import OperatorCheck
 from freezecli.verify.calling import repeatable
+from freezecli.verify.preconditions.table import is_safe_to_probe
 
 # Operands with few elements are drawn several times, until about this many values have been seen.
 ENOUGH_VALUES = 32

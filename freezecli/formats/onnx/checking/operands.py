@@ -10,9 +10,9 @@ from freezecli.base._torch import pytree, schema_of
 from freezecli.formats.exported.graph.nodes import arguments_of, nodes_in, operator_name
 from freezecli.formats.onnx.checking import values
 from freezecli.formats.onnx.checking.sizes import Assignment, evaluated
-from freezecli.formats.onnx.checking.structure import structured
 from freezecli.formats.onnx.checking.values import Probe
 from freezecli.passes.finite import PARAMETERS
+from freezecli.verify.preconditions.table import repaired
 
 Operands = dict[fx.Node, Any]
 # By the name of the argument in torch's schema.
@@ -109,7 +109,7 @@ class Filler:
             bounds = sorted({1, 2, *(size for shape in shapes.values() for size in shape if size)}, reverse=True)
         for bound in bounds:
             operands = numbers | {operand: self._filled(operand, shapes, probe, bound) for operand in tensors}
-            changed = structured(operator_name(self._node), fx.node.map_arg(arguments, operands.get))
+            changed = repaired(operator_name(self._node), fx.node.map_arg(arguments, operands.get))
             if changed is not None:
                 yield operands | {arguments[name]: value for name, value in changed.items()}
 

@@ -1,0 +1,1 @@
+"""What kernels rely on and do not check. On made-up operands that break it, they crash or guess."""
