@@ -35,27 +35,36 @@ class Tolerance:
 
     @property
     def allows_rounding(self) -> bool:
-        """A figure that the user gave is final, unless it only loosens the default."""
+        """Whether rounding may excuse a miss. A user's figure is final, unless it only loosens the default."""
         default = TOLERANCES_FOR_DTYPE.get(self.precision, DEFAULT_TOLERANCE)
         return all(given is None or given > default for given in (self.rtol, self.atol))
 
     def without_cast(self) -> "Tolerance":
-        """For the same job in the source's precision. Figures meant for half precision may only tighten it."""
-        rtol, atol = (
-            each if each is not None and each < DEFAULT_TOLERANCE else None for each in (self.rtol, self.atol)
-        )
-        return Tolerance(rtol, atol)
+        """The tolerance for the same job in the source's precision. Figures for half precision may only tighten it."""
+        return Tolerance(_if_tighter(self.rtol), _if_tighter(self.atol))
 
     def for_dtype(self, dtype: torch.dtype) -> tuple[float, float]:
-        default = max(
-            LOW_PRECISION_TOLERANCES.get(dtype, 0), TOLERANCES_FOR_DTYPE.get(self.precision, DEFAULT_TOLERANCE)
-        )
-        return default if self.rtol is None else self.rtol, default if self.atol is None else self.atol
+        """The rtol and atol for an output of this dtype."""
+        for_output = LOW_PRECISION_TOLERANCES.get(dtype, 0)
+        for_layers = TOLERANCES_FOR_DTYPE.get(self.precision, DEFAULT_TOLERANCE)
+        rtol = atol = max(for_output, for_layers)
+        if self.rtol is not None:
+            rtol = self.rtol
+        if self.atol is not None:
+            atol = self.atol
+        return rtol, atol
+
+
+def _if_tighter(figure: float | None) -> float | None:
+    if figure is not None and figure < DEFAULT_TOLERANCE:
+        return figure
+    return None
 
 
 def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: str, floor: float = 0.0) -> OutputRecord:
-    """The worst element. The output's typical magnitude is taken to be at least `floor`."""
-    expected, actual = as_tensor(expected, like=actual), as_tensor(actual, like=expected)
+    """Record the worst element. The output's typical magnitude is taken to be at least `floor`."""
+    expected = as_tensor(expected, like=actual)
+    actual = as_tensor(actual, like=expected)
     rtol, atol = tolerance.for_dtype(getattr(expected, "dtype", torch.float32))
     record = OutputRecord(name, 0.0, 0.0, rtol, atol, call, mismatch_in_kind(expected, actual))
     if record.mismatch or not isinstance(expected, Tensor) or not expected.numel():
@@ -64,31 +73,40 @@ def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: s
         if differing := int((expected != actual).sum()):
             record.mismatch = f"{differing} of {expected.numel()} {dtype_name(expected.dtype)} values differ"
         return record
-    expected, actual = as_real(expected), as_real(actual)
+    expected = as_real(expected)
+    actual = as_real(actual)
     errors = (actual - expected).abs()
     if not errors.sum().isfinite():
         record.mismatch = _mismatch_in_special_values(expected, actual)
         finite = expected.isfinite()
         if record.mismatch or not finite.any():
             return record
-        expected, errors = expected[finite], errors[finite]
+        expected = expected[finite]
+        errors = errors[finite]
     allowed = atol * max(typical_magnitude(expected), floor) + rtol * expected.abs()
     worst = (errors / allowed).nan_to_num(0.0).argmax()
-    record.error, record.allowed = float(errors[worst]), float(allowed[worst])
+    record.error = float(errors[worst])
+    record.allowed = float(allowed[worst])
     return record
 
 
 def typical_magnitude(values: Tensor) -> float:
     """The median of the distinct magnitudes: neither one huge logit nor many zeros or mask values can sway it."""
-    magnitudes = values.flatten() if values.all() else values[values != 0]
-    step = max(1, len(magnitudes) // MOST_VALUES_FOR_MAGNITUDE) | 1
-    return float(magnitudes[::step].abs().unique().median()) if len(magnitudes) else 0.0
+    nonzero = values.flatten()
+    if not nonzero.all():
+        nonzero = nonzero[nonzero != 0]
+    if not len(nonzero):
+        return 0.0
+    odd_step = max(1, len(nonzero) // MOST_VALUES_FOR_MAGNITUDE) | 1
+    return float(nonzero[::odd_step].abs().unique().median())
 
 
-def mismatch_in_kind(expected: Any, actual: Any) -> str | None:
+def mismatch_in_kind(expected: object, actual: object) -> str | None:
+    """How two tensors differ in shape or dtype, or two other results at all."""
     if not (isinstance(expected, Tensor) and isinstance(actual, Tensor)):
-        is_equal = type(actual) is type(expected) and actual == expected
-        return None if is_equal else f"it is {actual!r:.40}, not {expected!r:.40}"
+        if type(actual) is type(expected) and actual == expected:
+            return None
+        return f"it is {actual!r:.40}, not {expected!r:.40}"
     if actual.shape != expected.shape:
         return f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
     if actual.dtype != expected.dtype:
@@ -103,22 +121,29 @@ def _mismatch_in_special_values(expected: Tensor, actual: Tensor) -> str | None:
     return None
 
 
-def as_tensor(value: Any, like: Any) -> Any:
-    """A Python number as a tensor: ONNX returns numbers that way."""
+def as_tensor(value: object, like: object) -> Any:
+    """Turn a Python number into a tensor, since ONNX returns numbers that way. Other results stay as they are."""
     if isinstance(value, Tensor):
         return value.to_dense()
     if isinstance(value, float):
-        is_float = isinstance(like, Tensor) and like.is_floating_point()
-        return torch.tensor(value, dtype=like.dtype if is_float else torch.float64)
-    return torch.tensor(value) if isinstance(value, int) else value
+        if isinstance(like, Tensor) and like.is_floating_point():
+            return torch.tensor(value, dtype=like.dtype)
+        return torch.tensor(value, dtype=torch.float64)
+    if isinstance(value, int):
+        return torch.tensor(value)
+    return value
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double().flatten()
+    """The elements in a row, as float64. A complex number gives two."""
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.double().flatten()
 
 
-def is_inexact(value: Any) -> bool:
+def is_inexact(value: object) -> bool:
     """Whether a result is of a type that rounds."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 

@@ -15,25 +15,26 @@ from freezecli.base._torch import allow_cudnn_tf32
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     backends: Any = torch.backends
-    cudnn, onednn = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    onednn = backends.mkldnn
     settings = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn]
     with contextlib.ExitStack() as restore:
-        for each in settings:
-            restore.callback(_restore, each, each.fp32_precision)
+        for setting in settings:
+            restore.callback(_restore, setting, setting.fp32_precision)
         with contextlib.suppress(RuntimeError):
             restore.callback(allow_cudnn_tf32, cudnn.allow_tf32)
             allow_cudnn_tf32(False)
         with contextlib.suppress(RuntimeError):
             restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
-        for each in settings:
-            if each.fp32_precision != "none":
-                each.fp32_precision = "ieee"
+        for setting in settings:
+            if setting.fp32_precision != "none":
+                setting.fp32_precision = "ieee"
         yield
 
 
 def _restore(setting: Any, precision: str) -> None:
-    """A setting that was inherited goes on following its parent."""
+    """Put a setting back. One that was inherited goes on following its parent."""
     setting.fp32_precision = "none"
     if setting.fp32_precision != precision:
         setting.fp32_precision = precision

@@ -75,13 +75,20 @@ def plan_calls(inputs: Inputs, signatures: Mapping[str, Sequence[Argument]], edi
 
 
 def round_of(sample: Sample, signatures: Mapping[str, Sequence[Argument]], label: str, kind: Kind) -> list[Call]:
-    """Each method that the sample can feed. The first is called again after each other, to see what that one wrote."""
-    repeats = CALLS_IN_A_ROW if kind is Kind.GIVEN else 1
+    """Calls of each method that the sample can feed. The first follows each other, to show what that one wrote."""
     methods = [method for method, arguments in signatures.items() if not missing_arguments(arguments, sample)]
-    methods.sort(key=lambda method: (method != "forward", not signatures[method]))
-    order = methods[:1] * repeats
-    for method in methods[1:]:
-        order += [method] * repeats + methods[:1]
-    return [
-        Call(method, sample, f"call {number} on {label}", kind=kind) for number, method in enumerate(order, start=1)
-    ]
+    if not methods:
+        return []
+    # `forward` first, and methods without arguments last.
+    first, *others = sorted(methods, key=lambda method: (method != "forward", not signatures[method]))
+    repeats = 1
+    if kind is Kind.GIVEN:
+        repeats = CALLS_IN_A_ROW
+    order = [first] * repeats
+    for method in others:
+        order += [method] * repeats
+        order.append(first)
+    calls = []
+    for number, method in enumerate(order, start=1):
+        calls.append(Call(method, sample, f"call {number} on {label}", kind=kind))
+    return calls

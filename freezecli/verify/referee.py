@@ -38,8 +38,8 @@ class Dispute:
 
     call: Call
     name: str
-    expected: Any
-    actual: Any
+    expected: object
+    actual: object
     record: OutputRecord
     floor: float
 
@@ -54,10 +54,13 @@ class Ruling:
 
 class Referee:
     def __init__(self, reruns: Reruns, *, has_other_kernels: bool) -> None:
-        """Two torch files round alike. Only another runtime has kernels that approximate, or are a step off."""
         self._reruns = reruns
-        self._approximated_runs = APPROXIMATED_RUNS if has_other_kernels else ()
-        self._misrounded_runs = MISROUNDED_RUNS if has_other_kernels else ()
+        self._approximated_runs: tuple[Way, ...] = ()
+        self._misrounded_runs: tuple[Way, ...] = ()
+        # Two torch files round alike. Only another runtime has kernels that approximate, or are a step off.
+        if has_other_kernels:
+            self._approximated_runs = APPROXIMATED_RUNS
+            self._misrounded_runs = MISROUNDED_RUNS
 
     def rest(self) -> None:
         self._reruns.rest()
@@ -137,7 +140,7 @@ class Referee:
         return as_tensor(results.values.get(dispute.name), like=None)
 
     def _results_like(self, expected: Tensor, dispute: Dispute, ways: Iterable[Way]) -> Iterator[Tensor]:
-        """Those that have its shape, up to the first way that does not apply."""
+        """The reruns' results that have the expected shape, up to the first way that does not apply."""
         for way in ways:
             result = self._result(dispute, way)
             if result is NoResults.UNAVAILABLE and not isinstance(way, Nudged):
@@ -175,7 +178,7 @@ class _Errors:
         self._noise = self._noise.maximum(moves.masked_fill(is_jump, 0))
 
     def are_explained(self) -> bool:
-        """Errors are paired by rank, so that one element on which the source is far off excuses only one."""
+        """Whether every error is allowed. They pair by rank, so that one bad element of the source excuses one."""
         return bool((_sorted(self._unexplained()) <= self._allowed()).all())
 
     def ruling(self) -> Ruling:
@@ -202,7 +205,7 @@ class _Errors:
 
 
 def _sorted(values: Tensor) -> Tensor:
-    """numpy's sort is many times as fast as torch's."""
+    """Sort with numpy, which is many times as fast at it as torch."""
     return torch.from_numpy(numpy.sort(values.numpy()))
 
 

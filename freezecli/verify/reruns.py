@@ -101,7 +101,9 @@ class Reruns:
     def _run(self, calls: list[Call], way: Way) -> Results | NoResults:
         runner = self._runner or self._load()
         changes_state = self._recording.has_state or any(call.edits for call in calls)
-        self._runner = None if changes_state else runner
+        self._runner = runner
+        if changes_state:
+            self._runner = None  # the next rerun needs a new load
         self._shaking = None
         try:
             outcomes = [self._call(runner, call, way) for call in calls]
@@ -116,35 +118,41 @@ class Reruns:
         return NoResults.UNAVAILABLE
 
     def _is_the_models_error(self, calls: list[Call], way: Shaken) -> bool:
-        """Only if our watcher raised nothing itself, and the same run succeeds when it moves nothing."""
+        """Whether the model raised for being shaken: our watcher raised nothing, and the run succeeds unshaken."""
         if not way.ulps or self._shaking is None or self._shaking.has_failed:
             return False
         return isinstance(self._run(calls, dataclasses.replace(way, ulps=0.0)), Results)
 
     def _call(self, runner: Runner, call: Call, way: Way) -> Results | NoResults:
         with self._guard():
-            if isinstance(way, InFloat64):
-                return _in_float64(runner, call)
-            if isinstance(way, Nudged):
-                return make_call(runner, _nudged(call, Shaking(way.ulps, None))).results
-            if isinstance(way, Shaken):
-                shaking = Shaking(way.ulps, way.precision)
-                call = _nudged(call, shaking)
-                self._shaking = shaking
-                return make_call(runner, call, shaking).results
-            if isinstance(way, Approximated):
-                approximating = Approximating(way.seed)
-                results = make_call(runner, call, approximating).results
-                return results if approximating.has_approximated else NoResults.UNAVAILABLE
-            misrounding = Misrounding(way.seed)
-            results = make_call(runner, call, misrounding).results
-            if misrounding.has_rounded:
-                return results
+            match way:
+                case InFloat64():
+                    return _in_float64(runner, call)
+                case Nudged():
+                    return make_call(runner, _nudged(call, Shaking(way.ulps, None))).results
+                case Shaken():
+                    return self._shaken(runner, call, way)
+                case Approximated():
+                    return _approximated(runner, call, way)
+                case Misrounded():
+                    return self._misrounded(runner, call, way)
+
+    def _shaken(self, runner: Runner, call: Call, way: Shaken) -> Results:
+        shaking = Shaking(way.ulps, way.precision)
+        call = _nudged(call, shaking)
+        self._shaking = shaking
+        return make_call(runner, call, shaking).results
+
+    def _misrounded(self, runner: Runner, call: Call, way: Misrounded) -> Results | NoResults:
+        misrounding = Misrounding(way.seed)
+        results = make_call(runner, call, misrounding).results
+        if not misrounding.has_rounded:
             self._idle.add(Misrounded)
             return NoResults.UNAVAILABLE
+        return results
 
     def _guard(self) -> contextlib.AbstractContextManager[object]:
-        """A loop that ends on a small difference may never end once its rounding is disturbed."""
+        """A guard, if the model needs one: a loop that ends on a small difference may not once it is disturbed."""
         if self._recording.budget is None:
             return contextlib.nullcontext()
         return Guard(self._recording.budget.times(GUARD_SLACK))
@@ -154,7 +162,17 @@ def _in_float64(runner: Runner, call: Call) -> Results | NoResults:
     widening = Float64()
     with undecomposed():
         results = make_call(runner, call, widening).results
-    return results if widening.has_computed else NoResults.UNAVAILABLE
+    if not widening.has_computed:
+        return NoResults.UNAVAILABLE
+    return results
+
+
+def _approximated(runner: Runner, call: Call, way: Approximated) -> Results | NoResults:
+    approximating = Approximating(way.seed)
+    results = make_call(runner, call, approximating).results
+    if not approximating.has_approximated:
+        return NoResults.UNAVAILABLE
+    return results
 
 
 def _nudged(call: Call, shaking: Shaking) -> Call:

@@ -20,17 +20,21 @@ SECONDS_FOR_A_CALL = 30
 
 
 def can_scout() -> bool:
-    """Elsewhere a process cannot be copied, or its libraries do not survive that."""
+    """Whether the process can be copied, and its libraries survive that."""
     return sys.platform == "linux" and not torch.cuda.is_initialized()
 
 
 def fatal_calls(runner: Runner, calls: Sequence[Call]) -> list[Call]:
-    """Those that would end this process. The runner's state stays as it is."""
+    """The calls that would end this process. The runner's state stays as it is."""
+    if not can_scout():
+        return []
     fatal = []
-    remaining = list(calls) if can_scout() else []
+    remaining = list(calls)
     while remaining:
         survived = _count_survived(runner, remaining)
-        fatal += remaining[survived : survived + 1]
+        if survived == len(remaining):
+            break
+        fatal.append(remaining[survived])
         remaining = remaining[survived + 1 :]
     return fatal
 

@@ -26,9 +26,12 @@ def resolve_inputs(source: Source, recipe: Recipe, trial: Trial) -> Inputs | Non
     sample = guess.complete(hints.sample, hints, trial)
     if sample is None or missing_arguments(trial.signatures[entry], sample):
         return None
-    origin = "generated from the file's shapes" if hints.candidates else "from the file"
     if hints.guessed:
         origin = "guessed"
+    elif hints.candidates:
+        origin = "generated from the file's shapes"
+    else:
+        origin = "from the file"
     if hints.free_axes is not None:
         return Inputs([sample, *hints.further], hints.free_axes, hints.origin or origin, calibration=hints.calibration)
     return Inputs([sample], guess.probe_free_axes(sample, trial), origin, axes_are_guessed=True)
@@ -39,18 +42,21 @@ def why_no_inputs(source: Source, trial: Trial) -> str:
     entry = _entry(trial)
     hints = source.hints(entry)
     sample = guess.likeliest(hints)
-    objection = None if missing_arguments(trial.signatures[entry], sample) else trial.objection(sample)
+    objection = None
+    if not missing_arguments(trial.signatures[entry], sample):
+        objection = trial.objection(sample)
     if objection is None:
         return "there are no inputs"
     inputs = " ".join(describe(sample, {}))
     if hints.guessed:
         return f"there are no inputs: the source fails on every guess, and on {inputs or 'none'} with: {objection}"
-    origin = "inputs of the shapes that it records" if hints.candidates else "the inputs that it records"
-    return f"the source fails on {origin} ({inputs}): {objection}"
+    if hints.candidates:
+        return f"the source fails on inputs of the shapes that it records ({inputs}): {objection}"
+    return f"the source fails on the inputs that it records ({inputs}): {objection}"
 
 
 def _entry(trial: Trial) -> str:
-    """Without a forward, the method that needs most is the one that the inputs are for."""
+    """The method that the inputs are for: `forward`, or else the one with most arguments."""
     if "forward" in trial.signatures:
         return "forward"
     return max(trial.signatures, key=lambda method: len(trial.signatures[method]))
@@ -68,47 +74,76 @@ def with_fewer_free_axes(inputs: Inputs) -> Iterator[Inputs]:
 
 
 def flags_to_add(arguments: Sequence[Argument]) -> str:
-    forms = {"tensor": "{}:SIZES", "nested": "{}.0:SIZES"}
-    flags = [f"--input {forms.get(each.kind, '{}=VALUE').format(each.name)}" for each in arguments if each.required]
+    """A hint with the --input options that would give these arguments."""
+    flags = [_flag_for(argument) for argument in arguments if argument.required]
     return f"Add {' '.join(flags)} (SIZES as in batch=2,3,224,224), or --input-file with real inputs."
 
 
+def _flag_for(argument: Argument) -> str:
+    if argument.kind == "tensor":
+        return f"--input {argument.name}:SIZES"
+    if argument.kind == "nested":
+        return f"--input {argument.name}.0:SIZES"
+    return f"--input {argument.name}=VALUE"
+
+
 def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs:
-    arguments = [argument for signature in trial.signatures.values() for argument in signature]
+    """One sample for each input file, or a single one from --input alone."""
+    arguments: list[Argument] = []
+    for signature in trial.signatures.values():
+        arguments += signature
     specs = _specs(recipe.inputs)
-    from_specs = {
-        name: given.value_for(spec, given.argument_named(name, arguments, "--input"), hints)
-        for name, spec in specs.items()
-    }
+    from_specs: Sample = {}
+    made_up = []
+    for name, spec in specs.items():
+        found = given.value_for(spec, given.argument_named(name, arguments, "--input"), hints)
+        from_specs[name] = found.value
+        if found.is_made_up:
+            made_up.append(name)
+
     samples = []
-    paths: Sequence[Path | None] = recipe.input_files
-    for path in paths or [None]:
-        from_file = given.read_input_file(path, arguments) if path else {}
-        for name, spec in specs.items():
-            if path and name in from_file and isinstance(spec, TensorSpec):
-                given.check_agrees(spec, from_file[name], path)
-        own = {name: value for name, (value, _) in from_specs.items()} | from_file
-        sample = hints.sample | (hints.complete(own) if hints.complete else own)
+    for from_file in _read_files(recipe.input_files, specs, arguments):
+        own = from_specs | from_file
+        if hints.complete:
+            own = hints.complete(own)
+        sample = hints.sample | own
         given.check_against_file(sample, arguments)
         sample = _accepted(sample, hints, trial, entry)
-        generated = [name for name, (_, is_made_up) in from_specs.items() if is_made_up and name not in from_file]
+        generated = [name for name in made_up if name not in from_file]
         samples.append(trial.with_fitting_values(sample, generated))
+
     free_axes = _free_axes(specs, samples, hints)
     for sample in samples:
         given.check_named_sizes(sample, free_axes)
-    origin = "from " + ", ".join(map(str, recipe.input_files)) if recipe.input_files else "generated from --input"
-    inputs = Inputs(samples, free_axes, origin, calibration=[] if recipe.input_files else hints.calibration)
+    if recipe.input_files:
+        inputs = Inputs(samples, free_axes, "from " + ", ".join(map(str, recipe.input_files)), calibration=[])
+    else:
+        inputs = Inputs(samples, free_axes, "generated from --input", calibration=hints.calibration)
     if hints.steps_after and recipe.verify:
         # Each step holds a whole cache, so a hundred files are not all followed.
         return dataclasses.replace(inputs, steps=hints.steps_after(samples[0]))
     return inputs
 
 
+def _read_files(paths: Sequence[Path], specs: dict[str, Spec], arguments: Sequence[Argument]) -> Iterator[Sample]:
+    """What each input file holds. Without files, one empty sample."""
+    if not paths:
+        yield {}
+    for path in paths:
+        sample = given.read_input_file(path, arguments)
+        for name, spec in specs.items():
+            if name in sample and isinstance(spec, TensorSpec):
+                given.check_agrees(spec, sample[name], path)
+        yield sample
+
+
 def _specs(texts: Sequence[str]) -> dict[str, Spec]:
     specs: dict[str, Spec] = {}
-    for spec in map(parse_input_spec, texts):
-        if specs.setdefault(spec.name, spec) is not spec:
+    for text in texts:
+        spec = parse_input_spec(text)
+        if spec.name in specs:
             raise UsageError(f"input '{spec.name}' is given twice", "Give one --input per argument.")
+        specs[spec.name] = spec
     return specs
 
 
@@ -131,18 +166,21 @@ def _accepted(sample: Sample, hints: Hints, trial: Trial, entry: str) -> Sample:
 
 def _what_the_model_wants(hints: Hints) -> str:
     wanted = describe(hints.sample, hints.free_axes or {})
-    for name, [(shape, dtype), *_] in hints.candidates.items():
+    for name, candidates in hints.candidates.items():
+        shape, dtype = candidates[0]
         wanted.append(f"{name}:{','.join(map(str, shape))}:{dtype_name(dtype)}")
-    lead = "Judging by its first layers, it wants inputs like" if hints.guessed else "It was saved with"
-    return f"{lead} {' '.join(wanted)}." if wanted else ""
+    if not wanted:
+        return ""
+    if hints.guessed:
+        return f"Judging by its first layers, it wants inputs like {' '.join(wanted)}."
+    return f"It was saved with {' '.join(wanted)}."
 
 
 def _free_axes(specs: dict[str, Spec], samples: list[Sample], hints: Hints) -> FreeAxes:
-    declared: FreeAxes = {
-        name: {axis: sympy.Symbol(label) for axis, label in spec.free_axes.items()}
-        for name, spec in specs.items()
-        if isinstance(spec, TensorSpec) and spec.free_axes
-    }
+    declared: FreeAxes = {}
+    for name, spec in specs.items():
+        if isinstance(spec, TensorSpec) and spec.free_axes:
+            declared[name] = {axis: sympy.Symbol(label) for axis, label in spec.free_axes.items()}
     if hints.free_axes is not None:
         return _renamed(hints.free_axes, declared)
     # An axis whose size differs between input files is free too, and axes that always agree are one.
@@ -151,12 +189,13 @@ def _free_axes(specs: dict[str, Spec], samples: list[Sample], hints: Hints) -> F
         shapes = [sample[name].shape for sample in samples if isinstance(sample.get(name), torch.Tensor)]
         for axis, sizes in enumerate(zip(*shapes, strict=False)):
             if len(set(sizes)) > 1:
-                declared.setdefault(name, {}).setdefault(axis, symbols.setdefault(sizes, axis_symbol(name, axis)))
+                symbol = symbols.setdefault(sizes, axis_symbol(name, axis))
+                declared.setdefault(name, {}).setdefault(axis, symbol)
     return declared
 
 
 def _renamed(recorded: FreeAxes, declared: FreeAxes) -> FreeAxes:
-    """The file decides which axes are free; --input can only name them."""
+    """The file's free axes under the user's names. The file decides which are free; --input can only name them."""
     names = {}
     for name, axes in declared.items():
         for axis, symbol in axes.items():
@@ -166,4 +205,7 @@ def _renamed(recorded: FreeAxes, declared: FreeAxes) -> FreeAxes:
                     "Export the model again with that axis in `dynamic_shapes`, or give its size without a name.",
                 )
             names[recorded[name][axis]] = symbol
-    return {name: {axis: size.xreplace(names) for axis, size in axes.items()} for name, axes in recorded.items()}
+    renamed: FreeAxes = {}
+    for name, axes in recorded.items():
+        renamed[name] = {axis: size.xreplace(names) for axis, size in axes.items()}
+    return renamed

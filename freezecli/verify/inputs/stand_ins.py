@@ -7,7 +7,6 @@ magnitude is consulted only to keep indices in range, and where the model reject
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,16 +40,19 @@ def stand_in_for(real: Sample, free_numbers: Collection[str], runner: Runner) ->
     sample = dict(real)
     rejected = []
     for name in names:
-        trials = (sample | {name: candidate} for candidate in _candidates(name, real[name]))
-        if accepted := next(filter(accepts, trials), None):
-            sample = accepted
+        for candidate in _candidates(name, real[name]):
+            if accepts(sample | {name: candidate}):
+                sample[name] = candidate
+                break
         else:
             rejected.append(name)
-    return StandIn(sample | {name: likeliest[name] for name in rejected}, rejected)
+    for name in rejected:
+        sample[name] = likeliest[name]
+    return StandIn(sample, rejected)
 
 
 def _judge(real: Sample, runner: Runner) -> Callable[[Sample], bool]:
-    """A sample must run, and give finite results wherever the real one does."""
+    """A test for samples: one must run, and give finite results wherever the real one does."""
     recorder = Recorder(runner)
     given = Call("forward", real, "the given input")
     recorder.uses(given)  # from here on, a loop that would not end is stopped
@@ -65,12 +67,15 @@ def _judge(real: Sample, runner: Runner) -> Callable[[Sample], bool]:
 
 
 def _finite_results(results: Results) -> set[str]:
-    tensors = {name: value for name, value in results.values.items() if isinstance(value, Tensor)}
-    return {name for name, tensor in tensors.items() if is_ordinary(tensor) and bool(tensor.isfinite().all())}
+    names = set()
+    for name, value in results.values.items():
+        if isinstance(value, Tensor) and is_ordinary(value) and value.isfinite().all():
+            names.add(name)
+    return names
 
 
-def _candidates(name: str, real: Any) -> Iterator[Any]:
-    """The best evidence first."""
+def _candidates(name: str, real: Tensor | int) -> Iterator[Tensor | int]:
+    """Values that could stand in for the real one, the best evidence first."""
     if not isinstance(real, Tensor):
         yield from SMALL_NUMBERS
         yield int(_magnitude(torch.tensor(real)))
@@ -133,7 +138,7 @@ def _integers(real: Tensor, fractions: Tensor) -> Iterator[Tensor]:
 
 
 def _sorted_like(real: Tensor, values: Tensor) -> Tensor:
-    """Offsets and boundaries mean nothing unless they are in order, and offsets start at 0."""
+    """Sort the values if the real ones are sorted, as offsets and boundaries must be. Offsets also start at 0."""
     if not real.dim() or real.shape[-1] < 2 or not bool((real[..., 1:] >= real[..., :-1]).all()):
         return values
     values = values.sort().values

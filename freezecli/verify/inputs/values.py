@@ -49,11 +49,17 @@ def drawn_like(tensor: Tensor, shape: Sequence[int], generator: torch.Generator)
         return stretched(tensor, shape).clone()
     if tensor.is_floating_point():
         return _floats_like(tensor, shape, generator)
-    low, high = int(tensor.min()), int(tensor.max())
+    return _integers_like(tensor, shape, generator)
+
+
+def _integers_like(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    low = int(tensor.min())
+    high = int(tensor.max())
     count = math.prod(shape)
     if 1 < count <= tensor.numel() == len(tensor.unique()) and high - low < 4 * tensor.numel():
         # Distinct indices may have to stay so: where two write to one place, either may win.
-        return (torch.randperm(high - low + 1, generator=generator)[:count] + low).reshape(*shape).to(tensor.dtype)
+        distinct = torch.randperm(high - low + 1, generator=generator)[:count] + low
+        return distinct.reshape(*shape).to(tensor.dtype)
     if low == high:
         return torch.full(tuple(shape), low, dtype=tensor.dtype)
     stop = min(high + 1, torch.iinfo(torch.int64).max)
@@ -62,12 +68,15 @@ def drawn_like(tensor: Tensor, shape: Sequence[int], generator: torch.Generator)
 
 def _floats_like(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """Points between neighbours among the sorted values, which gives their distribution without their ties."""
-    seen = tensor.detach().flatten()[:: max(1, tensor.numel() // MOST_VALUES_CONSULTED) | 1].double()
+    odd_step = max(1, tensor.numel() // MOST_VALUES_CONSULTED) | 1
+    seen = tensor.detach().flatten()[::odd_step].double()
     seen = seen[seen.isfinite()].unique()
     fractions = torch.rand(tuple(shape), generator=generator, dtype=torch.float64)
     if len(seen) < 2:
-        value = float(seen[0]) if len(seen) else 0.0
-        return (value * (1 + fractions) / 2 if value else fractions).to(tensor.dtype)
+        if not seen.any():
+            return fractions.to(tensor.dtype)
+        # Between the only value and its half.
+        return (float(seen[0]) * (1 + fractions) / 2).to(tensor.dtype)
     places = fractions * (len(seen) - 1)
     below = places.long()
     return torch.lerp(seen[below], seen[below + 1], places - below).to(tensor.dtype)

@@ -1,6 +1,6 @@
 """Find sizes on both sides of a relation between free axes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import sympy
@@ -12,33 +12,43 @@ FARTHEST = 1 << 20
 
 
 def truth_at(relation: sympy.Basic, sizes: Sizes) -> bool | None:
-    """None if the sizes do not decide it. Symbols pair by name, since their assumptions may differ."""
-    named = {str(symbol): sympy.Integer(size) for symbol, size in sizes.items()}
+    """Whether a relation holds, or None if the sizes do not decide it."""
+    # Symbols pair by name, since their assumptions may differ.
+    by_name = {str(symbol): sympy.Integer(size) for symbol, size in sizes.items()}
+    numbers = {symbol: by_name[str(symbol)] for symbol in relation.free_symbols if str(symbol) in by_name}
     try:
-        value = relation.xreplace({each: named[str(each)] for each in relation.free_symbols if str(each) in named})
-        return bool(value) if value in (sympy.true, sympy.false) else None
+        value = relation.xreplace(numbers)
     except (ArithmeticError, TypeError, ValueError, AssertionError):  # such as a division by a size minus one
         return None
+    if value in (sympy.true, sympy.false):
+        return bool(value)
+    return None
 
 
 def both_sides(relation: sympy.Basic, sizes: Sizes) -> Iterator[Sizes]:
-    """For each of its axes, below and above the example: the sizes next to where the relation turns, and turns back."""
-    names = {str(symbol) for symbol in relation.free_symbols}
+    """For each of its axes, above and below its size: the sizes next to where the relation turns, and turns back."""
     if truth_at(relation, sizes) is None:
         return
-    for symbol in (each for each in sizes if str(each) in names):
-        start = sizes[symbol]
+    names = {str(symbol) for symbol in relation.free_symbols}
+    for symbol, start in sizes.items():
+        if str(symbol) not in names:
+            continue
         landmarks = _landmarks(relation, sizes, start)
-        for way in ([size for size in landmarks if size > start], [size for size in landmarks[::-1] if size < start]):
-            for size in _turns(relation, sizes, symbol, way):
+        upwards = [size for size in landmarks if size > start]
+        downwards = [size for size in reversed(landmarks) if size < start]
+        for path in (upwards, downwards):
+            for size in _turns(relation, sizes, symbol, path):
                 if size != start:
                     yield {**sizes, symbol: size}
 
 
 def _landmarks(relation: sympy.Basic, sizes: Sizes, start: int) -> list[int]:
     """Enough sizes that the relation is unlikely to turn twice between two of them."""
-    numbers = {abs(int(each)) for each in relation.atoms(sympy.Integer)} | set(sizes.values())
-    landmarks = {1, FARTHEST} | {number * times + step for number in numbers for times in (1, 2) for step in (-1, 0, 1)}
+    constants = {abs(int(constant)) for constant in relation.atoms(sympy.Integer)}
+    landmarks = {1, FARTHEST}
+    for number in constants | set(sizes.values()):
+        for multiple in (number, 2 * number):
+            landmarks.update((multiple - 1, multiple, multiple + 1))
     if not _is_linear_inequality(relation):
         landmarks.update(range(start - NEIGHBOURHOOD, start + NEIGHBOURHOOD + 1))
     return sorted(size for size in landmarks if 1 <= size <= FARTHEST)
@@ -49,20 +59,36 @@ def _is_linear_inequality(relation: sympy.Basic) -> bool:
     return is_inequality and not relation.atoms(sympy.Function, sympy.Pow)
 
 
-def _turns(relation: sympy.Basic, sizes: Sizes, symbol: sympy.Symbol, way: list[int]) -> Iterator[int]:
+def _turns(relation: sympy.Basic, sizes: Sizes, symbol: sympy.Symbol, path: list[int]) -> Iterator[int]:
+    """Walk one axis along a path. Yields the sizes before and after the first turn, and that after the second."""
+
     def truth(size: int) -> bool | None:
         return truth_at(relation, {**sizes, symbol: size})
 
-    previous, turns = sizes[symbol], 0
-    current = truth(previous)
-    for size in way:
-        if (found := truth(size)) != current:
-            before, after = previous, size
-            while abs(after - before) > 1:
-                middle = (before + after) // 2
-                before, after = (middle, after) if truth(middle) == current else (before, middle)
-            yield from (after,) if turns else (before, after)
-            current, turns = found, turns + 1
-            if turns == 2:
+    previous = sizes[symbol]
+    previous_truth = truth(previous)
+    has_turned = False
+    for size in path:
+        new_truth = truth(size)
+        if new_truth != previous_truth:
+            before, after = _bisect(truth, previous, size)
+            if has_turned:
+                yield after
                 return
+            yield before
+            yield after
+            has_turned = True
+            previous_truth = new_truth
         previous = size
+
+
+def _bisect(truth: Callable[[int], bool | None], before: int, after: int) -> tuple[int, int]:
+    """Narrow two sizes of different truth down to neighbours."""
+    truth_before = truth(before)
+    while abs(after - before) > 1:
+        middle = (before + after) // 2
+        if truth(middle) == truth_before:
+            before = middle
+        else:
+            after = middle
+    return before, after

@@ -1,7 +1,7 @@
 """Samples of the given shapes with other values."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,13 +26,18 @@ def find_masks(sample: Sample, uses: Uses) -> Masks:
     """The inputs that have a mask's values and, as far as can be seen, a mask's uses."""
     masks = {}
     for name, value in sample.items():
-        levels = mask_levels(value) if isinstance(value, Tensor) and value.dim() else None
+        if not isinstance(value, Tensor) or not value.dim():
+            continue
+        levels = mask_levels(value)
         if levels is None:
             continue
-        own = uses.by_input.get(name, set())
-        if Use.BIASES in own and value.is_floating_point() and not value.any() and Use.SELECTS not in own:
+        own_uses = uses.by_input.get(name, set())
+        only_biases = Use.BIASES in own_uses and Use.SELECTS not in own_uses
+        is_additive = levels[1] < 0
+        if only_biases and value.is_floating_point() and not value.any():
+            # An additive mask that hides nothing so far.
             masks[name] = (0.0, torch.finfo(value.dtype).min)
-        elif value.dtype is torch.bool or levels[1] < 0 or (len(sample) > 1 and _has_a_masks_uses(value, own, uses)):
+        elif value.dtype is torch.bool or is_additive or (len(sample) > 1 and _has_a_masks_uses(value, own_uses, uses)):
             masks[name] = levels
     return masks
 
@@ -44,58 +49,72 @@ def _has_a_masks_uses(value: Tensor, own: set[Use], uses: Uses) -> bool:
 
 
 def padded(sample: Sample, masks: Masks) -> Iterator[tuple[str, Sample]]:
-    """Left padding under one polarity is right padding under the other, so two samples serve both."""
-    for side, step in (("start", 1), ("end", -1)):
-        new = {name: _padding(sample[name], *levels[::step]) for name, levels in masks.items()}
-        if new:
-            yield f"masks whose rows {side} with zeros", sample | new
+    """Samples with padding in their masks. Left padding under one polarity is right padding under the other."""
+    if not masks:
+        return
+    starting = {name: _padding(sample[name], zero, other) for name, (zero, other) in masks.items()}
+    yield "masks whose rows start with zeros", sample | starting
+    ending = {name: _padding(sample[name], other, zero) for name, (zero, other) in masks.items()}
+    yield "masks whose rows end with zeros", sample | ending
 
 
 def _padding(mask: Tensor, first: float, second: float) -> Tensor:
     """Rows that change from one value to the other, each in another place, and so are never wholly hidden."""
     axis = max((axis for axis, size in enumerate(mask.shape) if size > 1), default=0)
-    length, rows = mask.shape[axis], mask.shape[0] if axis else 1
-    places = (length // 2 - 1 + torch.arange(rows) * max(1, length // 3)) % max(length - 1, 1) + 1
-    before = torch.arange(length) < places[:, None]
+    length = mask.shape[axis]
+    rows = 1
+    if axis > 0:
+        rows = mask.shape[0]
+    shifts = torch.arange(rows) * max(1, length // 3)
+    places = (length // 2 - 1 + shifts) % max(length - 1, 1) + 1
+    is_before = torch.arange(length) < places[:, None]
     shape = [rows] + [1] * (mask.dim() - 1)
     shape[axis] = length
-    return torch.full_like(mask, second).masked_fill(before.reshape(shape), first)
+    return torch.full_like(mask, second).masked_fill(is_before.reshape(shape), first)
 
 
 def other_values(sample: Sample, masks: Masks) -> Sample:
-    def drawn(name: str, value: Any) -> Any:
-        if not isinstance(value, Tensor) or name in masks or not value.numel():
-            return value
-        return in_order_of(value, drawn_like(value, value.shape, generator_for(f"{name} again")))
-
-    return {name: drawn(name, value) for name, value in sample.items()}
+    """New values like the given ones."""
+    varied = dict(sample)
+    for name, value in sample.items():
+        if isinstance(value, Tensor) and name not in masks and value.numel():
+            drawn = drawn_like(value, value.shape, generator_for(f"{name} again"))
+            varied[name] = in_order_of(value, drawn)
+    return varied
 
 
 def other_signs(sample: Sample, masks: Masks) -> Sample:
     """Noise on both sides of zero: a constant or a positive example leaves half of most operators unseen."""
-
-    def noise(name: str, value: Tensor) -> Tensor:
+    varied = dict(sample)
+    for name in _floats(sample, masks):
+        value = sample[name]
         largest = float(value.nan_to_num(0, 0, 0).abs().max()) or 1.0
-        drawn = torch.randn(value.shape, generator=generator_for(f"{name} signs"), dtype=torch.float64)
-        return in_order_of(value, (drawn * largest / 2).to(value.dtype))
-
-    return sample | {name: noise(name, sample[name]) for name in _floats(sample, masks)}
+        noise = torch.randn(value.shape, generator=generator_for(f"{name} signs"), dtype=torch.float64)
+        varied[name] = in_order_of(value, (noise * largest / 2).to(value.dtype))
+    return varied
 
 
 def other_magnitudes(sample: Sample, masks: Masks) -> Iterator[tuple[Kind, str, Sample]]:
+    """Zeros, and the floats scaled down and up. Integers are zeroed only where there are no floats."""
     floats = _floats(sample, masks)
-    zeroed = floats or [name for name, value in sample.items() if _is_numbers(value) and name not in masks]
-    yield Kind.ZEROS, "zeros", sample | {name: torch.zeros_like(sample[name]) for name in zeroed}
+    zeros = {name: torch.zeros_like(sample[name]) for name in floats or _numbers(sample, masks)}
+    yield Kind.ZEROS, "zeros", sample | zeros
     for kind, factor in FACTORS:
-        yield kind, f"values times {factor:g}", sample | {name: sample[name] * factor for name in floats}
+        scaled = {name: sample[name] * factor for name in floats}
+        yield kind, f"values times {factor:g}", sample | scaled
 
 
 def large_integers(sample: Sample, masks: Masks, uses: Uses) -> Sample:
     """Counts and times beyond what float32 can hold. Indices keep their values, since they have a range."""
-    wide = [name for name, value in sample.items() if _is_numbers(value) and value.dtype is torch.int64]
-    free = [name for name in wide if name not in masks and Use.INDEXES not in uses.by_input.get(name, ())]
-    small = [name for name in free if int(sample[name].abs().max()) < INTEGER_FACTOR]
-    return sample | {name: sample[name] * INTEGER_FACTOR for name in small if uses.is_known}
+    varied = dict(sample)
+    if not uses.is_known:
+        return varied
+    for name in _numbers(sample, masks):
+        value = sample[name]
+        is_index = Use.INDEXES in uses.by_input.get(name, ())
+        if value.dtype is torch.int64 and not is_index and int(value.abs().max()) < INTEGER_FACTOR:
+            varied[name] = value * INTEGER_FACTOR
+    return varied
 
 
 def with_nan(sample: Sample, masks: Masks) -> Iterator[tuple[str, Sample]]:
@@ -115,17 +134,17 @@ def livelier(sample: Sample, masks: Masks) -> Iterator[tuple[str, Sample]]:
     floats = _floats(sample, masks)
     yield "positive values", sample | {name: sample[name].abs() for name in floats}
     for low, high in RANGES:
-        label, new = (
-            f"values between {low} and {high}",
-            {name: _uniform(name, sample[name], low, high) for name in floats},
-        )
-        yield label, sample | new
-        for name in floats if 1 < len(floats) <= MOST_VARIED_ALONE else ():
-            yield f"{label} for '{name}'", sample | {name: new[name]}
+        label = f"values between {low} and {high}"
+        drawn = {name: _uniform(name, sample[name], low, high) for name in floats}
+        yield label, sample | drawn
+        if 1 < len(floats) <= MOST_VARIED_ALONE:
+            for name in floats:
+                yield f"{label} for '{name}'", sample | {name: drawn[name]}
     yield from padded(sample, masks)
-    integers = [name for name, value in sample.items() if _is_numbers(value) and name not in [*floats, *masks]]
+    integers = [name for name in _numbers(sample, masks) if name not in floats]
     for stop in (2, 10, 100):
-        yield f"integers below {stop}", sample | {name: _uniform(name, sample[name], 0, stop) for name in integers}
+        drawn = {name: _uniform(name, sample[name], 0, stop) for name in integers}
+        yield f"integers below {stop}", sample | drawn
 
 
 def _uniform(name: str, like: Tensor, low: float, high: float) -> Tensor:
@@ -133,10 +152,14 @@ def _uniform(name: str, like: Tensor, low: float, high: float) -> Tensor:
     return (low + (high - low) * fractions).to(like.dtype)
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     return isinstance(value, Tensor) and is_ordinary(value) and value.numel() > 0
 
 
+def _numbers(sample: Sample, masks: Masks) -> list[str]:
+    """The inputs that hold real numbers and are no masks."""
+    return [name for name, value in sample.items() if _is_numbers(value) and name not in masks]
+
+
 def _floats(sample: Sample, masks: Masks) -> list[str]:
-    numbers = [name for name, value in sample.items() if _is_numbers(value) and name not in masks]
-    return [name for name in numbers if sample[name].is_floating_point()]
+    return [name for name in _numbers(sample, masks) if sample[name].is_floating_point()]

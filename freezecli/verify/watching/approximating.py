@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from freezecli.base._torch import Interceptor, Operator
-from freezecli.verify.watching.operands import by_name, is_plain, name_of
+from freezecli.verify.watching.operands import Arguments, by_name, is_plain, name_of
 
 # Measured over -30 to 30, its sigmoid errs by at most 1.4e-7, and its ELU and GELU by less.
 KERNEL_ERROR = 2 * torch.finfo(torch.float32).eps
@@ -27,7 +27,7 @@ class Approximating(Interceptor):
         self._seed = seed
         self._generator = torch.Generator().manual_seed(seed)
 
-    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         # Before the call, which may write to its operand.
         weight = _weight_of_error(name_of(operator), operator, args, kwargs)
         result = operator(*args, **kwargs)
@@ -40,7 +40,7 @@ class Approximating(Interceptor):
         return result.add_(weight * KERNEL_ERROR)
 
 
-def _weight_of_error(name: str, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _weight_of_error(name: str, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     """What the kernel's error is multiplied with in each element, or None for a kernel that only rounds."""
     if name == "sigmoid":
         return 1.0

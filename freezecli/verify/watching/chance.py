@@ -7,11 +7,23 @@ from torch import Tensor
 
 from freezecli.base._torch import Interceptor, Operator
 from freezecli.passes.memory import storage_key
-from freezecli.verify.watching.operands import by_name, is_plain, is_seeded, is_view, name_of, tensors_in, written_names
+from freezecli.verify.watching.operands import (
+    Arguments,
+    by_name,
+    is_plain,
+    is_seeded,
+    is_view,
+    name_of,
+    tensors_in,
+    written_names,
+)
 
 
 class Chance(Interceptor):
-    """One instance watches all the calls on a load, since state may carry a draw from one to the next."""
+    """Marks the tensors that depend on a draw.
+
+    One instance watches all the calls on a load, since state may carry a draw from one to the next.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -19,11 +31,12 @@ class Chance(Interceptor):
         # A draw has decided a branch, a number or a size, after which any result may differ, even in shape.
         self.has_steered = False
 
-    def is_random(self, value: Any) -> bool:
+    def is_random(self, value: object) -> bool:
         return isinstance(value, Tensor) and is_plain(value) and storage_key(value) in self._random
 
-    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments, name = by_name(operator, args, kwargs), name_of(operator)
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        arguments = by_name(operator, args, kwargs)
+        name = name_of(operator)
         is_random = any(map(self.is_random, tensors_in(list(arguments.values()))))
         if is_random and self._steers(operator, arguments):
             self.has_steered = True
@@ -40,17 +53,18 @@ class Chance(Interceptor):
                 self._random.discard(storage_key(tensor))  # the key of freed memory is used again
         return result
 
-    def _steers(self, operator: Operator, arguments: dict[str, Any]) -> bool:
+    def _steers(self, operator: Operator, arguments: Arguments) -> bool:
         if name_of(operator) == "index":
-            return any(self.is_random(each) and each.dtype is torch.bool for each in tensors_in(arguments["indices"]))
+            indices = tensors_in(arguments["indices"])
+            return any(self.is_random(index) and index.dtype is torch.bool for index in indices)
         return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
 
-    def _is_zero(self, factor: Any) -> bool:
-        """Models that add noise often have an input or a setting that scales it to nothing."""
+    def _is_zero(self, factor: object) -> bool:
+        """Whether a factor is surely zero. Models that add noise often have a setting that scales it to nothing."""
         return not self.is_random(factor) and not torch.as_tensor(factor).any()
 
 
-def _is_certain(name: str, arguments: dict[str, Any]) -> bool:
+def _is_certain(name: str, arguments: Arguments) -> bool:
     if name == "bernoulli":
         chance = torch.as_tensor(arguments.get("p", arguments["self"]))
         return bool(((chance == 0) | (chance == 1)).all())

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from freezecli.base._torch import Interceptor, Operator, pytree
-from freezecli.verify.watching.operands import by_name, is_seeded, is_view, name_of, tensors_in, written_names
+from freezecli.verify.watching.operands import (
+    Arguments,
+    by_name,
+    is_seeded,
+    is_view,
+    name_of,
+    tensors_in,
+    written_names,
+)
 
 WIDER = {
     torch.float16: torch.float64,
@@ -29,7 +37,7 @@ class Float64(Interceptor):
         # Stays false for onnxruntime, whose operators are not torch's.
         self.has_computed = False
 
-    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         name = name_of(operator)
         if name == "_assert_tensor_metadata":
             return None
@@ -46,29 +54,41 @@ class Float64(Interceptor):
             # Dropout and recurrent layers only may draw numbers. Their parts tell.
             wide_args, wide_kwargs = pytree.tree_map(_widened, (args, kwargs))
             with self:
-                if (result := operator.decompose(*wide_args, **wide_kwargs)) is not NotImplemented:
-                    return result
+                result = operator.decompose(*wide_args, **wide_kwargs)
+            if result is not NotImplemented:
+                return result
         # The same seed gives other numbers in another dtype. Quantized kernels have float32 forms only.
         keeps_float32 = is_seeded(operator) or operator.namespace != "aten" or "quantize" in name
-        convert = _narrowed if keeps_float32 else _widened
-        new_args, new_kwargs = pytree.tree_map(convert, (args, kwargs))
+        if keeps_float32:
+            new_args, new_kwargs = pytree.tree_map(_narrowed, (args, kwargs))
+        else:
+            new_args, new_kwargs = pytree.tree_map(_widened, (args, kwargs))
         result = operator(*new_args, **new_kwargs)
         if not written_names(operator):
             return pytree.tree_map(_widened, result)
-        old, new = by_name(operator, args, kwargs), by_name(operator, new_args, new_kwargs)
-        originals = {}
-        for key in written_names(operator):
-            for original, copy in zip(tensors_in(old.get(key)), tensors_in(new.get(key)), strict=True):
-                if copy is not original:
-                    originals[id(copy)] = original.copy_(copy)
-        return pytree.tree_map(lambda each: originals.get(id(each), each), result)
+        originals = _write_back(operator, by_name(operator, args, kwargs), by_name(operator, new_args, new_kwargs))
+        return pytree.tree_map(lambda leaf: originals.get(id(leaf), leaf), result)
 
 
-def _widened(value: Any) -> Any:
+def _widened(value: object) -> object:
     if isinstance(value, Tensor) and value.dtype in WIDER:
         return value.to(WIDER[value.dtype])
-    return WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+    if isinstance(value, torch.dtype):
+        return WIDER.get(value, value)
+    return value
 
 
-def _narrowed(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype is torch.float64 else value
+def _narrowed(value: object) -> object:
+    if isinstance(value, Tensor) and value.dtype is torch.float64:
+        return value.float()
+    return value
+
+
+def _write_back(operator: Operator, given: Arguments, converted: Arguments) -> dict[int, Tensor]:
+    """Carry what a call wrote to copies over to the originals. Returns those, by the ids of their copies."""
+    originals = {}
+    for name in written_names(operator):
+        for original, copy in zip(tensors_in(given.get(name)), tensors_in(converted.get(name)), strict=True):
+            if copy is not original:
+                originals[id(copy)] = original.copy_(copy)
+    return originals

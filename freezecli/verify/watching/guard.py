@@ -11,7 +11,7 @@ from freezecli.base._torch import Interceptor, Operator
 from freezecli.verify.preconditions import checks
 from freezecli.verify.preconditions.table import check_for
 from freezecli.verify.rejection import Stopped
-from freezecli.verify.watching.operands import by_name, is_plain, is_view, name_of, tensors_in
+from freezecli.verify.watching.operands import Arguments, by_name, is_plain, is_view, name_of, tensors_in
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Guard(Interceptor):
         # An error that the guard did not mean to raise. Once wrapped, it would look like the model's.
         self.fault: Exception | None = None
 
-    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         with self._noting_faults():
             self._count_call()
             self._check_operands(operator, args, kwargs)
@@ -58,7 +58,7 @@ class Guard(Interceptor):
         if self._calls_left < 0:
             raise Stopped("the model takes many more steps than on the given inputs")
 
-    def _check_operands(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check_operands(self, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> None:
         check = check_for(operator)
         try:
             if check is not None:

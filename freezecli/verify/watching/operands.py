@@ -20,19 +20,21 @@ def name_of(operator: Operator) -> str:
 
 
 @functools.cache
-def _schema_arguments(operator: Operator) -> list[tuple[str, bool]]:
+def _argument_names(operator: Operator) -> list[str]:
     schema: Any = schema_of(operator)
-    return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in schema.arguments]
+    return [argument.name for argument in schema.arguments]
 
 
-def by_name(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def by_name(operator: Operator, args: tuple[object, ...], kwargs: Arguments) -> Arguments:
     """The arguments that were passed, in the order of the schema."""
-    return {name: value for (name, _), value in zip(_schema_arguments(operator), args, strict=False)} | kwargs
+    return dict(zip(_argument_names(operator), args, strict=False)) | kwargs
 
 
 @functools.cache
 def written_names(operator: Operator) -> list[str]:
-    return [name for name, is_written in _schema_arguments(operator) if is_written]
+    """The names of the arguments that the operator writes to."""
+    schema: Any = schema_of(operator)
+    return [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
 
 
 def is_view(operator: Operator) -> bool:
@@ -40,12 +42,12 @@ def is_view(operator: Operator) -> bool:
 
 
 def is_seeded(operator: Operator) -> bool:
-    """Attention and recurrent kernels have the tag for the sake of a dropout that is off in eval mode."""
+    """Whether it draws numbers. Attention and recurrent kernels have the tag for a dropout that is off in eval mode."""
     name = name_of(operator)
     return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name and "rnn" not in name
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple):

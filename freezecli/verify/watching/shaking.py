@@ -8,7 +8,7 @@ from torch import Tensor
 from freezecli.base._torch import Operator
 from freezecli.verify.watching.approximating import GATED
 from freezecli.verify.watching.disturbing import Disturbance
-from freezecli.verify.watching.operands import by_name, is_plain, name_of, tensors_in
+from freezecli.verify.watching.operands import Arguments, by_name, is_plain, name_of, tensors_in
 
 # These err by a few units in the last place of their result.
 ELEMENTWISE = frozenset(
@@ -33,27 +33,34 @@ class Shaking(Disturbance):
     def __init__(self, ulps: float, precision: torch.dtype | None) -> None:
         super().__init__()
         self._ulps = ulps
-        self._least_epsilon = torch.finfo(precision).eps if precision else 0.0
+        self._least_epsilon = 0.0
+        if precision is not None:
+            self._least_epsilon = torch.finfo(precision).eps
         self._generator = torch.Generator().manual_seed(int(abs(ulps)))
 
     def nudged(self, tensor: Tensor) -> Tensor:
-        """An input, moved likewise."""
-        return self._moved(tensor, tensor.abs()) if _can_move(tensor) else tensor
+        """An input, moved as the results are."""
+        if not _can_move(tensor):
+            return tensor
+        return self._moved(tensor, tensor.abs())
 
     def nudged_zeros(self, tensor: Tensor) -> Tensor:
         return self._signs(tensor) * self._ulps * torch.finfo(tensor.dtype).tiny
 
-    def disturb(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def disturb(self, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         name = name_of(operator)
-        before = _gated(name, by_name(operator, args, kwargs)).abs() if name in GATED else None
+        gated_size = None
+        if name in GATED:
+            # Before the call, which may write to its operand.
+            gated_size = _gated(name, by_name(operator, args, kwargs)).abs()
         result = self.kernel(operator, args, kwargs)
         if name in UNORDERED and self._ulps > 0 and "out" not in kwargs:
             return _from_the_other_end(operator, args, kwargs, result)
         for tensor in filter(_can_move, tensors_in(result)):
             if name in APPROXIMATED:
                 tensor.add_(self._steps(tensor))
-            elif before is not None:
-                tensor.add_(self._steps(tensor) * before.nan_to_num(0, 0, 0))
+            elif gated_size is not None:
+                tensor.add_(self._steps(tensor) * gated_size.nan_to_num(0, 0, 0))
             elif name in ELEMENTWISE:
                 tensor.copy_(self._moved(tensor, tensor.abs()))
             elif not operator.is_view and any(part in name for part in SUMS + MORE_SUMS):
@@ -73,9 +80,12 @@ class Shaking(Disturbance):
         return (torch.randint(2, tensor.shape, generator=self._generator, dtype=torch.int8) * 2 - 1).to(tensor)
 
 
-def _gated(name: str, arguments: dict[str, Any]) -> Tensor:
+def _gated(name: str, arguments: Arguments) -> Tensor:
+    """What an operator multiplies with its gate."""
     operand: Tensor = arguments["self"]
-    return operand.chunk(2, arguments.get("dim", -1))[0] if name == "glu" else operand
+    if name == "glu":
+        return operand.chunk(2, arguments.get("dim", -1))[0]
+    return operand
 
 
 def _can_move(tensor: Tensor) -> bool:
@@ -89,7 +99,8 @@ def _scale(tensor: Tensor) -> Tensor:
     return tensor.flatten()[::step].abs().nan_to_num(0, 0, 0).median()
 
 
-def _from_the_other_end(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+def _from_the_other_end(operator: Operator, args: tuple[Any, ...], kwargs: Arguments, result: object) -> object:
+    """The result of an operator that picks among equal values, had it met them in the opposite order."""
     arguments = by_name(operator, args, kwargs)
     if not isinstance(result, tuple) or not args[0].dim() or arguments.get("stable"):
         return result

@@ -13,7 +13,8 @@ from freezecli.base._torch import Interceptor, Operator, unoptimized
 from freezecli.base.errors import is_out_of_memory
 from freezecli.core.model import Runner, Sample
 from freezecli.verify.preconditions.table import check_for
-from freezecli.verify.watching.operands import by_name, is_plain, is_view, name_of, tensors_in
+from freezecli.verify.rejection import Rejection, as_rejection
+from freezecli.verify.watching.operands import Arguments, by_name, is_plain, is_view, name_of, tensors_in
 
 
 class Use(enum.Enum):
@@ -72,13 +73,14 @@ class Uses:
 
 
 def observe_uses(runner: Runner, method: str, sample: Sample) -> Uses:
+    """Watch a call. If it fails under the watcher, be it by the model's fault or ours, the worst is assumed."""
     watcher = _Watcher(sample)
     try:
-        with unoptimized(), torch.random.fork_rng([]), watcher:
+        with unoptimized(), torch.random.fork_rng([]), watcher, as_rejection():
             runner.call(method, sample)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
+    except Rejection as rejection:
+        if is_out_of_memory(rejection.error):
+            raise rejection.error from rejection.error.__cause__
         watcher.uses.reads_numbers = watcher.uses.reads_truths = True  # the rest of the call might have
     return watcher.uses
 
@@ -100,27 +102,28 @@ class _Watcher(Interceptor):
             if isinstance(value, Tensor):
                 self._origins[value] = _Origin(frozenset([name]))
 
-    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         result = operator(*args, **kwargs)
         results = list(tensors_in(result))
         self._count(operator, results)
         arguments = by_name(operator, args, kwargs)
-        operands = [(key, each) for key, value in arguments.items() for each in tensors_in(value)]
-        derived = [(key, each) for key, each in operands if each in self._origins]
-        if not derived:
+        origins = []
+        for key, value in arguments.items():
+            for operand in tensors_in(value):
+                if operand in self._origins:
+                    origins.append(self._follow(operator, key, operand, arguments))
+        if not origins:
             return result
         name = name_of(operator)
         if name in ("_local_scalar_dense", "equal", "allclose") and isinstance(result, bool):
             self.uses.reads_truths = True
         elif name in ("_local_scalar_dense", "repeat_interleave", "bincount"):
             self.uses.reads_numbers = True
-        origins = [self._follow(operator, key, each, arguments) for key, each in derived]
-        merged = _Origin(
-            frozenset().union(*(each.copy_of for each in origins)),
-            frozenset().union(*(each.sum_with for each in origins)),
-        )
-        for each in results:
-            self._origins[each] = merged
+        merged = _Origin()
+        for origin in origins:
+            merged = _Origin(merged.copy_of | origin.copy_of, merged.sum_with | origin.sum_with)
+        for tensor in results:
+            self._origins[tensor] = merged
         return result
 
     def _count(self, operator: Operator, results: list[Tensor]) -> None:
@@ -129,13 +132,14 @@ class _Watcher(Interceptor):
         if is_view(operator):
             return
         self.uses.is_known |= name_of(operator) not in ("_to_copy", "lift_fresh")
-        size = sum(each.numel() * each.element_size() for each in results if is_plain(each))
+        size = sum(tensor.numel() * tensor.element_size() for tensor in results if is_plain(tensor))
         self.uses.work += size
         self.uses.largest = max(self.uses.largest, size)
 
-    def _follow(self, operator: Operator, key: str, operand: Tensor, arguments: dict[str, Any]) -> _Origin:
+    def _follow(self, operator: Operator, key: str, operand: Tensor, arguments: Arguments) -> _Origin:
         """Note what a call does with one operand, and return what its result keeps of it."""
-        name, origin = name_of(operator), self._origins[operand]
+        name = name_of(operator)
+        origin = self._origins[operand]
         assert isinstance(origin, _Origin)
         if key in ("attn_mask", "attn_bias", "mask") and operand.is_floating_point():
             return self._note(origin.copy_of | origin.sum_with, Use.BIASES)
@@ -146,7 +150,9 @@ class _Watcher(Interceptor):
         if is_view(operator) or name in CARRIERS or (name in ORDERINGS and not operand.is_floating_point()):
             return origin
         if name in ARITHMETIC:
-            return self._arithmetic(name, origin, arguments.get("other" if key == "self" else "self"))
+            if key == "self":
+                return self._arithmetic(name, origin, arguments.get("other"))
+            return self._arithmetic(name, origin, arguments.get("self"))
         if name in SOFTMAXES:
             self._note(origin.sum_with, Use.BIASES)
         if name in NEUTRAL or name.endswith("_like") or name.startswith("new_"):
@@ -155,7 +161,7 @@ class _Watcher(Interceptor):
             return origin  # an additive mask is often made from the inverted mask itself
         return self._note(origin.copy_of, Use.DATA)
 
-    def _arithmetic(self, name: str, origin: _Origin, other: Any) -> _Origin:
+    def _arithmetic(self, name: str, origin: _Origin, other: Tensor | float | None) -> _Origin:
         if not isinstance(other, Tensor) or not other.dim():
             if name == "mul" and other is not None and abs(other) >= HIDING_FACTOR:
                 return self._note(origin.copy_of, Use.SELECTS)
