@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
@@ -44,6 +45,17 @@ class WrongForm(VerificationError):
         self.module = module_path(node)
 
 
+@dataclass(frozen=True)
+class _Subject:
+    """A call under check."""
+
+    call: fx.Node
+    # The model's own call, of which `call` may be a smaller copy.
+    original: fx.Node
+    form: OnnxForm
+    filler: Filler
+
+
 class Checker:
     def __init__(self, lowering: Lowering) -> None:
         self.record = OperatorCheck()
@@ -62,77 +74,92 @@ class Checker:
                 self.check(node)
 
     def conditions(self) -> list[Condition]:
-        texts = [
-            f"the file fails if {operands} reach {listing(sorted(names), 12)}"
-            for operands, names in sorted(self._failing.items())
-        ]
-        return [Condition(text) for text in texts]
+        conditions = []
+        for operands, names in sorted(self._failing.items()):
+            conditions.append(Condition(f"the file fails if {operands} reach {listing(sorted(names), 12)}"))
+        return conditions
 
     def check(self, node: fx.Node) -> None:
+        """Check one call, at small sizes if it can be run at those."""
         name = operator_name(node)
         if is_uninitialised(name):
             return
         small = sizes.shrunk(node, self._lowering.mode)
-        if is_safe_to_probe(name) and any(self._check_as(call, node) for call in dict.fromkeys([small, node])):
-            self.record.calls += 1
-        elif name not in self.record.unchecked:
+        if is_safe_to_probe(name):
+            for call in dict.fromkeys([small, node]):
+                if self._check_as(call, node):
+                    self.record.calls += 1
+                    return
+        if name not in self.record.unchecked:
             self.record.unchecked.append(name)
 
     def _check_as(self, call: fx.Node, original: fx.Node) -> bool:
-        """Whether the call could be run at all."""
+        """Check a call in the original's stead. Returns whether it could be run at all."""
         if call_key(call) in self._seen:
             return True
         assignments = self._assignments.for_call(call)
+        if not assignments:
+            return False
         try:
-            form = OnnxForm(call, self._lowering) if assignments else None
-        except Exception as error:  # if the whole file cannot be loaded either, that says why
+            form = OnnxForm(call, self._lowering)
+        except Exception as error:  # translation and onnxruntime share no class of errors; the call is listed unchecked
             if is_out_of_memory(error):
                 raise
             return False
-        filler, earlier = Filler(call), self.record.runs
+        subject = _Subject(call, original, form, Filler(call))
+        runs_before = self.record.runs
         for assignment in assignments:
-            probes = probes_for(call)
-            if self.record.runs > earlier:
-                probes = [each for each in probes if each in (probes[0], values.REPEATS)]
-            elif takes_any_float(call) and not is_random(call):
-                probes += [probe for probe in values.NOT_FINITE if probe.special not in kept_away(original)]
-            for probe in probes:
-                assert form is not None
-                self._probe(call, original, form, filler, probe, assignment)
-        if self.record.runs > earlier:
-            self._seen.add(call_key(call))
-        return self.record.runs > earlier
+            has_run = self.record.runs > runs_before
+            for probe in _probes(subject, has_run=has_run):
+                self._probe(subject, probe, assignment)
+        if self.record.runs == runs_before:
+            return False
+        self._seen.add(call_key(call))
+        return True
 
-    def _probe(
-        self, call: fx.Node, original: fx.Node, form: OnnxForm, filler: Filler, probe: Probe, assignment: Assignment
-    ) -> None:
-        name, seen = operator_name(call).removeprefix("aten::"), 0
+    def _probe(self, subject: _Subject, probe: Probe, assignment: Assignment) -> None:
+        """Compare the form with torch on one probe's values, drawn several times if the operands are small."""
+        call = subject.call
+        name = operator_name(call).removeprefix("aten::")
+        values_seen = 0
         for _ in range(MOST_DRAWS):
-            accepted = _accepted(call, filler, probe, assignment)
+            accepted = _accepted(call, subject.filler, probe, assignment)
             if accepted is None:
                 return
             operands, expected = accepted
             self.record.runs += 1
-            tensors = [each for each in operands.values() if isinstance(each, Tensor)]
+            tensors = [operand for operand in operands.values() if isinstance(operand, Tensor)]
             try:
-                actual = form.run(operands)
-            except Exception:  # onnxruntime's errors share no class
+                actual = subject.form.run(operands)
+            except Exception:  # onnxruntime's errors share no class; the report states the failure as a condition
                 self._failing[_kind_of(tensors, probe)].add(name)
                 return
-            if difference := _difference(call, form, operands, expected, actual):
-                if probe.special is not None:
-                    self._need(CheckedOperands(name, probe.special))
-                    return
-                raise WrongForm(
-                    original, f"{probe.label} as {', '.join(map(_described, operands.values()))}", difference
-                )
-            seen += max((each.numel() for each in tensors), default=ENOUGH_VALUES) or ENOUGH_VALUES
-            if seen >= ENOUGH_VALUES or len(probes_for(call)) == 1:
+            difference = _difference(call, subject.form, operands, expected, actual)
+            if difference and probe.special is not None:
+                self._need(CheckedOperands(name, probe.special))
+                return
+            if difference:
+                described = ", ".join(map(_described, operands.values()))
+                raise WrongForm(subject.original, f"{probe.label} as {described}", difference)
+            largest = max((tensor.numel() for tensor in tensors), default=0)
+            values_seen += largest
+            if not largest or values_seen >= ENOUGH_VALUES or len(probes_for(call)) == 1:
                 return
 
     def _need(self, safeguard: CheckedOperands) -> None:
         if safeguard not in self.safeguards:
             self.safeguards.append(safeguard)
+
+
+def _probes(subject: _Subject, *, has_run: bool) -> list[Probe]:
+    """All the probes for a call's first sizes, and two of them for each further size."""
+    call = subject.call
+    probes = probes_for(call)
+    if has_run:
+        return [probe for probe in probes if probe in (probes[0], values.REPEATS)]
+    if takes_any_float(call) and not is_random(call):
+        probes += [probe for probe in values.NOT_FINITE if probe.special not in kept_away(subject.original)]
+    return probes
 
 
 def _accepted(
@@ -159,14 +186,20 @@ def _difference(
 
     def rerun(others: Operands, widen: bool) -> list[Tensor] | None:
         result = in_torch(call, others, widen)
-        return None if result is None else as_tensors(call, result)
+        if result is None:
+            return None
+        return as_tensors(call, result)
 
     return judge.difference(judge.Run(call, operands, rerun), expected, actual)
 
 
 def _kind_of(tensors: Sequence[Tensor], probe: Probe) -> str:
-    return "empty tensors" if any(not each.numel() for each in tensors) else probe.label
+    if any(not tensor.numel() for tensor in tensors):
+        return "empty tensors"
+    return probe.label
 
 
 def _described(operand: object) -> str:
-    return type_text(operand) if isinstance(operand, Tensor) else str(operand)
+    if isinstance(operand, Tensor):
+        return type_text(operand)
+    return str(operand)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -11,6 +10,7 @@ from freezecli.formats.exported.graph.nodes import arguments_of, operator_name
 from freezecli.formats.onnx.checking.operands import Operands, is_elementwise, is_float
 from freezecli.formats.onnx.translating.zero_signs import stake_of
 from freezecli.verify.compare import Tolerance, typical_magnitude
+from freezecli.verify.inputs.samples import dtype_name
 from freezecli.verify.watching.approximating import GATED, gated_size
 
 # How many times further from the exact result than torch a form may be.
@@ -41,29 +41,33 @@ class Run:
 
     @property
     def floats(self) -> list[Tensor]:
-        return [each for each in self.operands.values() if is_float(each)]
+        return [operand for operand in self.operands.values() if is_float(operand)]
 
 
 def difference(run: Run, expected: Sequence[Tensor], actual: Sequence[Tensor]) -> str | None:
-    """Completes "its ONNX form gives ..."."""
+    """The first difference that counts, in words that complete "its ONNX form gives ..."."""
     for index, (wanted, found) in enumerate(zip(expected, actual, strict=True)):
-        if (wanted.shape, wanted.dtype) != (found.shape, found.dtype):
+        if wanted.shape != found.shape or wanted.dtype != found.dtype:
             return f"{_type(found)} where torch gives {_type(wanted)}"
-        if _must_keep_zero_signs(run.node) and wanted.is_floating_point():
-            wrong = (wanted == 0) & (found == 0) & (wanted.signbit() != found.signbit())
-            if wrong.any():
-                return f"{_first(found, wrong)} where torch gives {_first(wanted, wrong)}{_place(run, wrong)}"
-        if wanted.equal(found):
-            continue
-        if wanted.is_floating_point():
-            wrong = _beyond_rounding(run, index, wanted, found)
-        elif _may_pick_among_equals(run):
-            continue
-        else:
-            wrong = wanted != found
-        if wrong.any():
+        wrong = _wrong_elements(run, index, wanted, found)
+        if wrong is not None and wrong.any():
             return f"{_first(found, wrong)} where torch gives {_first(wanted, wrong)}{_place(run, wrong)}"
     return None
+
+
+def _wrong_elements(run: Run, index: int, wanted: Tensor, found: Tensor) -> Tensor | None:
+    """A mask of the wrong elements in one result, or None if there is nothing to object to."""
+    if _must_keep_zero_signs(run.node) and wanted.is_floating_point():
+        wrong_signs = (wanted == 0) & (found == 0) & (wanted.signbit() != found.signbit())
+        if wrong_signs.any():
+            return wrong_signs
+    if wanted.equal(found):
+        return None
+    if wanted.is_floating_point():
+        return _beyond_rounding(run, index, wanted, found)
+    if _may_pick_among_equals(run):
+        return None
+    return wanted != found
 
 
 def _must_keep_zero_signs(node: fx.Node) -> bool:
@@ -72,8 +76,9 @@ def _must_keep_zero_signs(node: fx.Node) -> bool:
 
 
 def difference_in_distribution(expected: Tensor, actual: Tensor) -> str | None:
-    """For a random operator, whose draws are stacked along the first axis."""
-    wanted, found = expected.double(), actual.double()
+    """Compare the means of a random operator's draws, which are stacked along the first axis."""
+    wanted = expected.double()
+    found = actual.double()
     error = ((wanted.var(0) + found.var(0)) / len(wanted)).sqrt()
     wrong = (wanted.mean(0) - found.mean(0)).abs() > BEYOND_CHANCE * error + 1e-4 * wanted.abs().mean(0)
     if wrong.any():
@@ -82,29 +87,36 @@ def difference_in_distribution(expected: Tensor, actual: Tensor) -> str | None:
 
 
 def _beyond_rounding(run: Run, index: int, expected: Tensor, actual: Tensor) -> Tensor:
-    wanted, found = expected.double(), actual.double()
+    """A mask of the elements that rounding does not explain. The costlier allowances are made only when needed."""
+    wanted = expected.double()
+    found = actual.double()
     rtol, atol = Tolerance().for_dtype(expected.dtype)
-    epsilon = max(torch.finfo(each.dtype).eps for each in [expected, *run.floats])
+    epsilon = max(torch.finfo(tensor.dtype).eps for tensor in [expected, *run.floats])
     size = wanted.abs().nan_to_num(0, 0, 0)
     allowed = rtol * size + _approximation(run, epsilon) + torch.finfo(expected.dtype).tiny
     is_exact_when_whole = operator_name(run.node) in EXACT_WHEN_WHOLE and not any(map(torch.is_complex, run.floats))
     if is_exact_when_whole:
-        allowed = allowed.where((wanted != wanted.round()) | (size > 1 / epsilon) | (size == 0), 0)
+        may_round = (wanted != wanted.round()) | (size > 1 / epsilon) | (size == 0)
+        allowed = allowed.where(may_round, 0)
     wrong = ~_is_within(found, wanted, allowed)
     if not wrong.any():
         return wrong
-    if all(each.isfinite().all() for each in run.floats):
+
+    if all(operand.isfinite().all() for operand in run.floats):
         # At the end of the range, rounding decides between the largest number and infinity.
         edge = torch.finfo(expected.dtype).max * (1 - rtol)
         wrong &= found.clamp(-edge, edge) != wanted.clamp(-edge, edge)
     if not is_exact_when_whole:
         allowed = allowed + atol * typical_magnitude(size.flatten())
-    widened = {node: _as_float(value, _widened) for node, value in run.operands.items()}
-    if exact := _result(run.rerun(widened, True), index, like=wanted):
-        rounding = (wanted - exact[0]).abs().nan_to_num(0, 0, 0)
-        allowed = allowed + ROUNDING * (rounding if is_elementwise(run.node) else rounding.max())
+    exact = _result(run.rerun(_with_floats_changed(run.operands, _widened), True), index, like=wanted)
+    if exact is not None:
+        rounding = (wanted - exact).abs().nan_to_num(0, 0, 0)
+        if not is_elementwise(run.node):
+            rounding = rounding.max()
+        allowed = allowed + ROUNDING * rounding
         # Where torch overflows on the way to a finite result, there is nothing to be faithful to.
-        wrong &= ~_is_within(found, exact[0], allowed) & (wanted.isfinite() | ~exact[0].isfinite())
+        torch_overflows = ~wanted.isfinite() & exact.isfinite()
+        wrong &= ~_is_within(found, exact, allowed) & ~torch_overflows
     if not is_elementwise(run.node):
         allowed = allowed + ROUNDING * _sensitivity(run, index, wanted, epsilon)
     return wrong & ~_is_within(found, wanted, allowed)
@@ -112,15 +124,17 @@ def _beyond_rounding(run: Run, index: int, expected: Tensor, actual: Tensor) -> 
 
 def _sensitivity(run: Run, index: int, wanted: Tensor, epsilon: float) -> Tensor:
     """How far the result moves when the operands move by their own rounding. Terms that cancel make that far."""
-    generator, moved = torch.Generator().manual_seed(0), torch.zeros_like(wanted)
+    generator = torch.Generator().manual_seed(0)
 
     def nudge(value: Tensor) -> Tensor:
-        return (value * (1 + 2 * epsilon * torch.randn(value.shape, generator=generator).double())).to(value.dtype)
+        noise = torch.randn(value.shape, generator=generator).double()
+        return (value * (1 + 2 * epsilon * noise)).to(value.dtype)
 
+    moved = torch.zeros_like(wanted)
     for _ in range(3):
-        nudged = {node: _as_float(value, nudge) for node, value in run.operands.items()}
-        if result := _result(run.rerun(nudged, False), index, like=wanted):
-            moved = moved.maximum((result[0] - wanted).abs().nan_to_num(0, 0, 0))
+        result = _result(run.rerun(_with_floats_changed(run.operands, nudge), False), index, like=wanted)
+        if result is not None:
+            moved = moved.maximum((result - wanted).abs().nan_to_num(0, 0, 0))
     return moved
 
 
@@ -140,16 +154,23 @@ def _is_within(found: Tensor, wanted: Tensor, allowed: Tensor) -> Tensor:
     return (found == wanted) | (found.isnan() & wanted.isnan()) | ((found - wanted).abs() <= allowed)
 
 
-def _as_float(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    return change(value) if is_float(value) else value
+def _with_floats_changed(operands: Operands, change: Callable[[Tensor], Tensor]) -> Operands:
+    changed = dict(operands)
+    for node, value in operands.items():
+        if is_float(value):
+            changed[node] = change(value)
+    return changed
 
 
 def _widened(value: Tensor) -> Tensor:
     return value.to(torch.promote_types(value.dtype, torch.float64))
 
 
-def _result(results: Sequence[Tensor] | None, index: int, like: Tensor) -> tuple[Tensor] | None:
-    return (results[index].double(),) if results and results[index].shape == like.shape else None
+def _result(results: Sequence[Tensor] | None, index: int, like: Tensor) -> Tensor | None:
+    """One result of a rerun in float64, if there is one of the same shape."""
+    if not results or results[index].shape != like.shape:
+        return None
+    return results[index].double()
 
 
 def _may_pick_among_equals(run: Run) -> bool:
@@ -160,19 +181,26 @@ def _may_pick_among_equals(run: Run) -> bool:
 
 
 def _type(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
 def _place(run: Run, wrong: Tensor) -> str:
     """The operands' values at the first wrong element, if the operator works element by element."""
     if not is_elementwise(run.node):
         return ""
-    if is_float(result := run.node.meta["val"]) and result.is_complex():
+    result = run.node.meta["val"]
+    if is_float(result) and result.is_complex():
         wrong = wrong.any(-1)  # of its two parts
-    tensors = [each for each in run.operands.values() if isinstance(each, Tensor)]
-    return f", for {' and '.join(_first(each.expand(wrong.shape), wrong) for each in tensors)}"
+    tensors = [operand for operand in run.operands.values() if isinstance(operand, Tensor)]
+    values = [_first(tensor.expand(wrong.shape), wrong) for tensor in tensors]
+    return f", for {' and '.join(values)}"
 
 
 def _first(values: Tensor, wrong: Tensor) -> str:
+    """The value at the first wrong element, with all the digits of its dtype."""
     value = values[wrong][0].item()
-    return f"{value:.{17 if values.dtype is torch.float64 else 9}g}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return str(value)
+    if values.dtype is torch.float64:
+        return f"{value:.17g}"
+    return f"{value:.9g}"

@@ -27,20 +27,20 @@ MASKED_OPERANDS = {
 # torch's own kernels give NaN by overflowing on the way.
 BREAK_DOWN_ON_EXTREMES = {"aten::special_zeta", "aten::matrix_exp", "aten::linalg_matrix_exp"}
 CASTS = {"aten::to", "aten::_to_copy", "aten::type_as", "aten::copy"}
+UNTAGGED_ELEMENTWISE = {
+    f"aten::{name}"
+    for name in ("floor_divide", "log_sigmoid", "softplus", "hardswish", "threshold", "rsub", "arctan2", "isclose")
+}
+# A cast of a float that the integer type cannot hold is undefined.
+WITHIN_EVERY_INTEGER = Probe("values up to 100", lambda draw, shape: draw.uniform(shape) * 100)
 
 
 def is_elementwise(node: fx.Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or operator_name(node) in UNTAGGED_ELEMENTWISE
 
 
-UNTAGGED_ELEMENTWISE = {
-    f"aten::{name}"
-    for name in ("floor_divide", "log_sigmoid", "softplus", "hardswish", "threshold", "rsub", "arctan2", "isclose")
-}
-
-
 def probes_for(node: fx.Node) -> list[Probe]:
-    """The finite ones."""
+    """The probes with finite values that suit a call."""
     schema = schema_of(node.target)
     if schema is None or _only_moves_values(node):
         return [values.ORDINARY]
@@ -56,12 +56,8 @@ def probes_for(node: fx.Node) -> list[Probe]:
     return probes
 
 
-# A cast of a float that the integer type cannot hold is undefined.
-WITHIN_EVERY_INTEGER = Probe("values up to 100", lambda draw, shape: draw.uniform(shape) * 100)
-
-
 def takes_any_float(node: fx.Node) -> bool:
-    has_floats = any(is_float(each.meta["val"]) for each in node.all_input_nodes)
+    has_floats = any(is_float(operand.meta["val"]) for operand in node.all_input_nodes)
     return has_floats and not _only_moves_values(node) and not _casts_floats_to_integers(node)
 
 
@@ -69,7 +65,7 @@ def _only_moves_values(node: fx.Node) -> bool:
     schema = schema_of(node.target)
     if schema is None or operator_name(node) in CASTS:
         return False
-    is_view = any(each.alias_info is not None for each in schema.arguments)
+    is_view = any(argument.alias_info is not None for argument in schema.arguments)
     return is_view or operator_name(node) in ("aten::sym_size", "aten::cat", "aten::stack", "aten::clone")
 
 
@@ -78,40 +74,56 @@ def _casts_floats_to_integers(node: fx.Node) -> bool:
     if not isinstance(result, Tensor) or is_float(result) or result.dtype is torch.bool:
         return False
     is_cast = operator_name(node) in CASTS or arguments_of(node).get("dtype") is not None
-    return is_cast and any(is_float(each.meta["val"]) for each in node.all_input_nodes)
+    return is_cast and any(is_float(operand.meta["val"]) for operand in node.all_input_nodes)
 
 
-def is_float(value: Any) -> bool:
+def is_float(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 class Filler:
     def __init__(self, node: fx.Node) -> None:
         self._node = node
-        self._roles = {operand: name for name, value in arguments_of(node).items() for operand in nodes_in(value)}
-        numbers = [each for each in pytree.tree_leaves((node.args, node.kwargs)) if type(each) in (int, float)]
+        # For each operand, the name of its argument in torch's schema.
+        self._roles = {}
+        for name, value in arguments_of(node).items():
+            for operand in nodes_in(value):
+                self._roles[operand] = name
+        numbers = [leaf for leaf in pytree.tree_leaves((node.args, node.kwargs)) if type(leaf) in (int, float)]
         self._draw = values.Draw(numbers)
-        # The others do not check their indices, and a negative one is no position to them.
+        # These operators do not check their indices, and a negative one is no position to them.
         is_unchecked = any(word in operator_name(node) for word in ("unsafe", "backward"))
         self._counts_back = not is_unchecked and "target" not in self._roles.values()
 
     def attempts(self, probe: Probe, assignment: Assignment) -> Iterator[Operands]:
         """Operands to try until torch accepts some. They differ in how far the indices reach."""
-        fakes = {operand: operand.meta["val"] for operand in self._node.all_input_nodes}
-        tensors = {operand: fake for operand, fake in fakes.items() if isinstance(fake, Tensor)}
-        shapes = {operand: [evaluated(size, assignment) for size in fake.shape] for operand, fake in tensors.items()}
-        numbers = {operand: evaluated(fake, assignment) for operand, fake in fakes.items() if operand not in tensors}
+        shapes = {}
+        numbers = {}
+        for operand in self._node.all_input_nodes:
+            fake = operand.meta["val"]
+            if isinstance(fake, Tensor):
+                shapes[operand] = [evaluated(size, assignment) for size in fake.shape]
+            else:
+                numbers[operand] = evaluated(fake, assignment)
         arguments = arguments_of(self._node)
         if arguments.get("include_last_offset") and shapes[arguments["offsets"]][0] < 2:
             return  # no bag at all, on which torch's kernel crashes
-        bounds = [1]
-        if any(self._holds_indices(operand) for operand in tensors):
-            bounds = sorted({1, 2, *(size for shape in shapes.values() for size in shape if size)}, reverse=True)
-        for bound in bounds:
-            operands = numbers | {operand: self._filled(operand, shapes, probe, bound) for operand in tensors}
-            changed = repaired(operator_name(self._node), fx.node.map_arg(arguments, operands.get))
-            if changed is not None:
-                yield operands | {arguments[name]: value for name, value in changed.items()}
+        for bound in self._index_bounds(shapes):
+            operands = dict(numbers)
+            for operand in shapes:
+                operands[operand] = self._filled(operand, shapes, probe, bound)
+            repairs = repaired(operator_name(self._node), fx.node.map_arg(arguments, operands.get))
+            if repairs is not None:
+                yield operands | {arguments[name]: value for name, value in repairs.items()}
+
+    def _index_bounds(self, shapes: dict[fx.Node, list[int]]) -> list[int]:
+        """The sizes that indices may have to stay below, the largest first."""
+        if not any(self._holds_indices(operand) for operand in shapes):
+            return [1]
+        bounds = {1, 2}
+        for shape in shapes.values():
+            bounds.update(shape)
+        return sorted(bounds - {0}, reverse=True)
 
     def _holds_indices(self, operand: fx.Node) -> bool:
         dtype = operand.meta["val"].dtype
@@ -123,38 +135,52 @@ class Filler:
         return self._roles.get(operand) in INDICES or (sets_the_size and not is_data)
 
     def _filled(self, operand: fx.Node, shapes: dict[fx.Node, list[int]], probe: Probe, bound: int) -> Tensor:
-        dtype, shape, role = operand.meta["val"].dtype, shapes[operand], self._roles.get(operand)
-        if probe in values.NOT_FINITE and role in PARAMETERS:
-            probe = values.FRACTIONS
-        if probe is values.MASKED and role != MASKED_OPERANDS[operator_name(self._node)]:
-            probe = values.ORDINARY
-        if probe.is_for_first_operand and operand is not self._node.all_input_nodes[0]:
-            probe = values.ORDINARY
-        if role == "running_var":
-            probe = values.FRACTIONS
+        dtype = operand.meta["val"].dtype
+        shape = shapes[operand]
+        role = self._roles.get(operand)
+        probe = self._probe_for(operand, probe)
         if role == "offsets":
             return self._offsets(shape, shapes).to(dtype)
         if dtype is torch.bool:
             return probe.booleans(self._draw, shape)
         if self._holds_indices(operand):
-            return self._draw.integers(
-                shape, -bound if probe.has_negative_indices and self._counts_back else 0, bound
-            ).to(dtype)
+            lowest = 0
+            if probe.has_negative_indices and self._counts_back:
+                lowest = -bound
+            return self._draw.integers(shape, lowest, bound).to(dtype)
         if dtype.is_complex:
-            return torch.complex(*(probe.floats(self._draw, shape).double() for _ in range(2))).to(dtype)
-        filled = (
-            probe.floats(self._draw, shape) if dtype.is_floating_point else probe.integers(self._draw, shape, dtype)
-        )
-        if dtype.is_floating_point and probe not in values.NOT_FINITE:
-            filled = self._within_range(filled, torch.finfo(dtype).max, probe)
-        return filled.to(dtype).sort().values if role in SORTED else filled.to(dtype)
+            real = probe.floats(self._draw, shape).double()
+            imaginary = probe.floats(self._draw, shape).double()
+            return torch.complex(real, imaginary).to(dtype)
+        if dtype.is_floating_point:
+            filled = probe.floats(self._draw, shape)
+            if probe not in values.NOT_FINITE:
+                filled = self._within_range(filled, torch.finfo(dtype).max, probe)
+        else:
+            filled = probe.integers(self._draw, shape, dtype)
+        if role in SORTED:
+            return filled.to(dtype).sort().values
+        return filled.to(dtype)
+
+    def _probe_for(self, operand: fx.Node, probe: Probe) -> Probe:
+        """The probe whose values an operand gets: a milder one if the call's is not meant for it."""
+        role = self._roles.get(operand)
+        if role == "running_var" or (probe in values.NOT_FINITE and role in PARAMETERS):
+            return values.FRACTIONS
+        if probe is values.MASKED and role != MASKED_OPERANDS[operator_name(self._node)]:
+            return values.ORDINARY
+        if probe.is_for_first_operand and operand is not self._node.all_input_nodes[0]:
+            return values.ORDINARY
+        return probe
 
     def _within_range(self, filled: Tensor, largest: float, probe: Probe) -> Tensor:
         """Leave room for sums of products, which in float16 would overflow or not by the order of their terms."""
         if is_elementwise(self._node) or probe is values.MASKED or not filled.numel():
             return filled.clamp(-largest, largest)
         excess = filled.abs().max() / (largest**0.5 / 4)
-        return filled / excess if excess > 1 else filled
+        if excess > 1:
+            return filled / excess
+        return filled
 
     def _offsets(self, shape: list[int], shapes: dict[fx.Node, list[int]]) -> Tensor:
         """Where each bag of an `embedding_bag` starts. torch does not check that they are in order."""

@@ -23,32 +23,41 @@ from freezecli.formats.onnx.translating.translator import Translator
 def in_torch(node: fx.Node, operands: Operands, widen: bool = False) -> Any:
     """The kernel's result, or None if it rejects the operands."""
 
-    def argument(value: Any) -> Any:
+    def argument(value: fx.node.Argument) -> Any:
         if isinstance(value, fx.Node):
             return operands[value]
         if isinstance(value, torch.device):
             return torch.device("cpu")
-        return torch.float64 if widen and value is torch.float32 else value
+        if widen and value is torch.float32:
+            return torch.float64
+        return value
 
     args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), argument)
     try:
         return node.target(*args, **kwargs)  # type: ignore[operator]
-    except Exception as error:
+    except Exception as error:  # only the kernel runs here, and each has its own class for bad operands
         if is_out_of_memory(error):
             raise
         return None
 
 
-def as_tensors(node: fx.Node, result: Any) -> list[Tensor]:
+def as_tensors(node: fx.Node, result: object) -> list[Tensor]:
     """The results that the graph reads, as ONNX holds them."""
-    parts = [result[index] for index in used_results(node)] if isinstance(result, list | tuple) else [result]
-    return list(map(_as_tensor, parts))
+    return [_as_tensor(part) for part in _used_parts(node, result)]
+
+
+def _used_parts(node: fx.Node, result: object) -> list[Any]:
+    if isinstance(result, list | tuple):
+        return [result[index] for index in used_results(node)]
+    return [result]
 
 
 def _as_tensor(value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         return torch.tensor(value, dtype=dtype_of_number(value))
-    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+    if value.is_complex():
+        return torch.view_as_real(value.resolve_conj())
+    return value
 
 
 class OnnxForm:
@@ -57,14 +66,14 @@ class OnnxForm:
     def __init__(self, node: fx.Node, lowering: Lowering) -> None:
         translator = Translator(lowering, _fixed_size)
         self._names = {operand: f"operand_{index}" for index, operand in enumerate(node.all_input_nodes)}
-        inputs = {
-            each: translator.describe(ir.Value(name=name), each.meta["val"]) for each, name in self._names.items()
-        }
+        inputs = {}
+        for operand, name in self._names.items():
+            inputs[operand] = translator.describe(ir.Value(name=name), operand.meta["val"])
         result = translator.call(node, dict(inputs))
-        parts = [result[index] for index in used_results(node)] if isinstance(result, list | tuple) else [result]
-        outputs = list(map(translator.own_copy, parts))
+        outputs = [translator.own_copy(part) for part in _used_parts(node, result)]
         for index, value in enumerate(outputs):
-            value.name, value.shape = f"result_{index}", None
+            value.name = f"result_{index}"
+            value.shape = None
         graph = ir.Graph(
             list(inputs.values()), outputs, nodes=translator.nodes, opset_imports=lowering.opset_imports, name="call"
         )
@@ -78,6 +87,8 @@ class OnnxForm:
         return prepared(self._session, feeds)()
 
 
-def _fixed_size(size: Any) -> int | None:
-    fixed = _torch.expression_of(size)
-    return fixed if isinstance(fixed, int) else None
+def _fixed_size(size: object) -> int | None:
+    expression = _torch.expression_of(size)
+    if isinstance(expression, int):
+        return expression
+    return None

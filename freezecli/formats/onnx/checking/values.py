@@ -37,7 +37,10 @@ class Draw:
     def near_own_numbers(self, shape: Shape) -> Tensor:
         """At and around the numbers among the call's arguments, which are often its thresholds."""
         numbers = [number for number in self._own_numbers if abs(number) < 1e30] or [1.0]
-        return self.among(shape, [each for number in numbers for each in (number, -number, number + 1, number / 2)])
+        pool: list[float] = []
+        for number in numbers:
+            pool += [number, -number, number + 1, number / 2]
+        return self.among(shape, pool)
 
     def hidden(self, shape: Shape) -> Tensor:
         """True at some places, and along the whole of the first row."""
@@ -50,7 +53,8 @@ class Draw:
         """Of every magnitude up to `bits`, as far as the dtype goes. Never the lowest, whose negative overflows."""
         limits = torch.iinfo(dtype)
         values = self.integers(shape, max(limits.min + 1, -(2**bits)), min(limits.max, 2**bits))
-        return values >> self.integers(shape, 0, min(bits, limits.bits) // 2) * self.integers(shape, 0, 3)
+        shifts = self.integers(shape, 0, min(bits, limits.bits) // 2) * self.integers(shape, 0, 3)
+        return values >> shifts
 
 
 @dataclass(frozen=True)
