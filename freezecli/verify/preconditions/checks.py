@@ -57,7 +57,7 @@ def indices_on_gpu(name: str, arguments: Arguments) -> None:
     elif not isinstance(indexed, Tensor):
         return
     elif isinstance(arguments.get("index"), Tensor) and "dim" in arguments and indexed.dim():
-        _check_range(arguments["index"], 0, indexed.size(arguments["dim"]))
+        _check_range(arguments["index"], 0, indexed.size(int(arguments["dim"])))
     elif name in ("index", "index_put"):
         for index, size in zip(arguments["indices"], indexed.shape, strict=False):
             if index is None:

@@ -161,7 +161,7 @@ class _Watcher(Interceptor):
             return origin  # an additive mask is often made from the inverted mask itself
         return self._note(origin.copy_of, Use.DATA)
 
-    def _arithmetic(self, name: str, origin: _Origin, other: Tensor | float | None) -> _Origin:
+    def _arithmetic(self, name: str, origin: _Origin, other: Any) -> _Origin:
         if not isinstance(other, Tensor) or not other.dim():
             if name == "mul" and other is not None and abs(other) >= HIDING_FACTOR:
                 return self._note(origin.copy_of, Use.SELECTS)

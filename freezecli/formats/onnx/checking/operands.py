@@ -135,7 +135,7 @@ class Filler:
         return self._roles.get(operand) in INDICES or (sets_the_size and not is_data)
 
     def _filled(self, operand: fx.Node, shapes: dict[fx.Node, list[int]], probe: Probe, bound: int) -> Tensor:
-        dtype = operand.meta["val"].dtype
+        dtype: torch.dtype = operand.meta["val"].dtype
         shape = shapes[operand]
         role = self._roles.get(operand)
         probe = self._probe_for(operand, probe)
