@@ -177,7 +177,7 @@ class Filler:
         """Leave room for sums of products, which in float16 would overflow or not by the order of their terms."""
         if is_elementwise(self._node) or probe is values.MASKED or not filled.numel():
             return filled.clamp(-largest, largest)
-        excess = filled.abs().max() / (largest**0.5 / 4)
+        excess: Tensor = filled.abs().max() / (largest**0.5 / 4)
         if excess > 1:
             return filled / excess
         return filled
