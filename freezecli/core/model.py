@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 import sympy
 import torch
@@ -12,7 +12,23 @@ from freezecli.base.file_formats import Format
 from freezecli.core.results import Results, Sample
 from freezecli.report.data import Summary
 
-__all__ = ["UNNAMED", "Argument", "FreeAxes", "Hints", "Inputs", "Results", "Runner", "Sample", "Source"]
+__all__ = [
+    "ONNXRUNTIME",
+    "TORCH",
+    "TORCHSCRIPT",
+    "UNNAMED",
+    "Argument",
+    "Decoder",
+    "Engine",
+    "FreeAxes",
+    "Hints",
+    "Inputs",
+    "Results",
+    "Runner",
+    "Sample",
+    "Source",
+    "TorchRunner",
+]
 
 # Begins the name of a weight that the file holds without one. No attribute has a space in its name.
 UNNAMED = "constant "
@@ -65,13 +81,54 @@ class Hints:
     without_noise: Callable[[Sample], Sample] | None = None
 
 
+@dataclass(frozen=True)
+class Decoder:
+    """What a source states of itself if it generates token by token, through a cache."""
+
+    # The results that only carry the cache to the next call. They are no answer of their own.
+    cache_outputs: frozenset[str]
+    # Whether all of its attention is known to be causal and over that cache.
+    is_causal: bool = False
+    # How far its logits through the cache lie from those without one, as a share of the largest. None if not known.
+    cache_error: float | None = None
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What verification must know of the program that runs a model."""
+
+    name: str
+    # Whether it has torch's kernels, and draws torch's random numbers from a seed.
+    has_torch_kernels: bool
+    # Whether it rewrites a model after the first calls, unless that is switched off.
+    optimizes_late: bool = False
+
+
+TORCH = Engine("torch", has_torch_kernels=True)
+TORCHSCRIPT = Engine("TorchScript", has_torch_kernels=True, optimizes_late=True)
+ONNXRUNTIME = Engine("onnxruntime", has_torch_kernels=False)
+
+
 class Runner(Protocol):
-    """A loaded model with state of its own."""
+    """A loaded model with state of its own. A subclass needs only `call`."""
 
     def call(self, method: str, sample: Sample) -> Results: ...
 
+    def prepare(self, method: str, sample: Sample) -> Callable[[], object]:
+        """The call, with as little of our own work in it as can be, for timing."""
+        return lambda: self.call(method, sample)
+
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """The parameters and buffers that can be edited in place."""
+        return {}
+
+
+@runtime_checkable
+class TorchRunner(Runner, Protocol):
+    """A model that can be differentiated."""
+
+    def bind(self, method: str, arguments: Sample) -> Callable[[], object]:
+        """The call with these very tensors, in the caller's grad mode."""
 
 
 class Source(Protocol):
@@ -80,6 +137,9 @@ class Source(Protocol):
     device: torch.device
     # The path, and then the files that go with it.
     files: list[Path]
+    # What runs its reference.
+    engine: Engine
+    decoder: Decoder | None
 
     def signature(self, method: str) -> list[Argument] | None:
         """A method's arguments, or None if there is no such method."""
@@ -97,6 +157,9 @@ class Source(Protocol):
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Every stored tensor by name, for reading only."""
+
+    def weight_bytes(self) -> dict[str, int]:
+        """The size of each of those, without reading any."""
 
     def summary(self) -> Summary: ...
 

@@ -64,11 +64,3 @@ def implies(known: Safeguard, other: Safeguard) -> bool:
     if isinstance(known, NotEmpty) and isinstance(other, NotEmpty):
         return known.axes <= other.axes
     return known == other
-
-
-class SafeguardsNeeded(Exception):
-    """The job is to run again, with these too."""
-
-    def __init__(self, safeguards: Collection[Safeguard]) -> None:
-        super().__init__()
-        self.safeguards = safeguards

@@ -39,9 +39,8 @@ class Condition:
 class Written:
     """A staged file. It does not keep its draft in memory."""
 
+    path: Path
     summary: Summary
-    # Loads the file as its users will.
-    open: Callable[[], Runner]
     # The tensors in its state dict that users may edit.
     editable: Sequence[str] = ()
     conditions: Sequence[Condition] = ()
@@ -53,6 +52,14 @@ class Written:
     weight_bytes: Mapping[str, int] | None = None
     # For a file that is not frozen: its floating-point parameters, whose gradients are the source's.
     parameters: Sequence[str] = ()
+    # For a program, which knows its inputs only by position: the names that samples have for them.
+    input_names: Sequence[str] = ()
+    # The file's names for inputs and results, by those that samples and the source have.
+    renames: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def size_conditions(self) -> list[sympy.Basic]:
+        return [condition.sizes for condition in self.conditions if condition.sizes is not None]
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ class Draft(Protocol):
 
     def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation: ...
 
-    def write(self, path: Path, warn: Callable[[str], None]) -> Written: ...
+    def write(self, path: Path) -> Written: ...
 
 
 @dataclass(frozen=True)

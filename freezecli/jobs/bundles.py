@@ -53,11 +53,6 @@ def produce_bundle(
         for record in (own.output, *own.output.companions):
             record.path = str(output.with_name(Path(record.path).name))
     report.output.companions = files
-    for own in report.parts:
-        if own.verification.status != "passed":
-            report.verification.status = "skipped"
-            report.verification.reason = own.verification.reason
-            break
 
 
 def _produce_part(

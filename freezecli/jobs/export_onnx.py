@@ -13,7 +13,7 @@ from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import lies_in, listing, matching
 from freezecli.core.model import Source
-from freezecli.core.safeguards import ExactSigmoid, NoNanInInput, NotEmpty, SafeguardsNeeded
+from freezecli.core.safeguards import ExactSigmoid, NoNanInInput, NotEmpty
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.functional.rewriting import make_functional
@@ -22,7 +22,6 @@ from freezecli.formats.exported.graph.nodes import all_calls, graph_modules, sco
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.wrappers import marked_classes
 from freezecli.formats.onnx import flat
-from freezecli.formats.onnx.checking.check import Checker, WrongForm
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.functions.attributes import attached_values
 from freezecli.formats.onnx.functions.extract import extract_functions
@@ -44,7 +43,6 @@ from freezecli.jobs.programs import freezing, lifting, reading
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
 from freezecli.recipe.values import FunctionRule
-from freezecli.report.data import Blame
 
 OLDEST_OPSET = 13
 INT4_OPSET = 21
@@ -65,10 +63,12 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
         newest = next(filter(runs_opset, range(onnx.defs.onnx_opset_version(), 0, -1)))
         hint = f"Choose one from {OLDEST_OPSET} to {newest}, which is the newest that this onnxruntime runs."
         raise UsageError(f"opset {recipe.opset} is not supported", hint)
-    first, lost = reading(source, for_onnx=True), []
+    first = reading(source, for_onnx=True)
+    lost = []
     if isinstance(source, ScriptSource):
         _refuse_interfaces(source, recipe)
-        first, lost = lifting(for_onnx=True), _patterns_without_tensors(source, recipe)
+        first = lifting(for_onnx=True)
+        lost = _patterns_without_tensors(source, recipe)
     preserved = [pattern for pattern in recipe.preserve if pattern not in lost]
     outline: list[Step | Level] = [
         first,
@@ -76,13 +76,20 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
         Step("mark_functions", "marking the borders of functions", partial(_mark_functions, selection)),
         Level.PROGRAM,
         Step("translate", "translation to ONNX", partial(_translate, selection)),
-        Step("check_operators", "verifying each operator", _check_operators),
         _safeguarding(selection),
         Level.ONNX,  # before functions: a border would hide a pattern
-        _extracting(selection),
     ]
     warnings = [f"not preserved, since ONNX keeps only tensors: {listing(lost)}"] if lost else []
-    return Job(source, recipe, Format.ONNX, outline, may_tune=True, warnings=warnings, safeguard_kinds=SAFEGUARDS)
+    return Job(
+        source,
+        recipe,
+        Format.ONNX,
+        outline,
+        [_extracting(selection)],
+        may_tune=True,
+        warnings=warnings,
+        safeguard_kinds=SAFEGUARDS,
+    )
 
 
 def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
@@ -91,7 +98,6 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
         Step("read_onnx", "reading the graph", partial(_read_onnx, selection)),
         _safeguarding(selection),
         Level.ONNX,
-        _extracting(selection),
     ]
     _check_quantizing(source, recipe, opset_of(source.model))
     ignored = {"dtype", "opset"} & recipe.model_fields_set
@@ -102,6 +108,7 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
         recipe,
         Format.ONNX,
         outline,
+        [_extracting(selection)],
         may_tune=True,
         may_cast=False,
         warnings=warnings,
@@ -127,7 +134,8 @@ def _check_quantizing(source: Source, recipe: Recipe, opset: int) -> None:
 
 
 def _read_onnx(selection: Selection, source: flat.OnnxSource, context: Context) -> OnnxDraft:
-    model, recipe = source.load(), context.recipe
+    model = source.load()
+    recipe = context.recipe
     flat.prepare(model)
     for name, value in model.graph.initializers.items():
         is_preserved = recipe.preserve_parameters or lies_in(name, recipe.preserve)
@@ -160,9 +168,8 @@ def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> O
     translation.model.metadata_props.update(as_text(draft.extra_files))
     _widen_bfloat16(translation, context.recipe)
     _ready_for_passes(translation.model, selection, context.recipe)
-    translation.model.meta[IS_DECODER] = (
-        isinstance(context.source, CapturedSource) and context.source.blueprint.is_decoder
-    )
+    decoder = context.source.decoder
+    translation.model.meta[IS_DECODER] = decoder is not None and decoder.is_causal
     return OnnxDraft(
         translation.model,
         translation.state,
@@ -179,29 +186,10 @@ def _widen_bfloat16(translation: Translation, recipe: Recipe) -> None:
     """State is widened for good, since a .npz cannot hold bfloat16, and so are weights that are to be quantized."""
     state = translation.state
     widened = {*state, *(NEXT_STATE + name.removeprefix(STATE) for name in state)}
-    compute_in_float32(
-        translation.model, widened | (translation.model.graph.initializers.keys() if recipe.quantize else set())
-    )
+    if recipe.quantize:
+        widened.update(translation.model.graph.initializers)
+    compute_in_float32(translation.model, widened)
     state |= {name: tensor.float() for name, tensor in state.items() if tensor.dtype is torch.bfloat16}
-
-
-def _check_operators(draft: OnnxDraft, context: Context) -> OnnxDraft:
-    """Part of verification, so it changes nothing in the file."""
-    if not context.recipe.verify or context.is_replay:
-        return draft
-    assert draft.lowering is not None
-    checker, verification = Checker(draft.lowering), context.report.verification
-    verification.operators = checker.record
-    try:
-        checker.check_all()
-    except WrongForm as error:
-        verification.status, verification.reason = "failed", error.message
-        verification.blame = Blame("translation to ONNX", error.module, name="translate")
-        raise
-    if needed := [safeguard for safeguard in checker.safeguards if safeguard not in context.safeguards]:
-        raise SafeguardsNeeded(needed)
-    draft.conditions += checker.conditions()
-    return draft
 
 
 def _safeguarding(selection: Selection) -> Step:
@@ -217,7 +205,8 @@ def _safeguarding(selection: Selection) -> Step:
 
 def _extracting(selection: Selection) -> Step:
     def run(draft: OnnxDraft, context: Context) -> OnnxDraft:
-        source, report = context.source, context.report
+        source = context.source
+        report = context.report
         records_all = isinstance(source, ScriptSource) and not source.is_traced
         own_values = attached_values(selection, _plain_attributes(source), records_all, report.warn)
         report.functions = extract_functions(draft.model, selection, own_values, report.warn)

@@ -26,7 +26,14 @@ def freeze_script(source: ScriptSource, recipe: Recipe) -> Job:
     methods = select(source, recipe).callable
     warnings = list(_losses(source, methods))
     return Job(
-        source, recipe, Format.TORCHSCRIPT, outline, methods, records_on_inputs=False, may_tune=True, warnings=warnings
+        source,
+        recipe,
+        Format.TORCHSCRIPT,
+        outline,
+        methods=methods,
+        records_on_inputs=False,
+        may_tune=True,
+        warnings=warnings,
     )
 
 

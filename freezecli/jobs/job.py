@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from freezecli.base.errors import VerificationError
 from freezecli.base.file_formats import Format
 from freezecli.base.mapping import reclaim_memory
-from freezecli.core.model import Source
-from freezecli.core.steps import Context, Draft, Step
+from freezecli.core.model import Runner, Source
+from freezecli.core.runtime import Runtime
+from freezecli.core.steps import Context, Draft, Step, Written
 from freezecli.passes.runner import pass_step
 from freezecli.recipe.pass_table import FUSION_PASSES, PASSES, PRECISION_PASS, TUNING_PASSES, Level
 from freezecli.recipe.schema import PassStep, Recipe
 from freezecli.report.data import StepRecord
-
-REMOVE_CHECKS = "remove_checks"
+from freezecli.runtimes.table import main_runtime
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Job:
     output_format: Format
     # The job's own steps. A level stands for the recipe's passes at that level.
     outline: Sequence[Step | Level]
+    # Further steps, after which no pass and no quantizing could work on the graph.
+    finishing: Sequence[Step] = ()
     # The methods that the output will have.
     methods: Sequence[str] = ("forward",)
     # Such a job needs inputs, and their free axes decide what the output accepts.
@@ -43,9 +45,15 @@ class Job:
     @property
     def tunable_passes(self) -> list[str]:
         """The fusions and tuning passes for the graph that this job writes."""
-        names = [*FUSION_PASSES, *TUNING_PASSES] if self.may_tune else []
-        rows = [PASSES[name] for name in names if self.levels[-1] in PASSES[name].modules]
-        return [row.name for row in rows if not (row.hides_layers and self.quantizes)]
+        if not self.may_tune:
+            return []
+        names = []
+        for name in [*FUSION_PASSES, *TUNING_PASSES]:
+            row = PASSES[name]
+            is_in_the_way = row.hides_layers and self.quantizes
+            if self.levels[-1] in row.modules and not is_in_the_way:
+                names.append(name)
+        return names
 
     @property
     def idle_passes(self) -> list[str]:
@@ -58,6 +66,10 @@ class Job:
         return self.output_format is Format.ONNX and self.recipe.quantize is not None
 
     @property
+    def translates(self) -> bool:
+        return Level.PROGRAM in self.levels and Level.ONNX in self.levels
+
+    @property
     def dtype(self) -> str | None:
         """The precision that this job gives to the output's layers."""
         return self.recipe.dtype if self.may_cast else None
@@ -66,19 +78,34 @@ class Job:
     def levels(self) -> list[Level]:
         return [entry for entry in self.outline if isinstance(entry, Level)]
 
+    @property
+    def runtime(self) -> Runtime:
+        return main_runtime(self.output_format)
+
     def steps(self) -> list[Step]:
+        return [*self.main_steps(), *self.finishing_steps()]
+
+    def main_steps(self) -> list[Step]:
         steps = []
         for entry in self.outline:
             if isinstance(entry, Step):
                 steps.append(entry)
             else:
                 steps += [pass_step(wanted) for wanted in self._passes() if self._level_for(wanted) is entry]
+        return steps
+
+    def finishing_steps(self) -> list[Step]:
+        steps = list(self.finishing)
         if self.recipe.no_checks:
-            steps.append(Step(REMOVE_CHECKS, "removing the checks", _remove_checks))
+            steps.append(Step("remove_checks", "removing the checks", _remove_checks))
         return steps
 
     def with_checks(self, are_kept: bool = True) -> "Job":
         return dataclasses.replace(self, recipe=self.recipe.model_copy(update={"no_checks": not are_kept}))
+
+    def open(self, written: Written, warn: Callable[[str], None] = lambda _: None) -> Runner:
+        """Load a file of this job as its users will."""
+        return self.runtime.open(written, self.source.device, warn)
 
     def reclaim_memory(self) -> None:
         """Free the loads that are no longer used, so that a large model is in memory once at a time."""
@@ -87,18 +114,22 @@ class Job:
     def _passes(self) -> list[PassStep]:
         """The recipe's passes that apply. A change of precision goes after the folds and before the tuning."""
         passes = [wanted for wanted in self.recipe.passes if wanted.name not in self.idle_passes]
-        if self.dtype:
-            # In ONNX, attention is spelt out, and its softmax would be in half precision too.
-            casts_attention = self.output_format is not Format.ONNX
-            options = {"dtype": self.dtype, "keep": self.recipe.keep_float32, "attention": casts_attention}
-            position = next((index for index, each in enumerate(passes) if each.name in TUNING_PASSES), len(passes))
-            passes.insert(position, PassStep.model_construct(name=PRECISION_PASS, options=options))
+        if not self.dtype:
+            return passes
+        # In ONNX, attention is spelt out, and its softmax would be in half precision too.
+        casts_attention = self.output_format is not Format.ONNX
+        options = {"dtype": self.dtype, "keep": self.recipe.keep_float32, "attention": casts_attention}
+        tuning_positions = [index for index, wanted in enumerate(passes) if wanted.name in TUNING_PASSES]
+        position = min(tuning_positions, default=len(passes))
+        passes.insert(position, PassStep.model_construct(name=PRECISION_PASS, options=options))
         return passes
 
     def _level_for(self, wanted: PassStep) -> Level | None:
         """Where a pass goes. A custom one without a place still gets a step, which reports that it was not run."""
-        fallback = self.levels[0] if wanted.is_custom else None
-        return next((level for level in self.levels if level in wanted.levels), fallback)
+        for level in self.levels:
+            if level in wanted.levels:
+                return level
+        return self.levels[0] if wanted.is_custom else None
 
 
 def _remove_checks(draft: Draft, _: Context) -> Draft:
@@ -106,24 +137,37 @@ def _remove_checks(draft: Draft, _: Context) -> Draft:
     return draft
 
 
-def run_steps(steps: Sequence[Step], context: Context, progress: Callable[[str], None] = lambda _: None) -> list[Draft]:
-    """Run the steps on a new copy of the source. Returns the last draft of each level, in order."""
+def run_steps(
+    steps: Sequence[Step],
+    context: Context,
+    progress: Callable[[str], None] = lambda _: None,
+    *,
+    start: Draft | None = None,
+) -> list[Draft]:
+    """Run the steps on a draft, or else on a new copy of the source. Returns the last draft of each level, in order."""
     drafts: dict[Level, Draft] = {}
     current: Source | Draft = context.source
-    for step, following in zip(steps, [*steps[1:], None], strict=True):
+    if start is not None:
+        drafts[start.level] = start
+        current = start
+    for position, step in enumerate(steps):
         progress(f"running {step.label}" if step.is_pass else step.label)
         started = time.perf_counter()
-        current = draft = step.run(current, context)
+        draft = step.run(current, context)
         context.report.steps.append(StepRecord(step.name, round(time.perf_counter() - started, 4)))
         drafts[draft.level] = draft
-        if step.is_pass and context.recipe.checks.when == "each":
-            _check(draft, f"after {step.label}", context)
-        elif step.is_pass and not (following and following.is_pass):
-            _check(draft, "after the last pass", context)
+        current = draft
+        if not step.is_pass:
+            continue
+        is_last_pass = position + 1 == len(steps) or not steps[position + 1].is_pass
+        if context.recipe.checks.when == "each":
+            _check_graph(draft, f"after {step.label}", context)
+        elif is_last_pass:
+            _check_graph(draft, "after the last pass", context)
     return list(drafts.values())
 
 
-def _check(draft: Draft, moment: str, context: Context) -> None:
+def _check_graph(draft: Draft, moment: str, context: Context) -> None:
     for problem in draft.problems():
         if context.recipe.checks.on_failure == "error":
             hint = "Mend the pass, or set `checks: {on_failure: warn}` to leave the judgement to verification."

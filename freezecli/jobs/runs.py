@@ -18,6 +18,7 @@ from freezecli.base.reads import Reads
 from freezecli.base.staging import check_writable
 from freezecli.base.versions import library_versions
 from freezecli.report.data import ErrorRecord, FileRecord, Report
+from freezecli.report.verdict import conclude
 
 if TYPE_CHECKING:
     from freezecli.core.model import Source
@@ -67,9 +68,11 @@ class Run:
             with self.guarded():
                 yield report_to
         except FreezeError as error:
-            report.error, error.report = ErrorRecord(error.exit_code, error.message, error.hint), report
+            report.error = ErrorRecord(error.exit_code, error.message, error.hint)
+            error.report = report
             raise
         finally:
+            conclude(report)
             for path in paths:
                 write_report(report, path)
             report_to([])

@@ -1,6 +1,6 @@
 """Which tensors share memory, and how much of it they take."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import torch
 
@@ -59,3 +59,11 @@ def compact(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with no more memory behind it than it shows, since archives store whole buffers."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     return tensor.clone() if total_bytes([tensor]) < tensor.untyped_storage().nbytes() else tensor
+
+
+def bytes_by_name(weights: Mapping[str, object]) -> dict[str, int]:
+    sizes = {}
+    for name, weight in weights.items():
+        if isinstance(weight, torch.Tensor):
+            sizes[name] = weight.numel() * weight.element_size()
+    return sizes

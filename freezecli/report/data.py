@@ -1,5 +1,6 @@
 """The report. Its fields are the keys of the JSON file, so later versions only add to them."""
 
+import copy
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any, Literal
 from freezecli.base.digests import sha256_of
 
 Fate = Literal["folded", "preserved", "kept", "removed"]
+CheckStatus = Literal["passed", "failed", "not_run"]
+Verdict = Literal["passed", "failed", "skipped"]
 
 
 @dataclass
@@ -144,8 +147,16 @@ class RefereeRecord:
 
 
 @dataclass
+class CheckRecord:
+    name: str
+    status: CheckStatus
+    reason: str | None = None  # why it failed, or could not run
+
+
+@dataclass
 class Verification:
-    status: Literal["passed", "failed", "skipped"] = "skipped"
+    # Only verdict.py sets these two.
+    status: Verdict = "skipped"
     reason: str | None = None
     inputs_from: str | None = None
     inputs: list[str] = field(default_factory=list)
@@ -168,6 +179,7 @@ class Verification:
     referee: list[RefereeRecord] = field(default_factory=list)
     within_a_step: list[str] = field(default_factory=list)  # outputs of a quantized model that needed that allowance
     random_outputs: list[str] = field(default_factory=list)  # not compared by value, in at least one call
+    checks: list[CheckRecord] = field(default_factory=list)
 
     @property
     def worst(self) -> OutputRecord | None:
@@ -346,6 +358,10 @@ class Report:
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
+
+    def restore(self, earlier: "Report") -> None:
+        """Forget all that was noted since `earlier` was copied from it."""
+        vars(self).update(vars(copy.deepcopy(earlier)))
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

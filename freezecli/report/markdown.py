@@ -23,14 +23,14 @@ def markdown(report: Report) -> str:
 
 def _target_row(target: Report) -> tuple[object, ...]:
     size = decimal(target.output.total_bytes) if target.output else ""
-    verdict = "" if target.status == "stale" else phrases.VERDICTS[phrases.shown_status(target.verification)]
+    verdict = "" if target.status == "stale" else phrases.VERDICTS[target.verification.status]
     if target.quantization and target.quantization.outputs:
         verdict += f" ({phrases.verdict_lines(target)[0]})"
     return target.target, phrases.outcome(target), size, verdict
 
 
 def _job(report: Report, heading: str) -> str:
-    verdict = phrases.VERDICTS[phrases.shown_status(report.verification)]
+    verdict = phrases.VERDICTS[report.verification.status]
     blocks = [f"{heading} {plain(phrases.headline(report))}"]
     if report.error:
         blocks.append(f"**Error:** {plain(report.error.message)}. {plain(report.error.hint)}")

@@ -155,34 +155,33 @@ def attributes_by_fate(report: Report) -> dict[Fate, list[AttributeRecord]]:
     return {fate: records for fate, records in groups.items() if records}
 
 
-def shown_status(verification: Verification) -> str:
-    """The key of VERDICTS. A verification that compared no output counts as skipped."""
-    return verification.status if verification.outputs else "skipped"
-
-
 def figures(verification: Verification) -> str:
-    """The figures behind the verdict, or why there are none."""
+    """The figures behind the verdict, or the reason where they do not explain it."""
     worst = verification.worst
-    if verification.status == "skipped" or worst is None:
-        return verification.reason or "the job stopped before verification"
-    return f"{_error_of(worst)}, in '{worst.name}'"
+    if worst and (verification.status == "passed" or worst.severity > 1):
+        return f"{_error_of(worst)}, in '{worst.name}'"
+    return verification.reason or "the job stopped before verification"
 
 
 def verdict_lines(report: Report) -> list[str]:
     """The figures behind the verdict, and then how it is known. A lossy file's metric comes first."""
-    own, record = figures(report.verification), report.quantization
+    verification = report.verification
+    record = report.quantization
     if record is None or not record.outputs:
-        return [own, *evidence(report.verification)]
+        return [figures(verification), *evidence(verification)]
     worst = min(record.outputs, key=lambda output: output.closeness)
     metrics = {"cosine": worst.cosine, "top-1": worst.top1, "KL": worst.kl}
     shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if value is not None)
     gates = ", ".join(f"{gate} {limit:g}" for gate, limit in record.gates.items()) or "no gate"
-    return [
+    lines = [
         f"lossy: {shown}, in '{worst.name}' ({gates})",
         f"measured on {record.measured_on}, which calibration did not use",
-        f"without quantization: {own}",
-        *evidence(report.verification),
     ]
+    if verification.status != "passed":
+        lines.insert(0, figures(verification))
+    if unquantized := verification.worst:
+        lines.append(f"without quantization: {_error_of(unquantized)}, in '{unquantized.name}'")
+    return [*lines, *evidence(verification)]
 
 
 def quantization(report: Report) -> list[str]:

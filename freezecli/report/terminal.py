@@ -92,7 +92,7 @@ def _sections(sections: Iterable[Section]) -> RenderableType:
 
 def _answers(report: Report) -> Iterator[Section]:
     """What a reviewer asks first."""
-    status, (inputs, outputs) = phrases.shown_status(report.verification), phrases.signature(report)
+    status, (inputs, outputs) = report.verification.status, phrases.signature(report)
     yield phrases.VERDICTS[status], VERDICT_STYLES[status], phrases.verdict_lines(report)[:1]
     for warning in report.warnings:
         yield "warning", "yellow", [warning]

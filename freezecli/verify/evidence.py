@@ -49,6 +49,16 @@ class Evidence:
     def outputs(self) -> list[OutputRecord]:
         return list(self.worst_by_output.values())
 
+    def why_no_proof(self) -> str | None:
+        """Why a candidate that passed is not verified for all that."""
+        if self.substantial:
+            return None
+        if self.random:
+            return "the model is random by design"
+        if self.worst_by_output:
+            return "every output is empty or NaN on all the inputs that were tried. Give real inputs."
+        return "the model returns nothing"
+
     def need(self, safeguard: Safeguard) -> None:
         if not any(implies(known, safeguard) for known in self.safeguards):
             self.safeguards.append(safeguard)
@@ -104,7 +114,8 @@ def mismatch_in_form(expected: Results, actual: Results, *, changes_format: bool
 
 def with_nans_of(expected: Any, actual: Any) -> Any:
     """NaN on a made-up input is the source's way to reject it, so there the file may answer anything."""
-    expected, own = as_tensor(expected, like=actual), as_tensor(actual, like=expected)
+    expected = as_tensor(expected, like=actual)
+    own = as_tensor(actual, like=expected)
     if not (is_inexact(expected) and is_inexact(own) and (expected.shape, expected.dtype) == (own.shape, own.dtype)):
         return actual
     return torch.where(expected.isnan(), expected, own)

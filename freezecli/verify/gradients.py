@@ -1,13 +1,13 @@
 """Compare the gradients of two torch models' results with respect to their inputs and parameters."""
 
 import collections
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from freezecli.base._torch import is_users_function
+from freezecli.core.model import Runner, TorchRunner
 from freezecli.core.results import Results, Sample, fresh_copy, named_leaves
 from freezecli.passes.memory import view_key
 
@@ -15,25 +15,19 @@ from freezecli.passes.memory import view_key
 GRADIENT_OPERATORS = {"detach", "detach_", "data", "Enter", "set_grad_enabled", "wrap_with_set_grad_enabled"}
 
 
-class TorchRunner(Protocol):
-    def bind(self, method: str, arguments: Sample) -> Callable[[], Any]:
-        """The call with these very tensors, in the caller's grad mode."""
-
-    def tensors(self) -> Mapping[str, Tensor]: ...
-
-
 class OwnBackward(Exception):
     """The gradient goes through Python code, which no file holds. The text names its class."""
 
 
-class GradientRunner:
+class GradientRunner(Runner):
     """Answers a call with the gradient, for each floating-point input, of a seeded weighted sum of the results.
 
     For the named parameters it gives one vector, with the norm of each one's gradient.
     """
 
-    def __init__(self, runner: Any, device: torch.device, parameters: Sequence[str] = ()) -> None:
-        self._runner: TorchRunner = runner
+    def __init__(self, runner: Runner, device: torch.device, parameters: Sequence[str] = ()) -> None:
+        assert isinstance(runner, TorchRunner)
+        self._runner = runner
         self._device = device
         tensors = self._runner.tensors()
         self._parameters = [tensors[name].requires_grad_() for name in parameters]
@@ -64,23 +58,18 @@ class GradientRunner:
         totals = {key: torch.stack(list(tied.values())).sum(0).norm() for key, tied in parts.items()}
         return torch.stack([totals[view_key(parameter)] for parameter in self._parameters])
 
-    def tensors(self) -> Mapping[str, Tensor]:
-        return {}
 
-
-class GradModeRunner:
+class GradModeRunner(Runner):
     """Answers a call with the model's results in grad mode."""
 
-    def __init__(self, runner: Any, device: torch.device) -> None:
-        self._runner: TorchRunner = runner
+    def __init__(self, runner: Runner, device: torch.device) -> None:
+        assert isinstance(runner, TorchRunner)
+        self._runner = runner
         self._device = device
 
     def call(self, method: str, sample: Sample) -> Results:
         with torch.enable_grad():
             return Results.of(self._runner.bind(method, fresh_copy(sample, self._device))())
-
-    def tensors(self) -> Mapping[str, Tensor]:
-        return {}
 
 
 def _weighted_sum(returned: object) -> Tensor:

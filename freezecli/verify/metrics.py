@@ -1,11 +1,11 @@
 """How close a lossy file's results are to its source's."""
 
-import re
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from freezecli.core.model import Decoder
 from freezecli.core.results import Results
 from freezecli.report.data import OutputMetrics
 
@@ -14,18 +14,17 @@ PICTURE_RANK = 4
 SMALLEST_PROBABILITY = 1e-12
 # A vocabulary's logits take several times as long whole as in pieces that fit the processor's cache.
 NUMBERS_AT_ONCE = 1 << 15
-# A decoder's keys and values are no answer of its own.
-CACHE = re.compile(r"present\.\d+\.(decoder\.)?(key|value)")
 
 
-def measure(expected: Sequence[Results], actual: Sequence[Results]) -> list[OutputMetrics]:
-    """Each output's means over all rows of all calls. An output that is always empty has none."""
+def measure(expected: Sequence[Results], actual: Sequence[Results], decoder: Decoder | None) -> list[OutputMetrics]:
+    """Each output's means over all rows of all calls. A decoder's cache has none, nor has what is always empty."""
+    cache_outputs = decoder.cache_outputs if decoder else frozenset()
     pairs: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for source, file in zip(expected, actual, strict=True):
         names = source.values if source.values.keys() == file.values.keys() else file.values
         for (name, wanted), own_name in zip(source.values.items(), names, strict=True):
             wanted, found = torch.as_tensor(wanted), torch.as_tensor(file.values[own_name])
-            if (wanted.numel() or found.numel()) and not CACHE.fullmatch(name):
+            if (wanted.numel() or found.numel()) and name not in cache_outputs:
                 pairs.setdefault(name, []).append((wanted, found))
     return [_measure_output(name, own) for name, own in pairs.items()]
 

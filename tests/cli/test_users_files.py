@@ -17,7 +17,6 @@ import freezecli
 from freezecli.base import guard
 from freezecli.formats.exported.files import _torch
 from freezecli.formats.onnx import files
-from freezecli.jobs import produce
 from tests.cli.test_errors import refusal
 from tests.formats.onnx.translating.test_faithful import Running
 from tests.support import IMAGE, Function, Net, X, assert_behaves_like, cli, rand, run_job, save, script, trace, trained
@@ -155,7 +154,7 @@ def test_a_failed_read_is_not_blamed_on_the_output(monkeypatch):
         raise OSError(errno.EIO, os.strerror(errno.EIO), "model.pt2")
 
     save(nn.Tanh(), "export", [X])
-    monkeypatch.setattr(produce, "verify_output", fail)
+    monkeypatch.setattr("freezecli.jobs.checks.equivalence.check_equivalence", fail)
 
     assert "cannot read model.pt2" in refusal(2, "freeze")
 

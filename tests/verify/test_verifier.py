@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 import freezecli
 from freezecli import VerificationError
-from freezecli.base.file_formats import Format
-from freezecli.core.model import Inputs
+from freezecli.core.model import TORCH, TORCHSCRIPT, Inputs
 from freezecli.core.results import Results
-from freezecli.formats.exported import draft
 from freezecli.formats.exported.files import _torch
 from freezecli.formats.exported.files.archive import Archive
+from freezecli.runtimes import torch as torch_runtime
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.plan import Call, Plan
 from freezecli.verify.verifier import Verifier
@@ -34,9 +33,9 @@ class Returning:
         return Results.of(self.result)
 
 
-def passes(expected, actual, formats=(Format.TORCHSCRIPT, Format.TORCHSCRIPT)):
+def passes(expected, actual, engines=(TORCHSCRIPT, TORCHSCRIPT)):
     plan = Plan(Inputs([{}], {}, "given"), [Call("forward", {}, "a call")])
-    return Verifier(lambda: Returning(expected), plan, formats).check(lambda: Returning(actual), Tolerance()).passed
+    return Verifier(lambda: Returning(expected), plan, engines).check(lambda: Returning(actual), Tolerance()).passed
 
 
 @pytest.mark.parametrize(
@@ -56,7 +55,7 @@ def test_equal_values_in_another_form_fail(expected, actual):
 
 
 def test_only_another_format_may_return_a_plain_tuple_for_a_named_one():
-    assert passes(Pair(X, X), (X, X), (Format.TORCHSCRIPT, Format.EXPORTED))
+    assert passes(Pair(X, X), (X, X), (TORCHSCRIPT, TORCH))
 
 
 class Span(NamedTuple):
@@ -103,7 +102,7 @@ def test_torch_is_not_given_a_file_with_entries_that_it_might_run(entry, monkeyp
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr(f"model/{entry}", b"")
     loaded = []
-    for module in (_torch, draft):
+    for module in (_torch, torch_runtime):
         monkeypatch.setattr(
             module, "load_with_torch", lambda file: loaded.append(Path(file.name)) or torch.export.load(file)
         )

@@ -1,6 +1,5 @@
 """Build each stale target. One that fails does not stop the others."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +19,6 @@ from freezecli.report.data import Report
 
 # From the outcome that matters most.
 STATUSES = ("failed", "stale", "written", "up_to_date")
-VERDICTS = ("failed", "skipped", "passed")
 
 
 def build_recipe(
@@ -106,14 +104,8 @@ def _summarize(report: Report) -> None:
     sources = [target.source for target in targets if target.source]
     if len({source.sha256 for source in sources}) == 1:
         report.source = sources[0]
-    weakest = min(targets, key=lambda target: (VERDICTS.index(target.verification.status), -_severity(target)))
-    report.verification = dataclasses.replace(weakest.verification)
     for target in targets:
         report.warnings += [f"{target.target}: {warning}" for warning in target.warnings]
-
-
-def _severity(report: Report) -> float:
-    return report.verification.worst.severity if report.verification.worst else 0.0
 
 
 def _raise_for(failures: Sequence[tuple[Target, FreezeError]], stale: Sequence[Report]) -> None:

@@ -1,8 +1,7 @@
 """An exported program as the draft of a job."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,7 @@ from freezecli.base.mapping import release_pages
 from freezecli.core.model import FreeAxes, Runner, Sample
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.exported import running
-from freezecli.formats.exported.calling import ExportedRunner
 from freezecli.formats.exported.conditions import gathering
-from freezecli.formats.exported.files._torch import load_with_torch
 from freezecli.formats.exported.graph.nodes import fetch, replace
 from freezecli.formats.exported.graph.weights import store, weight_nodes, weights_of
 from freezecli.formats.exported.passes import checks
@@ -128,7 +125,7 @@ class ProgramDraft:
     def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation:
         return running.observe(self.program, self.device, [sample for _, sample in calls], outputs=outputs)
 
-    def write(self, path: Path, warn: Callable[[str], None]) -> Written:
+    def write(self, path: Path) -> Written:
         exported = to_exported(self.program)
         # Given a path, torch would name the folder inside the archive after it, and the bytes would depend on -o.
         with path.open("wb") as file:
@@ -137,16 +134,13 @@ class ProgramDraft:
         parameters = []
         if not self.is_frozen:
             parameters = [name for name, value in exported.named_parameters() if value.is_floating_point()]
+        variables = gathering.variables_of(self.program, self.free_axes)
         return Written(
+            path,
             summarize(exported),
-            partial(_open, path, self.program.input_names, self.device),
-            self.editable,
-            self._unchecked_conditions or gathering.listed(self.program, self.free_axes),
-            gathering.turning_points(self.program.module, gathering.variables_of(self.program, self.free_axes)),
+            editable=self.editable,
+            conditions=self._unchecked_conditions or gathering.listed(self.program, self.free_axes),
+            turning_points=gathering.turning_points(self.program.module, variables),
             parameters=parameters,
+            input_names=self.program.input_names,
         )
-
-
-def _open(path: Path, input_names: list[str], device: torch.device) -> Runner:
-    with path.open("rb") as file:
-        return ExportedRunner(load_with_torch(file), input_names, device)

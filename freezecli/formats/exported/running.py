@@ -1,6 +1,5 @@
 """Run exported programs, and watch what happens inside them."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ import torch
 from torch import fx
 
 from freezecli.base._torch import pytree
-from freezecli.core.model import Results, Sample
+from freezecli.base.errors import is_out_of_memory
+from freezecli.core.model import Results, Runner, Sample
 from freezecli.core.results import fresh_copy, snapshot
 from freezecli.core.steps import Observation
 from freezecli.formats.exported import _torch
@@ -19,7 +19,7 @@ from freezecli.formats.exported.program import Program
 from freezecli.passes.memory import storage_key
 
 
-class ProgramRunner:
+class ProgramRunner(Runner):
     """Interprets a program that is being worked on, over copies of its live weights."""
 
     def __init__(self, program: Program, device: torch.device) -> None:
@@ -111,10 +111,13 @@ def observe(program: Program, device: torch.device, samples: Sequence[Sample], *
     runner = ProgramRunner(program, device)
     last = last_nodes(program.module) if outputs else {}
     runner.watched = dict.fromkeys(last.values())
-    # A pass may have broken the graph: what ran before the fault is what blame needs.
-    with contextlib.suppress(Exception) if outputs else contextlib.nullcontext():
+    try:
         for sample in samples[:1] if outputs else samples:
             runner.call("forward", sample)
+    except Exception as error:  # whatever a kernel raises in a graph that a pass has broken
+        # What ran before the fault is what blame needs.
+        if not outputs or is_out_of_memory(error):
+            raise
     arms: dict[str, bool] = {}
     for node in control_flow_nodes(program.module):
         labels = {True: "true arm", False: "false arm"} if node.target is _torch.COND else {True: "loop"}

@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind
 from freezecli.base._torch import pytree
 from freezecli.base.errors import check_nesting
 from freezecli.base.file_formats import Format
-from freezecli.core.model import Argument, FreeAxes, Hints, Runner
+from freezecli.core.model import TORCH, Argument, Decoder, FreeAxes, Hints, Runner
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.calling import ExportedRunner, LiftedRunner, input_checker
 from freezecli.formats.exported.files.archive import Archive
@@ -32,13 +32,15 @@ from freezecli.formats.exported.passes.freeze import refuse_training_mode
 from freezecli.formats.exported.passes.gradients import stop_gradients
 from freezecli.formats.exported.program import Program, unlift
 from freezecli.formats.exported.wrappers import inline_wrappers
-from freezecli.passes.memory import element_count
+from freezecli.passes.memory import bytes_by_name, element_count
 from freezecli.report.data import Summary
 from freezecli.verify.inputs.samples import axis_symbol
 
 
 class ExportedSource:
     format = Format.EXPORTED
+    engine = TORCH
+    decoder: Decoder | None = None
 
     def __init__(self, path: Path, device: torch.device, *, trust: bool = False) -> None:
         self.path = path
@@ -98,6 +100,9 @@ class ExportedSource:
 
     def weights(self) -> dict[str, torch.Tensor]:
         return {**self.exported.state_dict, **self.exported.constants}
+
+    def weight_bytes(self) -> dict[str, int]:
+        return bytes_by_name(self.weights())
 
     def summary(self) -> Summary:
         return summarize(self.exported)

@@ -1,8 +1,8 @@
 """An ONNX graph as the draft of a job."""
 
-import contextlib
+import dataclasses
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ import sympy
 import torch
 from onnx_ir.passes import common
 
-from freezecli.base.errors import UsageError, cause_of
+from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.base.names import did_you_mean, listing
-from freezecli.core.model import Runner, Sample
+from freezecli.core.model import Sample
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.onnx import files
+from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.formats.onnx.safeguards import remove_checks
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.formats.onnx.translating.lowering import Lowering
@@ -94,7 +95,7 @@ class OnnxDraft:
                 self._is_unchecked = False
                 tidy(self.model)
                 common.CheckerPass()(self.model)
-        except Exception as error:
+        except Exception as error:  # a user's pass may have broken whatever the library counts on
             problems.append(f"the graph is malformed: {cause_of(error)}")
         if (signature := _signature(self.model)) != self._signature:
             problems.append(f"the signature changed: it was {self._signature} and is {signature}")
@@ -104,11 +105,11 @@ class OnnxDraft:
     def remove_checks(self) -> None:
         remove_checks(self.model)
 
-    def runner(self) -> files.OnnxRunner:
+    def runner(self) -> OnnxRunner:
         tidy(self.model)
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as folder:
             files.write_model(self.model, self.state, Path(folder, "draft.onnx"))
-            return files.OnnxRunner(Path(folder, "draft.onnx"), self.device, self.renames)
+            return OnnxRunner(Path(folder, "draft.onnx"), self.device, self.renames)
 
     def has_branches(self) -> bool:
         """Branches are watched in the program that the graph was translated from."""
@@ -121,30 +122,38 @@ class OnnxDraft:
         watched = {key: value for key, value in self.module_results.items() if _is_computed_in(graph, value)}
         added = [value for value in dict.fromkeys(watched.values()) if not value.is_graph_output()]
         graph.outputs.extend(added)
-        results = {}
-        # A graph that does not run has no module to blame.
-        with contextlib.suppress(Exception):
+        try:
             results = self.runner().call(*calls[0]).values
+        except Exception as error:  # onnxruntime's, which share no class
+            if is_out_of_memory(error):
+                raise
+            results = {}  # a graph that does not run has no module to blame
         for value in added:
             graph.outputs.remove(value)
         return Observation({key: results[str(value.name)] for key, value in watched.items() if value.name in results})
 
-    def write(self, path: Path, warn: Callable[[str], None]) -> Written:
+    def write(self, path: Path) -> Written:
         tidy(self.model)
-        summary, device, renames = files.summarize(self.model), self.device, self.renames
+        summary = files.summarize(self.model)
         files.write_model(self.model, self.state, path)
         files.check_model(path)
-
-        def open_file() -> Runner:
-            runner = files.OnnxRunner(path, device, renames)
-            if device.type == "cuda" and not runner.uses_cuda:
-                warn("onnxruntime has no CUDA provider here, so the file was verified on the CPU")
-            return runner
-
         graph = self.model.graph
-        sizes = {name: value.const_value.nbytes for name, value in graph.initializers.items() if value.const_value}
-        described = self.model.opset_imports.get(""), files.signature_of(graph), sizes
-        return Written(summary, open_file, (), self.conditions, self.turning_points, *described)
+        return Written(
+            path,
+            summary,
+            conditions=list(self.conditions),
+            turning_points=self.turning_points,
+            opset=self.model.opset_imports.get(""),
+            signature=files.signature_of(graph),
+            weight_bytes=files.weight_bytes(graph),
+            renames=self.renames,
+        )
+
+    def copy(self) -> "OnnxDraft":
+        """A draft with a graph of its own, and the same weights."""
+        model = self.model.clone()
+        model.meta.update(self.model.meta)
+        return dataclasses.replace(self, model=model, module_results={}, conditions=list(self.conditions))
 
 
 def _is_computed_in(graph: ir.Graph, value: ir.Value) -> bool:

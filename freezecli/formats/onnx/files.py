@@ -1,24 +1,22 @@
-"""Write an ONNX model with its companion files, check it, and run it."""
+"""Write an ONNX model with its companion files, and check it."""
 
 import collections
 import io
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy
 import onnx
 import onnx_ir as ir
-import torch
 
 from freezecli.base.archives import DAMAGE, FETCH_AGAIN, checked_entries
-from freezecli.base.errors import UnsupportedError, UsageError, VerificationError, cause_of
+from freezecli.base.errors import UsageError, VerificationError, cause_of
 from freezecli.base.file_formats import data_path, state_path
-from freezecli.core.model import Results, Sample
 from freezecli.formats.onnx.copying import subgraphs
 from freezecli.formats.onnx.running import sessions
-from freezecli.formats.onnx.translating.model import NEXT_STATE, STATE
+from freezecli.formats.onnx.translating.model import STATE
 from freezecli.report.data import Signature, Summary, TensorRecord
 
 # Beyond this, weights go to a file of their own, which is written and read without copies in memory.
@@ -64,6 +62,14 @@ def signature_of(graph: ir.Graph) -> Signature:
     )
 
 
+def weight_bytes(graph: ir.Graph) -> dict[str, int]:
+    sizes = {}
+    for name, value in graph.initializers.items():
+        if value.const_value is not None:
+            sizes[name] = value.const_value.nbytes
+    return sizes
+
+
 def _write_arrays(arrays: Mapping[str, Any], path: Path) -> None:
     """As numpy.savez, but without the time of day, so that two runs give the same bytes."""
     with zipfile.ZipFile(path, "w") as archive:
@@ -107,41 +113,6 @@ def _parameters_in(weight: ir.Value) -> int:
         return tensor.size
     is_packed = tensor.dtype is ir.DataType.UINT8 and str(weight.name).endswith("_int4")
     return 2 * tensor.size * is_packed
-
-
-class OnnxRunner:
-    """Feeds each call's `next_state.*` outputs to the following call."""
-
-    def __init__(self, path: Path, device: torch.device, renames: Mapping[str, str] | None = None) -> None:
-        """Samples and results keep the names that they had before `renames`."""
-        self._renames = renames or {}
-        try:
-            self._session = sessions.file_session(path, device)
-        except Exception as error:
-            hint = "If it lacks an operator for a dtype, convert the model to float32. Or try another --opset."
-            raise UnsupportedError(f"onnxruntime cannot load {path.name}: {cause_of(error)}", hint) from error
-        self.uses_cuda = sessions.CUDA in self._session.get_providers()
-        inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
-        self._inputs = [value.name for value in inputs]
-        self._state = self._first_state = read_state(path, self._inputs)
-
-    def reset(self) -> None:
-        self._state = self._first_state
-
-    def prepare(self, method: str, sample: Sample) -> Callable[[], list[torch.Tensor]]:
-        """A call without any of our work in it, for timing."""
-        named = {self._renames.get(name, name): value for name, value in (sample | self._state).items()}
-        return sessions.prepared(self._session, {name: each for name, each in named.items() if name in self._inputs})
-
-    def call(self, method: str, sample: Sample) -> Results:
-        tensors = self.prepare(method, sample)()
-        results = {each.name: tensor for each, tensor in zip(self._session.get_outputs(), tensors, strict=True)}
-        self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
-        old_names = {new: old for old, new in self._renames.items()}
-        return Results({old_names.get(name, name): tensor for name, tensor in results.items()})
-
-    def tensors(self) -> Mapping[str, torch.Tensor]:
-        return {}
 
 
 def read_state(path: Path, inputs: Iterable[str | None]) -> dict[str, Any]:

@@ -14,11 +14,12 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format, state_path
 from freezecli.base.names import join
-from freezecli.core.model import Argument, FreeAxes, Hints, Runner
+from freezecli.core.model import ONNXRUNTIME, Argument, Decoder, FreeAxes, Hints, Runner
 from freezecli.formats.exported.graph.nodes import ModuleCall
-from freezecli.formats.onnx.files import OWN_IR_VERSION, OnnxRunner, read_state, summarize
+from freezecli.formats.onnx.files import OWN_IR_VERSION, read_state, summarize, weight_bytes
 from freezecli.formats.onnx.loading import as_torch, load_model
 from freezecli.formats.onnx.running.randomness import Randomness, RandomRunner
+from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.formats.onnx.tidy import tidy
 from freezecli.formats.onnx.translating.model import IR_VERSION, LARGEST_LITERAL
 from freezecli.report.data import Summary
@@ -34,6 +35,7 @@ Scope = tuple[ModuleCall, ...]
 
 class OnnxSource:
     format = Format.ONNX
+    engine = ONNXRUNTIME
 
     def __init__(self, path: Path, device: torch.device) -> None:
         self.path = path
@@ -43,6 +45,7 @@ class OnnxSource:
         self.files = [path, *self._data_files, *([state_path(path)] if self.state else [])]
         self._randomness = Randomness(self.model)
         graph = self.model.graph
+        self.decoder = _decoder(graph)
         self._inputs = [each for each in graph.inputs if not each.is_initializer() and each.name not in self.state]
 
     def load(self) -> ir.Model:
@@ -83,6 +86,9 @@ class OnnxSource:
             if each is not None and each.dtype is not ir.DataType.STRING
         }
 
+    def weight_bytes(self) -> dict[str, int]:
+        return weight_bytes(self.model.graph)
+
     def summary(self) -> Summary:
         return summarize(self.model)
 
@@ -91,6 +97,19 @@ class OnnxSource:
 
     def check_mode(self, warn: Callable[[str], None]) -> None:
         """An ONNX file has no training mode to leave."""
+
+
+def _decoder(graph: ir.Graph) -> Decoder | None:
+    """By the custom among exporters, each `past_key_values.NAME` comes back as `present.NAME`."""
+    inputs = {value.name for value in graph.inputs}
+    cache_outputs = set()
+    for value in graph.outputs:
+        head, _, rest = str(value.name).partition(".")
+        if head == "present" and f"past_key_values.{rest}" in inputs:
+            cache_outputs.add(str(value.name))
+    if not cache_outputs:
+        return None
+    return Decoder(frozenset(cache_outputs))
 
 
 def _dtype(value: ir.Value) -> torch.dtype:

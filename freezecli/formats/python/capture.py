@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 from freezecli.base._torch import pytree
 from freezecli.base.errors import FreezeError, UnsupportedError, cause_of, is_out_of_memory
 from freezecli.base.reads import Reads
-from freezecli.core.model import FreeAxes, Hints, Sample
+from freezecli.core.model import Decoder, FreeAxes, Hints, Sample
 from freezecli.formats.exported._torch import expression_of
 from freezecli.formats.exported.conditions.formulas import is_long
 from freezecli.formats.python.asked_types import Deciders, watch_for_questions
@@ -56,8 +56,7 @@ class Blueprint:
     export: Export = export_module
     # Which of a model's several files this is, as in model.encoder.onnx.
     part: str = ""
-    # Its attention is causal, and its keys and values pass through a cache.
-    is_decoder: bool = False
+    decoder: Decoder | None = None
     # Writes the files that go beside an output into a folder. It is given the output's name and its renamings.
     write_sidecars: Callable[[Path, str, Mapping[str, str]], None] | None = None
     warnings: list[str] = field(default_factory=list)

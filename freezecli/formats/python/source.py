@@ -42,6 +42,7 @@ class CapturedSource(ExportedSource):
         super().__init__(path, device, trust=True)
         self.path = blueprint.name
         self.files = blueprint.files
+        self.decoder = blueprint.decoder
         recorded = [self._free_axes.get(name, {}) for name in self._inputs]
         self._inputs = dict(zip(names, self._inputs.values(), strict=True))
         declared = blueprint.hints.free_axes or {}

@@ -14,7 +14,7 @@ from freezecli.base._torch import pytree
 from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import did_you_mean, join, listing, module_label
-from freezecli.core.model import UNNAMED, Argument, Hints, Runner
+from freezecli.core.model import TORCHSCRIPT, UNNAMED, Argument, Decoder, Hints, Runner
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Graph, Type
 from freezecli.formats.torchscript.archive import Archive
@@ -25,7 +25,7 @@ from freezecli.formats.torchscript.loading import Loaded, ScriptRunner, find_met
 from freezecli.formats.torchscript.paging import page_out
 from freezecli.formats.torchscript.tree import Holder, read_tree, tensors_of
 from freezecli.passes.effects import follows_training_mode, training_operator
-from freezecli.passes.memory import element_count, view_key
+from freezecli.passes.memory import bytes_by_name, element_count, view_key
 from freezecli.report.data import Summary
 
 ARGUMENT_KINDS = {
@@ -40,6 +40,8 @@ TRAINING_OPERATORS = ("dropout", "batch_norm")
 
 class ScriptSource:
     format = Format.TORCHSCRIPT
+    engine = TORCHSCRIPT
+    decoder: Decoder | None = None
 
     def __init__(self, path: Path, device: torch.device, *, stays_unchanged: bool = True) -> None:
         self.path = path
@@ -96,6 +98,9 @@ class ScriptSource:
         return ScriptRunner(loaded.module, loaded.functions, self.device, self.entry)
 
     reference = runner
+
+    def weight_bytes(self) -> dict[str, int]:
+        return bytes_by_name(self.weights())
 
     def summary(self) -> Summary:
         parameters = [slot.value for _, slot in self.root.attributes() if slot.kind == "parameter"]

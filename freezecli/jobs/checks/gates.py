@@ -2,39 +2,45 @@
 
 import fnmatch
 import re
-from collections.abc import Callable
 
 import torch
 
 from freezecli.base.errors import VerificationError
 from freezecli.base.names import listing
-from freezecli.recipe.schema import Gates
-from freezecli.report.data import Summary, Verification
+from freezecli.core.findings import Finding
+from freezecli.jobs.checks.staged import Staged
+from freezecli.report.verdict import verdict_of
 
 
-def check_output(gates: Gates, output: Summary, warn: Callable[[str], None]) -> None:
-    if gates.max_size is not None and output.bytes > gates.max_size:
-        raise VerificationError(
-            f"gate max_size failed: the output has {output.bytes:,} bytes, and the limit is {int(gates.max_size):,}",
-            "Try `dtype: float16`, or raise the limit.",
-        )
-    for pattern in gates.forbid_operators:
-        found = [name for name in output.operators if fnmatch.fnmatchcase(_plain(name), _plain(pattern))]
+def check_max_size(staged: Staged) -> Finding:
+    limit = staged.job.recipe.gates.max_size
+    assert limit is not None
+    if staged.total_bytes <= limit:
+        return Finding.passed()
+    message = f"gate max_size failed: the output has {staged.total_bytes:,} bytes, and the limit is {int(limit):,}"
+    return Finding.failed(VerificationError(message, "Try `dtype: float16`, or raise the limit."))
+
+
+def check_forbid_operators(staged: Staged) -> Finding:
+    counts = staged.written.summary.operators
+    for pattern in staged.job.recipe.gates.forbid_operators:
+        found = [name for name in counts if fnmatch.fnmatchcase(_plain(name), _plain(pattern))]
         if found:
-            operators = listing([f"{name} ({output.operators[name]})" for name in found])
-            raise VerificationError(
-                f"gate forbid_operators failed: the output has {operators}",
-                "`freezecli inspect --code` shows where. Replace them in the model or in a pass of your own.",
-            )
-        if not re.search(r"[*?\[]", pattern) and not _is_operator(pattern):
-            warn(f"gate forbid_operators: neither torch nor ONNX has an operator '{pattern}'")
+            operators = listing([f"{name} ({counts[name]})" for name in found])
+            hint = "`freezecli inspect --code` shows where. Replace them in the model or in a pass of your own."
+            return Finding.failed(VerificationError(f"gate forbid_operators failed: the output has {operators}", hint))
+        is_glob = re.search(r"[*?\[]", pattern)
+        if not is_glob and not _is_operator(pattern):
+            staged.report.warn(f"gate forbid_operators: neither torch nor ONNX has an operator '{pattern}'")
+    return Finding.passed()
 
 
-def check_verified(gates: Gates, verification: Verification) -> None:
-    if gates.require_verification and verification.status != "passed":
-        raise VerificationError(
-            "gate require_verification failed: the output was not verified", f"That is because {verification.reason}"
-        )
+def check_require_verification(staged: Staged) -> Finding:
+    verdict, reason = verdict_of(staged.report.verification.checks)
+    if verdict == "passed":
+        return Finding.passed()
+    message = "gate require_verification failed: the output was not verified"
+    return Finding.failed(VerificationError(message, f"That is because {reason}"))
 
 
 def _bare(name: str) -> str:

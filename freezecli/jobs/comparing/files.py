@@ -8,7 +8,7 @@ from freezecli.base.file_formats import Format, detect_format
 from freezecli.core.model import Inputs, Source
 from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.choose import load_source
-from freezecli.jobs.comparing.outputs import compare_outputs
+from freezecli.jobs.comparing.outputs import compare_outputs, not_compared
 from freezecli.jobs.comparing.weights import compare_weights
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Difference, FileRecord, Side
@@ -36,7 +36,7 @@ def compare_sources(
         progress("comparing outputs")
         compare_outputs(first, second, recipe, difference, inputs)
     else:
-        difference.outputs.reason = "--no-verify was given"
+        difference.outputs = not_compared("--no-verify was given")
     return difference
 
 

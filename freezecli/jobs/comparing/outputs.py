@@ -1,21 +1,22 @@
 """Run two files on the same inputs. Their arguments are paired by name, and else by position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format
-from freezecli.core.model import Argument, Inputs, Results, Sample, Source
+from freezecli.core.model import Argument, Inputs, Results, Runner, Sample, Source
 from freezecli.recipe.schema import Recipe
-from freezecli.report.data import Difference
+from freezecli.report.data import CheckRecord, Difference, Verification
+from freezecli.report.verdict import conclude_comparison
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, why_no_inputs
 from freezecli.verify.inputs.samples import Trial, belongs_to, describe
 from freezecli.verify.plan import plan_calls
 from freezecli.verify.probes.explore import Scope
 from freezecli.verify.scouting import can_scout
-from freezecli.verify.verifier import Verifier
+from freezecli.verify.verifier import EQUIVALENCE, Verifier
 
 # The formats that say most about their inputs come first.
 BEST_INFORMED = (Format.EXPORTED, Format.ONNX, Format.TORCHSCRIPT)
@@ -23,16 +24,19 @@ BEST_INFORMED = (Format.EXPORTED, Format.ONNX, Format.TORCHSCRIPT)
 
 def compare_outputs(a: Source, b: Source, recipe: Recipe, difference: Difference, inputs: Inputs | None = None) -> None:
     """Verify `b` against `a`, or the other way if only `b` is a torch file, which can tell whether it is random."""
-    outcome, sides = difference.outputs, [difference.a, difference.b]
-    if a.format is Format.ONNX and b.format is not Format.ONNX:
-        a, b, sides = b, a, sides[::-1]
-    if lacking := [str(each.path) for each in (a, b) if each.signature("forward") is None]:
-        outcome.reason = f"{lacking[0]} has no `forward` method"
-        return
-    if inputs is None or not all(_accepts(each, inputs) for each in (a, b)):
+    sides = [difference.a, difference.b]
+    if b.engine.has_torch_kernels and not a.engine.has_torch_kernels:
+        a, b = b, a
+        sides.reverse()
+    for source in (a, b):
+        if source.signature("forward") is None:
+            difference.outputs = not_compared(f"{source.path} has no `forward` method")
+            return
+    if inputs is None or not (_accepts(a, inputs) and _accepts(b, inputs)):
         inputs = _inputs_for_both(a, b, recipe)
     if inputs is None:
-        outcome.reason = f"{why_no_inputs(a, Trial.of(a, ['forward']))}. {flags_to_add(a.signature('forward') or [])}"
+        reason = why_no_inputs(a, Trial.of(a, ["forward"]))
+        difference.outputs = not_compared(f"{reason}. {flags_to_add(a.signature('forward') or [])}")
         return
     plan = plan_calls(inputs, {"forward": []}, ())
     scope = Scope(
@@ -40,14 +44,21 @@ def compare_outputs(a: Source, b: Source, recipe: Recipe, difference: Difference
         is_for_half_precision=recipe.dtype not in (None, "float32"),
         tries_empty_axes=can_scout(),
     )
-    verifier = Verifier(lambda: _Paired(a, is_reference=True), plan, (a.format, b.format), scope, same_form=False)
+    verifier = Verifier(lambda: _Paired(a, is_reference=True), plan, (a.engine, b.engine), scope, same_form=False)
     del scope  # it holds a load of `b`
     precision = getattr(torch, recipe.dtype) if recipe.dtype else None
     evidence = verifier.check(lambda: _Paired(b), Tolerance(recipe.rtol, recipe.atol, precision))
     sides[0].results = describe(verifier.first_results.values, {})
-    sides[1].results = describe(evidence.first_results.values if evidence.first_results else {}, {})
+    if evidence.first_results:
+        sides[1].results = describe(evidence.first_results.values, {})
     difference.outputs = verifier.conclude(evidence, recipe.dtype)
     difference.warnings += [*evidence.warnings, *verifier.limits(evidence)]
+
+
+def not_compared(reason: str) -> Verification:
+    verification = Verification(checks=[CheckRecord(EQUIVALENCE, "not_run", reason)])
+    conclude_comparison(verification)
+    return verification
 
 
 def _accepts(source: Source, inputs: Inputs) -> bool:
@@ -73,7 +84,7 @@ def _inputs_for_both(a: Source, b: Source, recipe: Recipe) -> Inputs | None:
     return found[0] if found else None
 
 
-class _Paired:
+class _Paired(Runner):
     """Runs a file on samples that may have the other file's names."""
 
     def __init__(self, source: Source, *, is_reference: bool = False) -> None:
@@ -83,14 +94,19 @@ class _Paired:
     def call(self, method: str, sample: Sample) -> Results:
         return self._runner.call(method, with_own_names(sample, self._arguments))
 
-    def tensors(self) -> Mapping[str, torch.Tensor]:
-        return {}
-
 
 def with_own_names(sample: Sample, arguments: Sequence[Argument]) -> Sample:
-    names = {name: _own_name(name, arguments) for name in sample}
-    unfed = (each.name for each in arguments if not any(belongs_to(own or "", each) for own in names.values()))
-    return {names[name] or next(unfed, name): value for name, value in sample.items()}
+    """An input that no argument is named like goes to the next argument that nothing else feeds."""
+    own_names = {name: _own_name(name, arguments) for name in sample}
+    matched = [name for name in own_names.values() if name]
+    unfed = [argument.name for argument in arguments if not any(belongs_to(name, argument) for name in matched)]
+    renamed = {}
+    for name, value in sample.items():
+        own_name = own_names[name]
+        if own_name is None and unfed:
+            own_name = unfed.pop(0)
+        renamed[own_name or name] = value
+    return renamed
 
 
 def _own_name(name: str, arguments: Sequence[Argument]) -> str | None:

@@ -9,6 +9,8 @@ from freezecli.recipe.schema import Recipe
 from freezecli.report.data import OutputMetrics
 
 DEFAULT_INT8_COSINE = 0.99
+# Where no gate holds, a file that is further off than this gets a warning.
+POOR_CLOSENESS = 0.9
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from freezecli.core.model import Sample
 from freezecli.core.results import Results
 from freezecli.core.steps import Context
 from freezecli.formats.onnx.draft import OnnxDraft
-from freezecli.formats.onnx.files import OnnxRunner
 from freezecli.formats.onnx.quantizing.layers import Layer, find_layers
 from freezecli.formats.onnx.quantizing.quantizer import SWITCH, Quantizer
 from freezecli.formats.onnx.quantizing.schemes import Form
+from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.jobs.quantizing.limits import Limits, Reading
 from freezecli.report.data import LayerError, Quantization, WiderLayer
 from freezecli.verify.inputs.holdout import Split
@@ -101,7 +101,7 @@ class _Search:
         draft = self._quantizer.quantized(choice)
         self._context.progress(f"quantizing: measuring attempt {number}")
         pairs = zip(self._expected, self._results(draft), strict=True)
-        seen, held_out = (self._limits.worst(measure(*pair)) for pair in pairs)
+        seen, held_out = (self._limits.worst(measure(*pair, self._context.source.decoder)) for pair in pairs)
         if held_out is None:
             return None
         return _Outcome(choice, held_out, max(held_out.severity, seen.severity if seen else 0))
@@ -112,7 +112,7 @@ class _Search:
         for index, layer in enumerate(layers):
             self._context.progress(f"quantizing: the harm of layer {index + 1} of {len(layers)}")
             results = _run(runner, [sample | {SWITCH: torch.tensor(index)}])
-            self.harms[layer] = self._limits.loss(measure(self._expected[0][:1], results))
+            self.harms[layer] = self._limits.loss(measure(self._expected[0][:1], results, self._context.source.decoder))
 
     def _harm(self, layer: Layer, form: Form) -> float:
         """Estimated from the harm that was measured, and the error that each form leaves in the layer's own result."""
@@ -147,15 +147,13 @@ class _Search:
         harms = {layer: self._harm(layer, form) for layer, form in best.choice.items() if form is not Form.FLOAT}
         blamed = sorted(harms, key=lambda layer: -harms[layer])[:MOST_BLAMED]
         names = dict.fromkeys(module_label(each.module) if each.module else f"'{each.weight.name}'" for each in blamed)
-        record, verification = self._context.report.quantization, self._context.report.verification
+        record = self._context.report.quantization
         assert record is not None
         record.blamed = [each.module or str(each.weight.name) for each in blamed]
-        error = VerificationError(
+        return VerificationError(
             f"gate {best.held_out.gate} failed: with up to half the weights in float32, the best is {best.held_out}",
             f"Most of the loss is in {listing(list(names))}.\nExempt them with --keep-float32, or ease the gate.",
         )
-        verification.status, verification.reason = "failed", error.message
-        return error
 
 
 def _run(runner: OnnxRunner, samples: Sequence[Sample]) -> list[Results]:

@@ -2,10 +2,8 @@
 
 import dataclasses
 import json
-import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,9 +11,9 @@ from freezecli.base.errors import cause_of, is_out_of_memory
 from freezecli.base.file_formats import Format
 from freezecli.core.safeguards import Safeguard, implies
 from freezecli.core.steps import Context, Written
-from freezecli.jobs.checks.equivalence import tolerance_for, verifier_for
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning import timing
+from freezecli.jobs.verifying import tolerance_for, verifier_for
 from freezecli.recipe.pass_table import FUSION_PASSES, PASSES
 from freezecli.recipe.schema import PassStep
 from freezecli.report.data import Candidate, Report, Tuning
@@ -67,7 +65,7 @@ class _Search:
         for row in map(PASSES.__getitem__, self.best.tunable_passes):
             if self._missing([row.name]):
                 candidates.append(self._attempt([row.name]))
-            timed = [each.passes for each in candidates if each.nodes_changed]
+            timed = [candidate.passes for candidate in candidates if candidate.nodes_changed]
             if row.partner and self._missing([row.partner]) and [row.partner] in timed and [row.name] in timed:
                 candidates.append(self._attempt(self._missing([row.partner, row.name])))
         return candidates
@@ -78,21 +76,28 @@ class _Search:
 
     def _attempt(self, names: list[str]) -> Candidate:
         self._progress(f"tuning: {' and '.join(names)}")
-        candidate, job = Candidate(names), _with_passes(self.best, names)
+        candidate = Candidate(names)
+        job = _with_passes(self.best, names)
         try:
             call = self._verified_call(self._write(job, candidate))
             race = timing.race(self._best_call, call, job.source.device)
-        except Exception as error:
+        except _Rejected as rejection:
+            candidate.reason = str(rejection)
+            return candidate
+        except Exception as error:  # a kernel that this machine lacks fails in any way; the candidate is not kept
             if is_out_of_memory(error):
                 raise
-            candidate.reason = str(error) if isinstance(error, _Rejected) else f"fails: {cause_of(error)}"
+            candidate.reason = f"fails: {cause_of(error)}"
             return candidate
-        candidate.milliseconds_before = round(1000 * statistics.median(race.before), 4)
-        candidate.milliseconds_after = round(1000 * statistics.median(race.after), 4)
-        candidate.speedup, candidate.interval = round(race.speedup, 3), [round(each, 3) for each in race.interval]
+        candidate.milliseconds_before = timing.milliseconds(race.before)
+        candidate.milliseconds_after = timing.milliseconds(race.after)
+        candidate.speedup = race.shown_speedup
+        candidate.interval = race.shown_interval
         if race.is_won:
-            candidate.kept, candidate.reason = True, "faster"
-            self.best, self._best_call = job, call
+            candidate.kept = True
+            candidate.reason = "faster"
+            self.best = job
+            self._best_call = call
         else:
             candidate.reason = "slower" if race.interval[1] < 1 else "within the noise"
         return candidate
@@ -101,29 +106,30 @@ class _Search:
         report = Report("tune")
         job.reclaim_memory()
         drafts = run_steps(job.steps(), dataclasses.replace(self._context, report=report, is_replay=True))
-        candidate.nodes_changed = sum(each.nodes_changed for each in report.passes if each.name in candidate.passes)
+        own_records = [record for record in report.passes if record.name in candidate.passes]
+        candidate.nodes_changed = sum(record.nodes_changed for record in own_records)
         if candidate.passes and not candidate.nodes_changed:
             raise _Rejected("nothing to change")
-        return drafts[-1].write(self._scratch, report.warn)
+        return drafts[-1].write(self._scratch)
 
     def _will_have(self, safeguard: Safeguard) -> bool:
         if self._safeguards is None:
             return isinstance(safeguard, self.best.safeguard_kinds)
         return any(implies(known, safeguard) for known in self._safeguards)
 
-    def _verified_call(self, written: Written) -> Callable[[], Any]:
+    def _verified_call(self, written: Written) -> Callable[[], object]:
         self.best.reclaim_memory()
-        evidence = self._verifier.check(written.open, tolerance_for(self.best), can_add=self._will_have)
+        evidence = self._verifier.check(
+            lambda: self.best.open(written), tolerance_for(self.best), can_add=self._will_have
+        )
         if self._safeguards is None:
             self._safeguards = evidence.safeguards
         if evidence.failed_call is not None:
             worst = max(evidence.outputs, key=lambda record: record.severity)
             raise _Rejected(f"does not verify: {worst.mismatch or f'{worst.severity:.1f} times the tolerance'}")
         # A load of its own: TorchScript specialises on the first sizes that it sees.
-        runner: Any = written.open()
         first = self._verifier.plan.calls[0]
-        call: Callable[[], Any] = runner.prepare(first.method, first.sample)
-        return call
+        return self.best.open(written).prepare(first.method, first.sample)
 
 
 def _without_default_fusions(job: Job) -> Job:

@@ -5,14 +5,14 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 # TorchScript profiles the first calls and compiles after them, and cuDNN and oneDNN choose their kernels.
 WARM_UP_CALLS = 4
 SHORTEST_TIMING = 0.02
-FEWEST_ROUNDS, MOST_ROUNDS = 11, 41
+FEWEST_ROUNDS = 11
+MOST_ROUNDS = 41
 SECONDS_FOR_ROUNDS = 12
 # The chance that a rewrite which changes nothing seems to win.
 FALSE_WIN = 0.01
@@ -34,10 +34,19 @@ class Race:
     def interval(self) -> tuple[float, float]:
         """Where the true speedup lies, by the sign test, which assumes nothing about the shape of the noise."""
         ratios = self._ratios
-        rounds, beyond = len(ratios), 0
+        rounds = len(ratios)
+        beyond = 0
         while sum(math.comb(rounds, count) for count in range(beyond + 2)) <= FALSE_WIN * 2**rounds:
             beyond += 1
         return ratios[beyond], ratios[-1 - beyond]
+
+    @property
+    def shown_speedup(self) -> float:
+        return round(self.speedup, 3)
+
+    @property
+    def shown_interval(self) -> list[float]:
+        return [round(bound, 3) for bound in self.interval]
 
     @property
     def is_won(self) -> bool:
@@ -48,20 +57,33 @@ class Race:
         return sorted(old / new for old, new in zip(self.before, self.after, strict=True))
 
 
-def race(before: Callable[[], Any], after: Callable[[], Any], device: torch.device) -> Race:
+def race(before: Callable[[], object], after: Callable[[], object], device: torch.device) -> Race:
     """The two take turns at going first, so that neither drift nor a warm cache favours one."""
+    seconds_before: list[float] = []
+    seconds_after: list[float] = []
+    sides = [(before, seconds_before), (after, seconds_after)]
     with torch.no_grad():
-        warm = [[seconds_per_call(call, 1, device) for _ in range(WARM_UP_CALLS)][-1] for call in (before, after)]
+        warm = [_seconds_when_warm(before, device), _seconds_when_warm(after, device)]
         repeats = math.ceil(SHORTEST_TIMING / max(*warm, 1e-6))
-        rounds = min(max(int(SECONDS_FOR_ROUNDS / (sum(warm) * repeats)), FEWEST_ROUNDS), MOST_ROUNDS)
-        timings: tuple[list[float], list[float]] = [], []
-        for number in range(rounds):
-            for side in (0, 1) if number % 2 else (1, 0):
-                timings[side].append(seconds_per_call((before, after)[side], repeats, device))
-    return Race(*timings)
+        affordable_rounds = int(SECONDS_FOR_ROUNDS / (sum(warm) * repeats))
+        for _ in range(min(max(affordable_rounds, FEWEST_ROUNDS), MOST_ROUNDS)):
+            sides.reverse()
+            for call, seconds in sides:
+                seconds.append(seconds_per_call(call, repeats, device))
+    return Race(seconds_before, seconds_after)
 
 
-def seconds_per_call(call: Callable[[], Any], repeats: int, device: torch.device) -> float:
+def _seconds_when_warm(call: Callable[[], object], device: torch.device) -> float:
+    timings = [seconds_per_call(call, 1, device) for _ in range(WARM_UP_CALLS)]
+    return timings[-1]
+
+
+def milliseconds(seconds: Sequence[float]) -> float:
+    """The median, as the report has it."""
+    return round(1000 * statistics.median(seconds), 4)
+
+
+def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.device) -> float:
     _wait_for(device)
     started = time.perf_counter()
     for _ in range(repeats):

@@ -16,8 +16,8 @@ from torch import nn
 import freezecli
 from freezecli.core.model import Inputs
 from freezecli.core.results import Results
-from freezecli.formats.onnx.files import OnnxRunner
 from freezecli.formats.onnx.quantizing import rounding
+from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.jobs.quantizing.search import quantize
 from freezecli.verify.inputs.holdout import split_inputs
 from freezecli.verify.metrics import measure

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 import freezecli
 from freezecli import UsageError, VerificationError
-from freezecli.base.file_formats import Format
-from freezecli.core.model import Inputs
+from freezecli.core.model import ONNXRUNTIME, TORCH, Inputs
 from freezecli.core.results import Results, fresh_copy
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.inputs.samples import resized
@@ -35,7 +34,7 @@ class Eager:
 def verify(source, file, *inputs, free=False, **scope):
     sample = dict(zip("abc", inputs, strict=False))
     plan = plan_calls(Inputs([sample], {"a": {0: N}} if free else {}, "given"), {"forward": []}, ())
-    verifier = Verifier(lambda: Eager(source), plan, (Format.EXPORTED, Format.ONNX), Scope(**scope))
+    verifier = Verifier(lambda: Eager(source), plan, (TORCH, ONNXRUNTIME), Scope(**scope))
     evidence = verifier.check(lambda: Eager(file), Tolerance())
     return verifier.conclude(evidence, None), evidence.warnings
 

@@ -54,16 +54,21 @@ def _take_module_stacks(document: Json) -> list[str]:
 
 
 def load_with_torch(file: BinaryIO) -> ExportedProgram:
-    """torch.export.load, with caches that make it five times as fast and leave the graph and weights to torch."""
-    # torch 2.11 to 2.16 read the schema's annotations anew for each value in the file.
+    """torch.export.load. Every node, tensor and weight is made by torch's own code."""
+    # torch 2.11 to 2.16 read the schema's annotations anew for each value in the file, and parse each size anew.
     type_hints = functools.cache(lambda cls: typing.get_type_hints(cls, vars(schema)))
     hints = types.SimpleNamespace(**vars(typing) | {"get_type_hints": lambda cls, **_: type_hints(cls)})
-    with _repeats_parsed_once(), mock.patch.object(serialize, "typing", hints):
+    with _sizes_parsed_once(), mock.patch.object(serialize, "typing", hints):
         return torch.export.load(file)
 
 
+def _sizes_parsed_once() -> contextlib.AbstractContextManager[object]:
+    parser = serialize.GraphModuleDeserializer
+    return mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr))
+
+
 @contextlib.contextmanager
-def _repeats_parsed_once(unshared: Container[int] = ()) -> Iterator[None]:
+def _repeats_parsed_once(unshared: Container[int]) -> Iterator[None]:
     """Cache the sizes and fake tensors that repeated layers describe again and again.
 
     torch 2.11 to 2.16 have no such cache, and make their parser themselves from a class that cannot be subclassed.
@@ -86,7 +91,7 @@ def _repeats_parsed_once(unshared: Container[int] = ()) -> Iterator[None]:
             return FakeTensor(self.fake_tensor_mode, fakes[key].detach(), fakes[key].fake_device)
 
     with (
-        mock.patch.object(parser, "_parse_sym_expr", functools.cache(parser._parse_sym_expr)),
+        _sizes_parsed_once(),
         mock.patch.object(parser, "deserialize_tensor_meta", tensor),
     ):
         yield

@@ -102,8 +102,7 @@ class Quantizer:
 
     def _copy(self) -> tuple[ir.Model, dict[Layer, ir.Node]]:
         original = self._draft.model
-        model = original.clone()
-        model.meta.update(original.meta)
+        model = self._draft.copy().model
         copies = dict(zip(original.graph.all_nodes(), model.graph.all_nodes(), strict=True))
         return model, {layer: copies[layer.node] for layer in self.layers}
 

@@ -1,7 +1,7 @@
 """Which outputs of an ONNX source are random. onnxruntime's generator cannot be watched, so the graph is read."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -138,7 +138,7 @@ def _dial_behind(value: ir.Value | None) -> Dial | None:
 
 
 @dataclass(frozen=True)
-class RandomRunner:
+class RandomRunner(Runner):
     """Marks the random results of another runner."""
 
     runner: Runner
@@ -147,8 +147,5 @@ class RandomRunner:
     def call(self, method: str, sample: Sample) -> Results:
         return self.randomness.marked(self.runner.call(method, sample), sample)
 
-    def prepare(self, method: str, sample: Sample) -> Any:
-        return self.runner.prepare(method, sample)  # type: ignore[attr-defined]
-
-    def tensors(self) -> Mapping[str, torch.Tensor]:
-        return self.runner.tensors()
+    def prepare(self, method: str, sample: Sample) -> Callable[[], object]:
+        return self.runner.prepare(method, sample)

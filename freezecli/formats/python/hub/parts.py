@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from freezecli.base._torch import pytree
 from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
 from freezecli.base.names import listing
 from freezecli.base.origins import ENTRY_FILES
-from freezecli.core.model import FreeAxes, Hints, Sample
+from freezecli.core.model import Decoder, FreeAxes, Hints, Sample
 from freezecli.formats.python.capture import Blueprint
 from freezecli.formats.python.eager import nested
 from freezecli.formats.python.hub import accounting, caching, sidecars
@@ -33,8 +34,6 @@ LENGTH, PAST, ENCODER_LENGTH = sympy.symbols("length past encoder_length")
 PICTURE_SIDES = sympy.symbols("height width")
 PROMPT_TOKENS = 16
 VERIFIED_STEPS = 4
-# Logits through the cache may differ this much from those without it, as a share of their largest.
-CACHE_TOLERANCE = 1e-3
 
 # Makes the `forward` that a file has, from the model that it is to call.
 Adapt = Callable[[Any], caching.Forward]
@@ -88,6 +87,7 @@ class _HubModel:
         self._loaded = load_model(self._checkpoint, recipe.task, self.embedder)
         self.model = self._loaded.model
         self._examples = Examples(self._checkpoint, self.model)
+        self._cache_errors: list[float] = []
         self._needs_calibration = bool(recipe.quantize) and not recipe.input_files
 
     def refuse_leaving_out(self) -> None:
@@ -135,7 +135,7 @@ class _HubModel:
             generation = caching.generate(step, prompt, VERIFIED_STEPS)
             whole = complete({"input_ids": generation.ids, "attention_mask": generation.calls[-1]["attention_mask"]})
             plain = {name: value for name, value in whole.items() if name not in empty}
-            self._check_cache(generation.logits, self.model(**plain, use_cache=False).logits[:, -1])
+            self._measure_cache(generation.logits, self.model(**plain, use_cache=False).logits[:, -1])
             samples += generation.calls
         axes: FreeAxes = {name: {0: BATCH, 1: LENGTH} for name in samples[0]}
         axes |= {name: {0: BATCH, 2: PAST} for name in empty}
@@ -148,7 +148,8 @@ class _HubModel:
             steps_after=functools.partial(_steps_after, load, self._longest_prompt(), samples[1:VERIFIED_STEPS]),
         )
         generating = Generating(self.model.config, self.model.generation_config, examples.tokenizer, samples[0])
-        return self._blueprint(caching.decoder_forward, hints, generating=generating)
+        blueprint = self._blueprint(caching.decoder_forward, hints, generating=generating)
+        return dataclasses.replace(blueprint, decoder=self._decoder(samples[0], is_causal=True))
 
     def _longest_prompt(self) -> int:
         """One that leaves room for the verified steps."""
@@ -193,10 +194,9 @@ class _HubModel:
             axes["encoder_attention_mask"] = {0: BATCH, 1: ENCODER_LENGTH}
         decoded = [self._decoding(source, adapt, PROMPT_TOKENS) for source in calibration]
         at_once = [generation.calls[0] | {"input_ids": generation.ids} for generation in decoded]
-        return [
-            self._blueprint(caching.encoder_forward, encoder_hints, part="encoder"),
-            self._blueprint(adapt, self._hints(samples, axes, at_once), part="decoder"),
-        ]
+        encoder = self._blueprint(caching.encoder_forward, encoder_hints, part="encoder")
+        decoder = self._blueprint(adapt, self._hints(samples, axes, at_once), part="decoder")
+        return [encoder, dataclasses.replace(decoder, decoder=self._decoder(samples[0], is_causal=False))]
 
     def _start_tokens(self, source: Sample) -> Tensor:
         config = self.model.generation_config
@@ -216,7 +216,7 @@ class _HubModel:
         first |= {name: cache[name] for name in sorted(cache, key=lambda name: int(name.split(".")[1]))}
         generation = caching.generate(step, first, steps)
         without = self.model(**source, decoder_input_ids=generation.ids, use_cache=False).logits[:, -1]
-        self._check_cache(generation.logits, without)
+        self._measure_cache(generation.logits, without)
         return generation
 
     def _refuse_if_untrained(self, *results: Tensor) -> None:
@@ -226,11 +226,17 @@ class _HubModel:
             message = f"{self._checkpoint.name} lacks {listing(untrained)}, which {type(self.model).__name__} needs"
             raise UsageError(message, "They would be random. Choose a --task that the model was trained for.")
 
-    def _check_cache(self, through_cache: Tensor, without: Tensor) -> None:
+    def _measure_cache(self, through_cache: Tensor, without: Tensor) -> None:
         """The file is compared with the model that has our cache, so that in turn is compared with the plain one."""
         self._refuse_if_untrained(without)
-        if not torch.allclose(through_cache, without, rtol=0, atol=CACHE_TOLERANCE * float(without.abs().max())):
-            raise _no_cache(self._checkpoint.name, "its logits differ with and without one")
+        errors = torch.where(through_cache == without, 0, (through_cache - without).abs())
+        largest = without.nan_to_num(0, 0, 0).abs().max().clamp_min(torch.finfo(without.dtype).tiny)
+        self._cache_errors.append(float((errors.max() / largest).nan_to_num(math.inf)))
+
+    def _decoder(self, sample: Sample, *, is_causal: bool) -> Decoder:
+        pasts = [name for name in sample if name.startswith(caching.PAST)]
+        presents = frozenset(caching.PRESENT + name.removeprefix(caching.PAST) for name in pasts)
+        return Decoder(presents, is_causal, max(self._cache_errors))
 
     def _hints(self, samples: list[Sample], free_axes: FreeAxes, calibration: list[Sample]) -> Hints:
         return Hints(
@@ -276,7 +282,6 @@ class _HubModel:
             hints,
             export=_export,
             part=part,
-            is_decoder=is_decoder,
             write_sidecars=beside.write,
             warnings=warnings,
             spare_axes=PICTURE_SIDES,

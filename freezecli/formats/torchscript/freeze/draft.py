@@ -1,6 +1,6 @@
 """A TorchScript module as the draft of a job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -83,16 +83,16 @@ class ScriptDraft:
     def observe(self, calls: Sequence[tuple[str, Sample]], *, outputs: bool) -> Observation:
         return watching.observe(self._methods, self._reloaded, calls, outputs=outputs)
 
-    def write(self, path: Path, warn: Callable[[str], None]) -> Written:
+    def write(self, path: Path) -> Written:
         with self._assembled(self._methods) as module:
             _torch.save(module, self._source.archive.extra_files, path)
         parameters = [slot.value for slot, kind in self._kinds().items() if kind == "parameter"]
-        summary, device = summarize([method.graph for method in self._methods], parameters), self._source.device
+        summary = summarize([method.graph for method in self._methods], parameters)
         preserved = [slot for slot in self._selection.slots if isinstance(slot.value, torch.Tensor)]
         editable = [slot.path for slot in preserved if slot.kind != "attribute"]
         texts = dict.fromkeys(check.text for method in self._methods for check in method.checks)
         conditions = [Condition(text) for text in texts]
-        return Written(summary, lambda: ScriptRunner(*_torch.load(path, device), device), editable, conditions)
+        return Written(path, summary, editable, conditions)
 
     def _kinds(self) -> dict[Slot, str]:
         """An attribute that stays only because it shares memory is left out of the state dict."""

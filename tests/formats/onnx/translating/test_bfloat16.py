@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import freezecli
-from freezecli.formats.onnx.files import OnnxRunner
+from freezecli.formats.onnx.running.runner import OnnxRunner
 from tests.formats.onnx.transformers_by_hand import Decoder, tokens
 from tests.formats.onnx.translating.test_faithful import Running
 from tests.support import X, rand, save

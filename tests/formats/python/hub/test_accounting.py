@@ -11,7 +11,7 @@ import transformers
 
 import freezecli
 from freezecli.base.errors import UnsupportedError
-from freezecli.formats.onnx.files import OnnxRunner
+from freezecli.formats.onnx.running.runner import OnnxRunner
 from tests.formats.python.hub.test_sources import SIZES, bert, blueprint_of, llama, saved
 
 TEXT = SIZES | {"model_type": "llama", "vocab_size": 40}

@@ -1,0 +1,50 @@
+"""Call an ONNX file in onnxruntime."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from freezecli.base.errors import UnsupportedError, cause_of, is_out_of_memory
+from freezecli.core.model import Results, Runner, Sample
+from freezecli.formats.onnx.files import read_state
+from freezecli.formats.onnx.running import sessions
+from freezecli.formats.onnx.translating.model import NEXT_STATE, STATE
+
+
+class OnnxRunner(Runner):
+    """Feeds each call's `next_state.*` outputs to the following call."""
+
+    def __init__(self, path: Path, device: torch.device, renames: Mapping[str, str] | None = None) -> None:
+        """Samples and results keep the names that they had before `renames`."""
+        self._new_names = renames or {}
+        self._old_names = {new: old for old, new in self._new_names.items()}
+        try:
+            self._session = sessions.file_session(path, device)
+        except Exception as error:  # onnxruntime's errors share no class
+            if is_out_of_memory(error):
+                raise
+            hint = "If it lacks an operator for a dtype, convert the model to float32. Or try another --opset."
+            raise UnsupportedError(f"onnxruntime cannot load {path.name}: {cause_of(error)}", hint) from error
+        self.uses_cuda = sessions.CUDA in self._session.get_providers()
+        inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
+        self._inputs = {value.name for value in inputs}
+        self._outputs = [value.name for value in self._session.get_outputs()]
+        self._first_state = read_state(path, self._inputs)
+        self._state = self._first_state
+
+    def reset(self) -> None:
+        self._state = self._first_state
+
+    def prepare(self, method: str, sample: Sample) -> Callable[[], list[torch.Tensor]]:
+        feeds = {}
+        for name, value in (sample | self._state).items():
+            own_name = self._new_names.get(name, name)
+            if own_name in self._inputs:
+                feeds[own_name] = value
+        return sessions.prepared(self._session, feeds)
+
+    def call(self, method: str, sample: Sample) -> Results:
+        results = dict(zip(self._outputs, self.prepare(method, sample)(), strict=True))
+        self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
+        return Results({self._old_names.get(name, name): tensor for name, tensor in results.items()})

@@ -1,0 +1,52 @@
+"""What a check is given."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from freezecli.base.destination import companions
+from freezecli.core.model import Runner, Source
+from freezecli.core.steps import Context, Draft, Written
+from freezecli.jobs.job import Job
+from freezecli.report.data import Report, Signature
+from freezecli.verify.inputs.holdout import Split
+from freezecli.verify.verifier import Verifier
+
+
+@dataclass
+class Staged:
+    """A file that is written but not yet published, with the job that made it."""
+
+    job: Job
+    context: Context
+    written: Written
+    # Where it is to be published.
+    output: Path
+    # What it was written from. It is let go as soon as no further check needs it.
+    draft: Draft | None = None
+    # The last draft before any translation, if verification has to run that too.
+    draft_in_torch: Draft | None = None
+    # For a quantized file: the verified one that it was made from, and the inputs that calibrate and judge it.
+    unquantized: "Staged | None" = None
+    split: Split | None = None
+
+    # What checks leave for those after them.
+    verifier: Verifier | None = None
+    observed_signature: Signature | None = None
+    baseline: Source | None = None
+
+    @property
+    def report(self) -> Report:
+        return self.context.report
+
+    @property
+    def files(self) -> list[Path]:
+        """The model file, and then its companions."""
+        path = self.written.path
+        return [path, *filter(Path.exists, companions(path, self.job.output_format))]
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+    def open(self) -> Runner:
+        return self.job.open(self.written, self.report.warn)

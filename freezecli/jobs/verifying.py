@@ -1,0 +1,36 @@
+"""The verifier and the tolerance that a job's files are held to."""
+
+import torch
+
+from freezecli.core.model import Inputs
+from freezecli.core.steps import Written
+from freezecli.jobs.job import Job
+from freezecli.verify.compare import Tolerance
+from freezecli.verify.inputs.samples import methods_that_suit
+from freezecli.verify.plan import plan_calls
+from freezecli.verify.probes.explore import Scope
+from freezecli.verify.scouting import can_scout
+from freezecli.verify.verifier import Verifier
+
+
+def verifier_for(job: Job, inputs: Inputs, written: Written) -> Verifier:
+    source = job.source
+    fed_methods = methods_that_suit(source, job.methods, inputs.samples[0])
+    signatures = {method: source.signature(method) or [] for method in fed_methods}
+    plan = plan_calls(inputs, signatures, written.editable)
+    plan.unreached_methods += [method for method in job.methods if method not in fed_methods]
+    scope = Scope(
+        written.size_conditions,
+        written.turning_points,
+        is_for_half_precision=tolerance_for(job).is_widened,
+        # Another tool's file has no forms of ours to keep onnxruntime's kernels from an empty tensor.
+        tries_empty_axes=can_scout() or source.engine.has_torch_kernels,
+        without_noise=source.hints(job.methods[0]).without_noise,
+    )
+    engines = (source.engine, job.runtime.engine)
+    return Verifier(source.reference, plan, engines, scope, reclaim_memory=job.reclaim_memory)
+
+
+def tolerance_for(job: Job) -> Tolerance:
+    precision = getattr(torch, job.dtype) if job.dtype else None
+    return Tolerance(job.recipe.rtol, job.recipe.atol, precision)

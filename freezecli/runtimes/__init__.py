@@ -1,0 +1,1 @@
+"""The programs that run written files, one in each file. `table.py` lists them."""
