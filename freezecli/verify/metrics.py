@@ -16,7 +16,9 @@ SMALLEST_PROBABILITY = 1e-12
 NUMBERS_AT_ONCE = 1 << 15
 
 
-def measure(expected: Sequence[Results], actual: Sequence[Results], decoder: Decoder | None) -> list[OutputMetrics]:
+def measure(
+    expected: Sequence[Results], actual: Sequence[Results], decoder: Decoder | None = None
+) -> list[OutputMetrics]:
     """Each output's means over all rows of all calls. A decoder's cache has none, nor has what is always empty."""
     cache_outputs = decoder.cache_outputs if decoder else frozenset()
     pairs: dict[str, list[tuple[Tensor, Tensor]]] = {}

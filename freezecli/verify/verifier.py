@@ -185,9 +185,11 @@ class Verifier:
             yield f"compared at one size only of {listing(axes)}: no other that was tried is accepted"
         if methods := self.plan.unreached_methods:
             yield f"not verified, for want of inputs: {listing(methods)}"
-        if evidence.random:
-            yield f"random by design, so only shape and dtype were compared: {listing(sorted(evidence.random))}"
-        elif self._recording.is_random and not self._has_other_kernels:
+        if never_by_value := sorted(evidence.random - evidence.substantial):
+            yield f"random by design, so only shape and dtype were compared: {listing(never_by_value)}"
+        if sometimes_by_value := sorted(evidence.random & evidence.substantial):
+            yield f"random by design, so compared by value only in calls without noise: {listing(sometimes_by_value)}"
+        if self._recording.is_random and not self._has_other_kernels and not evidence.random:
             yield "the model is random by design; both files were run with the same seeds"
         vacuous = sorted(evidence.worst_by_output.keys() - evidence.substantial - evidence.random)
         if vacuous and evidence.substantial and evidence.passed:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import freezecli
+from freezecli.core import model as core
 from freezecli.core.model import Inputs
 from freezecli.core.results import Results
 from freezecli.formats.onnx.quantizing import rounding
@@ -273,7 +274,8 @@ def faulty_at_one_row(monkeypatch, fault):
 
     def faulty(runner, method, sample):
         results = call(runner, method, sample)
-        is_hit = Path("quantized").exists() and len(sample["input"]) == 1
+        is_quantized = Path("quantized").exists() and ".unquantized" not in str(runner._session._model_path)
+        is_hit = is_quantized and len(sample["input"]) == 1
         return Results({name: fault(value) for name, value in results.values.items()}) if is_hit else results
 
     def marking(*arguments):
@@ -306,9 +308,10 @@ def test_a_quantized_file_that_is_far_off_at_another_size_gets_a_warning(monkeyp
 
 
 def test_only_a_cache_is_left_out_of_the_metrics():
+    decoder = core.Decoder(frozenset({"present.0.key"}))
     results = Results({"present.score": rand(2, 3), "present.0.key": rand(2, 3)})
 
-    assert [each.name for each in measure([results], [results])] == ["present.score"]
+    assert [each.name for each in measure([results], [results], decoder)] == ["present.score"]
 
 
 class WithLoudChannels(nn.Module):
