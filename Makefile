@@ -5,13 +5,17 @@ VENV := .venv$(if $(filter $(DEFAULT_TORCH),$(TORCH)),,-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test properties vision lowest lint bench clean
+.PHONY: demo quick test slow properties vision lowest lint bench clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py build/demo
 
 test: lint
 	$(BIN)/pytest -q -n 2
+
+# The tests that `make test` has no time for.
+slow: $(READY)
+	$(BIN)/pytest -q -n 2 -m slow
 
 # The long run of the ONNX property test.
 MODELS ?= 5000
