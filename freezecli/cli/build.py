@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from freezecli.cli.options import FILE, flags_of, given
-from freezecli.cli.terminal import debug_option, running
+from freezecli.cli.terminal import debug_option, quiet_option, running
 from freezecli.report.data import Report
 
 
@@ -17,6 +17,7 @@ from freezecli.report.data import Report
 @click.option("--check", is_flag=True, help="Build nothing, and exit 1 if a target is stale.")
 @click.option("--only", multiple=True, metavar="OUTPUT", help="Only the targets with this output. Globs allowed.")
 @flags_of("build")
+@quiet_option
 @debug_option
 def build(
     recipe: Path | None,
@@ -24,6 +25,7 @@ def build(
     force: bool,
     check: bool,
     only: tuple[str, ...],
+    quiet: bool,
     debug: bool,
     **options: Any,
 ) -> None:
@@ -42,7 +44,7 @@ def build(
         for report in finished:
             print_target(report, Console(highlight=False))
 
-    with running(debug, then=show) as progress:
+    with running(debug, then=show, quiet=quiet, logs=True) as progress:
         build_recipe(
             recipe or named_recipe,
             given(options),

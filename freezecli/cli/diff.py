@@ -10,7 +10,7 @@ import click
 
 from freezecli.base.errors import UsageError
 from freezecli.cli.options import FILE, flag, flags_of, given
-from freezecli.cli.terminal import debug_option, running
+from freezecli.cli.terminal import debug_option, quiet_option, running
 
 
 @click.command()
@@ -21,9 +21,17 @@ from freezecli.cli.terminal import debug_option, running
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
 @flag("dtype", "Use the default tolerances for this precision.")
 @flags_of("diff")
+@quiet_option
 @debug_option
 def diff(
-    a: Path, b: Path, recipe: Path | None, as_json: bool, report: tuple[Path, ...], debug: bool, **options: Any
+    a: Path,
+    b: Path,
+    recipe: Path | None,
+    as_json: bool,
+    report: tuple[Path, ...],
+    quiet: bool,
+    debug: bool,
+    **options: Any,
 ) -> None:
     """Compare two model files. Exits 1 if their outputs differ.
 
@@ -40,7 +48,7 @@ def diff(
     from freezecli.recipe.schema import Recipe
     from freezecli.report.files import check_report_path, is_markdown
 
-    with running(debug) as progress, (run := Run(progress)).guarded():
+    with running(debug, quiet=quiet, logs=True) as progress, (run := Run(progress)).guarded():
         settings = with_options(read_recipe(recipe) if recipe else Recipe(), given(options))
         refuse_overwriting(list(map(check_report_path, report)), [a, b])
         if pages := [path for path in report if path.suffix.lower() == ".html"]:

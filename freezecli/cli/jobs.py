@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from freezecli.cli.options import FILE, flags_of, given
-from freezecli.cli.terminal import debug_option, running
+from freezecli.cli.terminal import debug_option, quiet_option, running
 from freezecli.jobs.runs import run_job
 
 model_argument = click.argument("model", required=False, type=FILE)
@@ -19,6 +19,7 @@ recipe_option = click.option(
 @model_argument
 @recipe_option
 @flags_of("freeze")
+@quiet_option
 @debug_option
 def freeze(**options: Any) -> None:
     """Make weights constants and fold what can be folded.
@@ -33,6 +34,7 @@ def freeze(**options: Any) -> None:
 @model_argument
 @recipe_option
 @flags_of("export-onnx")
+@quiet_option
 @debug_option
 def export_onnx(**options: Any) -> None:
     """Export to ONNX, with chosen modules as functions.
@@ -46,6 +48,7 @@ def export_onnx(**options: Any) -> None:
 @model_argument
 @recipe_option
 @flags_of("convert")
+@quiet_option
 @debug_option
 def convert(**options: Any) -> None:
     """Convert TorchScript to a torch.export file.
@@ -55,11 +58,11 @@ def convert(**options: Any) -> None:
     _run("convert", **options)
 
 
-def _run(command: str, recipe: Path | None, debug: bool, **options: Any) -> None:
+def _run(command: str, recipe: Path | None, quiet: bool, debug: bool, **options: Any) -> None:
     from rich.console import Console
 
     from freezecli.report.terminal import print_report
 
-    with running(debug) as progress:
+    with running(debug, quiet=quiet, logs=True) as progress:
         report = run_job(command, recipe, given(options), progress)
     print_report(report, Console(highlight=False))

@@ -1,4 +1,4 @@
-"""Progress while a command runs, and its error if it fails."""
+"""Keep the terminal clear while a command runs, and print its error if it fails."""
 
 import contextlib
 import faulthandler
@@ -7,22 +7,28 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from typing import TextIO
 
 import click
 
 from freezecli.base.errors import FreezeError
 from freezecli.base.guard import native_output_discarded, silenced
 from freezecli.base.names import printable
+from freezecli.cli import progress
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 debug_option = click.option("--debug", is_flag=True, help="Show tracebacks, and torch's own warnings.")
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 
 
 @contextlib.contextmanager
-def running(debug: bool, then: Callable[[], None] = lambda: None) -> Iterator[Callable[[str], None]]:
+def running(
+    debug: bool, then: Callable[[], None] = lambda: None, *, quiet: bool = False, logs: bool = False
+) -> Iterator[progress.Progress]:
     """Yields a function that shows the current stage. A FreezeError ends the process with its exit code.
 
-    `then` is called once the terminal is free again, before any error is printed.
+    `then` is called once the terminal is free again, before any error is printed. A command that `logs` shows its
+    progress also where standard error is no terminal.
     """
     debug = debug or click.get_current_context().find_root().params.get("debug", False)
     try:
@@ -37,8 +43,11 @@ def running(debug: bool, then: Callable[[], None] = lambda: None) -> Iterator[Ca
                 return
             stack.enter_context(silenced())
             descriptor = stack.enter_context(native_output_discarded())
-            if os.isatty(descriptor):
-                yield stack.enter_context(_spinner(descriptor))
+            stream = stack.enter_context(_text_stream(descriptor))
+            if not quiet and stream.isatty():
+                yield stack.enter_context(progress.on_terminal(stream))
+            elif not quiet and logs:
+                yield stack.enter_context(progress.in_log(stream))
             else:
                 yield lambda _: None
     except FreezeError as error:
@@ -60,13 +69,10 @@ def _stop(number: int, _: object) -> None:
 
 
 @contextlib.contextmanager
-def _spinner(descriptor: int) -> Iterator[Callable[[str], None]]:
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
-    with os.fdopen(descriptor, "w", encoding=sys.stderr.encoding, errors="replace", closefd=False) as terminal:
-        console = Console(file=terminal)
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
-            task = bar.add_task("starting")
-            yield lambda stage: bar.update(task, description=stage, refresh=True)
+def _text_stream(descriptor: int) -> Iterator[TextIO]:
+    stream = os.fdopen(descriptor, "w", encoding=sys.stderr.encoding, errors="replace", closefd=False)
+    try:
+        yield stream
+    finally:
+        with contextlib.suppress(OSError):  # a log whose reader has gone away
+            stream.close()

@@ -34,6 +34,7 @@ ARITHMETIC = frozenset(
 )
 # These keep NaN, and turn an infinity into a number.
 BOUNDED = frozenset({"sigmoid", "tanh", "relu6", "hardtanh", "hardsigmoid"})
+MAKERS = frozenset({"zeros", "ones", "new_zeros", "new_ones", "zeros_like", "ones_like"})
 # A model with one of these expects NaN or infinity, so its file should answer rather than reject.
 NAN_AWARE = frozenset(
     {"isnan", "isinf", "isfinite", "isposinf", "isneginf", "nan_to_num", "fmax", "fmin"}
@@ -90,7 +91,7 @@ def _before(editor: Editor, point: Checkpoint) -> Iterable[Checkpoint] | None:
     if producer is None or editor.schema(producer) is None:
         return None
     name = editor.name(producer)
-    if name == "nan_to_num" and adds_only_finite_numbers(editor, producer):
+    if name in MAKERS or (name == "nan_to_num" and adds_only_finite_numbers(editor, producer)):
         return ()
     if name in LAYERS:
         return _operands(editor, producer, NOT_FINITE)

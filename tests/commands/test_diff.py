@@ -101,7 +101,7 @@ def test_a_fixed_axis_against_a_free_one_is_compared_where_both_work():
 
     found = diff(saved(model, "free.pt2", [X], free={0: "batch"}), saved(model, "fixed.onnx", [X]), code=0)
 
-    assert "at one size only" in found["warnings"][0]
+    assert any("at one size only" in warning for warning in found["warnings"])
 
 
 class Counting(nn.Module):

@@ -136,7 +136,7 @@ def test_kernels_that_cannot_take_an_empty_batch_are_kept_from_it():
 
     report = run_job("onnx", trained(Layers()), "trace", rand(3, 5, 4), free=free, unseen=[(rand(0, 2, 4),)])
 
-    assert report.output.conditions == ["no NaN or infinity reaches gru and lstm from x"] and report.warnings == []
+    assert report.output.conditions == ["no NaN or infinity reaches gru, lstm from x"] and report.warnings == []
 
 
 def test_a_kernel_that_would_end_the_process_on_an_empty_axis_gets_a_check(monkeypatch):

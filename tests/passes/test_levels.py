@@ -83,7 +83,14 @@ def test_steps_are_timed_in_their_order_whatever_the_recipes():
 
     assert [step.name for step in report.steps] == [
         *("lift", "freeze_weights", "mark_functions", "remove_dropout"),
-        *("translate", "check_operators", passes[0]["name"], "extract_functions"),
+        *(
+            "translate",
+            "add_safeguards",
+            passes[0]["name"],
+            "extract_functions",
+            "check_operators",
+            "check_equivalence",
+        ),
     ]
 
 

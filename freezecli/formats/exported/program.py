@@ -18,6 +18,7 @@ from freezecli.base.errors import UnsupportedError
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph.nodes import (
     ARGUMENT_OF,
+    INPUT_NAME,
     LINE,
     RESULT_OF,
     add_role,
@@ -52,6 +53,10 @@ class Program:
     module_classes: dict[str, str]  # by path; empty where the file does not say
     range_constraints: dict[Any, Any] = field(default_factory=dict)
     guards: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for node, name in zip(self.placeholders, self.input_names, strict=False):
+            node.meta[INPUT_NAME] = name
 
     @property
     def fake_mode(self) -> _torch.FakeMode:

@@ -93,7 +93,9 @@ def test_a_random_model_equals_eager_on_unseen_inputs(model_seed, monkeypatch):
 
     def assert_equal_on(inputs):
         # A trace keeps the course that it took, so there the file's source decides and not the eager model.
-        wanted, found = answer(original if kind == "trace" else model, inputs), answer(written, inputs)
+        # So does a program on an empty axis, which torch.export takes not to occur.
+        is_as_recorded = kind == "trace" or (kind == "export" and not inputs[0].numel())
+        wanted, found = answer(original if is_as_recorded else model, inputs), answer(written, inputs)
         if wanted is None:
             return
         if found is None:

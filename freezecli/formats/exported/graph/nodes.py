@@ -22,6 +22,8 @@ RESULT_OF = "result_of"
 LINE = "line"
 # Key in a program's metadata: it is written as a .pt2, whose callers may differentiate it, and pass any dtype or rank.
 STAYS_IN_TORCH = "stays_in_torch"
+# Key in a placeholder's metadata: the name that users know it by. Its own may have a suffix.
+INPUT_NAME = "input_name"
 
 
 class ModuleCall(NamedTuple):

@@ -12,6 +12,7 @@ from freezecli.formats.exported.graph.aliasing import Aliases
 from freezecli.formats.exported.graph.inference import Inference
 from freezecli.formats.exported.graph.nesting import callers_in, handed_to, in_running_order, outermost, place_in_root
 from freezecli.formats.exported.graph.nodes import (
+    INPUT_NAME,
     arguments_of,
     fetch,
     insert_call,
@@ -152,7 +153,9 @@ class ProgramEditor(Editor):
         assertions.require_false(assertions.is_not_finite(value), text)
 
     def input_name(self, value: fx.Node) -> str | None:
-        return value.name if value.op == "placeholder" and value.graph is self._graph else None
+        if value.op != "placeholder" or value.graph is not self._graph:
+            return None
+        return str(value.meta.get(INPUT_NAME, value.name))
 
     def finish(self) -> None:
         """A new constant takes over the name of the one that it stands in for, if nothing reads that any more."""

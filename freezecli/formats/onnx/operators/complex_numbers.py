@@ -129,6 +129,8 @@ def _einsum(equation: str, operands: list[Tensor], *, path: list[int] | None = N
 def _divide(dividend: Any, divisor: Any) -> Tensor:
     (a, b), (c, d) = parts(dividend), parts(divisor)
     if not _is_complex(divisor):
+        if isinstance(c, Tensor) and c.is_floating_point():
+            c = torch.where(c == 0, c.abs(), c)  # torch makes it complex first, and then ignores a zero's sign
         return joined(a / c, b / c)
     size = abs(divisor)
     # Scaled first, since the square of the divisor may overflow or vanish.

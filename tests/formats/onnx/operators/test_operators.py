@@ -177,12 +177,9 @@ def test_masked_attention_can_still_be_fused():
 def test_ordinary_layers_keep_their_plain_forms():
     model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Upsample(scale_factor=2)).eval()
 
-    report = run_job("onnx", model, "trace", rand(2, 3, 8, 8), free={2: "height", 3: "width"})
+    report = run_job("onnx", model, "trace", rand(2, 3, 8, 8), free={2: "height", 3: "width"}, no_checks=True)
 
-    plain = {"Conv": 1, "Relu": 1, "MaxPool": 1, "Resize": 1}
-    assert plain.items() <= report.after.operators.items()
-    if torch.__version__ >= "2.13":  # before, the pooling has conditions to check
-        assert report.after.operators == plain
+    assert report.after.operators == {"Conv": 1, "Relu": 1, "MaxPool": 1, "Resize": 1}
 
 
 def test_random_operators_draw_as_torch_does():
