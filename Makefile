@@ -13,6 +13,13 @@ demo: $(READY)
 test: lint
 	$(BIN)/pytest -q -n 2
 
+# The linters, and the tests of what every job goes through.
+QUICK := tests/base tests/recipe tests/verify/test_compare.py tests/verify/test_verifier.py tests/verify/probes \
+	tests/jobs/checks/test_running.py tests/jobs/test_freeze.py tests/passes/test_pipeline.py \
+	tests/formats/onnx/checking tests/formats/onnx/translating/test_faithful.py
+quick: lint
+	$(BIN)/pytest -q -n 2 $(QUICK)
+
 # The tests that `make test` has no time for.
 slow: $(READY)
 	$(BIN)/pytest -q -n 2 -m slow

@@ -18,6 +18,7 @@ import yaml
 from torch import nn
 
 import freezecli
+from freezecli.jobs.checks import table as check_table
 from freezecli.recipe import pass_table, schema
 from freezecli.recipe.reading import read_recipe
 from tests.formats.onnx.translating.test_faithful import Running
@@ -106,6 +107,19 @@ def test_a_built_in_pass_takes_one_file_one_row_and_one_test(kind, monkeypatch):
     with_the_pass = functools.partial(run_job, passes=["remove_second_relu"])
 
     exec(test, {"run_job": with_the_pass, "nn": nn, "kind": kind, "X": X})
+
+
+def test_a_check_takes_one_file_and_one_row(monkeypatch):
+    file, row = [block for block in blocks("docs/architecture.md", "python") if "weights_inside" in block]
+    monkeypatch.setitem(sys.modules, "freezecli.jobs.checks.weights_inside", module := types.ModuleType("check"))
+    exec(file, vars(module))
+    monkeypatch.setattr(check_table, "CHECKS", (*check_table.CHECKS, eval(row, vars(check_table))))
+
+    with pytest.raises(freezecli.VerificationError, match="several files") as raised:
+        freezecli.export_onnx(save(Running().eval(), "export", [X]))
+
+    assert raised.value.report.verification.checks[-1].name == "weights_inside"
+    assert raised.value.report.verification.status == "failed"
 
 
 def test_the_calling_loop_for_state():

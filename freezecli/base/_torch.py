@@ -107,3 +107,8 @@ def is_users_function(step: Any) -> bool:
     """Whether a step of a backward pass runs the `backward` of an `autograd.Function` that is not one of torch's."""
     function = getattr(step, "_forward_cls", None)
     return function is not None and function.__module__.partition(".")[0] != "torch"
+
+
+def outside_any_trace() -> contextlib.AbstractContextManager[object]:
+    """For work on other tensors while a function is being traced, which must not be recorded with it."""
+    return torch.utils._python_dispatch._disable_current_modes()

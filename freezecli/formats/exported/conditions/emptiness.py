@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import fx
 
+from freezecli.base._torch import outside_any_trace
 from freezecli.core.model import FreeAxes
 from freezecli.core.safeguards import NotEmpty
 from freezecli.core.steps import Condition
@@ -39,7 +40,8 @@ class EmptyAxes:
         return False
 
     def _is_answered(self, point: Point) -> bool:
-        outcome = self._replay.at(point)
+        with outside_any_trace():  # forms ask while they are traced
+            outcome = self._replay.at(point)
         return outcome.kind != "raises" or not NEED_ELEMENTS.search(outcome.operator)
 
     @functools.cached_property
