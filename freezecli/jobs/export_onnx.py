@@ -41,6 +41,7 @@ from freezecli.formats.torchscript.source import ScriptSource
 from freezecli.jobs.job import Job
 from freezecli.jobs.programs import freezing, lifting, reading
 from freezecli.recipe.pass_table import Level
+from freezecli.recipe.runtime_table import ONNXRUNTIME
 from freezecli.recipe.schema import Recipe
 from freezecli.recipe.values import FunctionRule
 
@@ -54,7 +55,7 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
     if isinstance(source, ExportedSource) and "functions" not in recipe.model_fields_set:
         rules = [FunctionRule(module=cls) for cls in marked_classes(source.exported.graph_module)]
     selection = Selection(rules, source.module_classes(), source.path)
-    if recipe.quantize == "int4" and not recipe.runtime and "opset" not in recipe.model_fields_set:
+    if recipe.quantize == "int4" and not recipe.is_for_onnxruntime_alone and "opset" not in recipe.model_fields_set:
         recipe = recipe.model_copy(update={"opset": INT4_OPSET})
     _check_quantizing(source, recipe, recipe.opset)
     if recipe.dtype == "bfloat16":
@@ -128,7 +129,7 @@ def _check_quantizing(source: Source, recipe: Recipe, opset: int) -> None:
         raise UsageError(
             f"--quantize needs opset {OLDEST_OPSET}, and the file has {opset}", "Export it again with that."
         )
-    if recipe.quantize == "int4" and not recipe.runtime and opset < INT4_OPSET:
+    if recipe.quantize == "int4" and not recipe.is_for_onnxruntime_alone and opset < INT4_OPSET:
         hint = "Export with that --opset, or allow onnxruntime's own operator with --runtime onnxruntime."
         raise UsageError(f"standard int4 operators need opset {INT4_OPSET}, and this file has {opset}", hint)
 
@@ -147,7 +148,7 @@ def _read_onnx(selection: Selection, source: flat.OnnxSource, context: Context) 
 def _ready_for_passes(model: ir.Model, selection: Selection, recipe: Recipe) -> None:
     """Passes need to know where functions will be cut, and which operators they may use."""
     assign_scopes(model.graph, selection)
-    model.meta[RUNTIME] = recipe.runtime
+    model.meta[RUNTIME] = ONNXRUNTIME if recipe.is_for_onnxruntime_alone else None
 
 
 def _mark_functions(selection: Selection, draft: ProgramDraft, _: Context) -> ProgramDraft:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
+from freezecli.recipe.runtime_table import RUNTIME_NAMES
 from freezecli.recipe.setting import Setting, setting
 
 if TYPE_CHECKING:
@@ -31,8 +32,12 @@ class Keys:
     )
     rename: values.Renames = setting({}, "Give an input or an output another name.", ONNX, metavar="OLD=NEW")
     opset: values.Count = setting(20, "ONNX opset.", ONNX, flag_type=int, shown_default="20")
-    runtime: Literal["onnxruntime"] | None = setting(
-        None, "Allow that runtime's own operators.", ONNX, choices=("onnxruntime",)
+    runtime: values.Runtimes = setting(
+        [],
+        f"Where the file has to run: {', '.join(RUNTIME_NAMES)}. onnxruntime alone allows its own operators.",
+        ONNX,
+        metavar="NAME",
+        choices=RUNTIME_NAMES,
     )
     quantize: Literal["int8", "int8-static", "int4"] | None = setting(
         None,

@@ -19,6 +19,7 @@ from freezecli.base.origins import is_a_place
 from freezecli.recipe import keys, values
 from freezecli.recipe.keys import MODELS_OWN_KEYS, PATH_KEYS, SETTINGS
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, PASSES, TUNING_PASSES, Level, Options
+from freezecli.recipe.runtime_table import ONNXRUNTIME
 from freezecli.recipe.values import Ratio, Settings, Several, Share, Tolerance, as_list
 
 
@@ -137,6 +138,16 @@ class Target(_Keys):
         if isinstance(value, dict) and "import" in value and "imports" not in value:
             return {"imports" if key == "import" else key: each for key, each in value.items()}  # as the flag has it
         return {"output": value} if isinstance(value, str) else value
+
+    @property
+    def is_for_onnxruntime_alone(self) -> bool:
+        """Only then may the file hold that runtime's own operators."""
+        return self.runtime == [ONNXRUNTIME]
+
+    @property
+    def further_runtimes(self) -> list[str]:
+        """Those that are named beside onnxruntime."""
+        return [name for name in self.runtime if name != ONNXRUNTIME]
 
     @property
     def weights_file(self) -> Path | None:

@@ -21,7 +21,9 @@ from pydantic import (
 
 from freezecli.base.dtypes import canonical_name
 from freezecli.base.errors import UsageError
+from freezecli.base.names import did_you_mean
 from freezecli.recipe.input_spec import parse_input_spec
+from freezecli.recipe.runtime_table import RUNTIME_NAMES
 
 Item = TypeVar("Item")
 RANDOM_WEIGHTS = "random"
@@ -75,6 +77,17 @@ def _device(text: str) -> str:
     return text
 
 
+def _runtime(name: str) -> str:
+    if name not in RUNTIME_NAMES:
+        nearest = did_you_mean(name, RUNTIME_NAMES)
+        raise ValueError(f"unknown runtime '{name}'\n{nearest}Name each alone, from: {', '.join(RUNTIME_NAMES)}.")
+    return name
+
+
+def _without_repeats(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
 def _dtype(value: Any) -> Any:
     if isinstance(value, str):
         return canonical_name(value)
@@ -110,6 +123,8 @@ Renames = Annotated[dict[str, Text], BeforeValidator(_pairs)]
 Weights = Annotated[Path | Literal["random"], WrapValidator(_file_or_random)]
 InputSpec = Annotated[str, AfterValidator(_input_spec)]
 Device = Annotated[str, AfterValidator(_device)]
+RuntimeName = Annotated[str, AfterValidator(_runtime), Field(json_schema_extra={"enum": list(RUNTIME_NAMES)})]
+Runtimes = Annotated[list[RuntimeName], BeforeValidator(as_list), AfterValidator(_without_repeats)]
 Precision = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
 
 

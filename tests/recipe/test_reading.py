@@ -46,6 +46,14 @@ def test_a_recipe_as_people_write_it(encoding, newline):
     assert recipe.passes[2].options == {"level": 0.001, "deep": True, "name": "no"}
 
 
+def test_runtimes_are_one_name_or_a_list():
+    assert read("runtime: onnxruntime").is_for_onnxruntime_alone
+    assert read("runtime: [onnxruntime, onnxruntime]").runtime == ["onnxruntime"]
+    assert Recipe(runtime=None).runtime == []
+    with pytest.raises(UsageError, match=r"file.yaml:2(.|\n)*Did you mean 'onnxruntime'"):
+        read("runtime:\n- onnxrutime")
+
+
 def test_a_target_reads_as_the_top_does_and_overrides_it():
     recipe = read(
         "opset: 19\npreserve: a\nreport: all.json\ntargets:\n"

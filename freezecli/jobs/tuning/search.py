@@ -42,8 +42,10 @@ def tune(job: Job, context: Context, scratch: Path, progress: Callable[[str], No
     tuning.recipe = ["tune: false", f"passes: [{', '.join(map(_as_yaml, used))}]"]
     if job.output_format is Format.ONNX:
         # They decide which operators the fusions use.
-        target = job.recipe.model_dump(include={"opset", "runtime"}, exclude_defaults=True)
-        tuning.recipe += [f"{key}: {value}" for key, value in target.items()]
+        opset = job.recipe.model_dump(include={"opset"}, exclude_defaults=True)
+        tuning.recipe += [f"{key}: {value}" for key, value in opset.items()]
+        if job.recipe.runtime:
+            tuning.recipe.append(f"runtime: [{', '.join(job.recipe.runtime)}]")
     return job, tuning
 
 

@@ -266,9 +266,9 @@ class _HubModel:
         warnings = [*checkpoint.warnings, *self._loaded.warnings]
         if examples.main_input == "input_ids" and not examples.is_real:
             warnings.insert(0, f"{checkpoint.name} has no tokenizer, so its tokens were made up")
-        if generating and self._recipe.runtime:
+        if generating and self._recipe.is_for_onnxruntime_alone:
             warnings += generating.warnings()
-        if generating and (generating.objection() or not self._recipe.runtime):
+        if generating and (generating.objection() or not self._recipe.is_for_onnxruntime_alone):
             generating = None
         copied = sidecars.files_to_copy(
             checkpoint, self.model.config, examples.tokenizer, examples.processor, self.embedder
