@@ -99,7 +99,9 @@ def test_the_custom_pass(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["script", "export"])
 def test_a_built_in_pass_takes_one_file_one_row_and_one_test(kind, monkeypatch):
-    file, row, test = blocks("docs/architecture.md", "python")[:3]
+    examples = blocks("docs/architecture.md", "python")
+    first = next(index for index, block in enumerate(examples) if "def remove_second_relu" in block)
+    file, row, test = examples[first : first + 3]
     monkeypatch.setitem(sys.modules, "freezecli.passes.idempotent", module := types.ModuleType("idempotent"))
     exec(file, vars(module))
     monkeypatch.setitem(pass_table.PASSES, "remove_second_relu", eval(row, vars(pass_table)))

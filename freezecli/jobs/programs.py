@@ -135,7 +135,7 @@ def freezing(recipe: Recipe) -> Step:
     def run(draft: ProgramDraft, context: Context) -> ProgramDraft:
         fates = context.report.attributes = freeze_weights(draft.program, recipe, context.source.path)
         live = {weight.name for weight in weights_of(draft.program.module).values() if weight.live}
-        editable = [each.name for each in fates if each.fate == "preserved" and each.name in live]
+        editable = [record.name for record in fates if record.fate == "preserved" and record.name in live]
         return dataclasses.replace(draft, editable=editable, is_frozen=True)
 
     return Step("freeze_weights", "freezing the weights", run)

@@ -21,18 +21,33 @@ def compare_weights(first: Mapping[str, Tensor], second: Mapping[str, Tensor], *
 
     An ONNX file may hold a linear layer's weight transposed, which is no change.
     """
-    only_a = {name: _plain(each) for name, each in first.items() if isinstance(each, Tensor)}
-    only_b = {name: _plain(each) for name, each in second.items() if isinstance(each, Tensor)}
-    named = [name for name in only_a if name in only_b and not name.startswith(UNNAMED)]
-    pairs = {name: (only_a.pop(name), only_b.pop(name)) for name in named}
+    only_a = _plain_tensors(first)
+    only_b = _plain_tensors(second)
+    pairs = {}
+    for name in list(only_a):
+        if name in only_b and not name.startswith(UNNAMED):
+            pairs[name] = (only_a.pop(name), only_b.pop(name))
     twins = _take_twins(only_a, only_b)
-    numbered = [name for name in only_a if name in only_b and only_a[name].shape == only_b[name].shape]
-    pairs |= {name: (only_a.pop(name), only_b.pop(name)) for name in numbered}
-    changed = [change for name, (old, new) in pairs.items() if (change := _change(name, old, new, has_onnx))]
-    changed.sort(key=lambda each: -(math.inf if each.relative_change is None else each.relative_change))
+    for name in list(only_a):
+        if name in only_b and only_a[name].shape == only_b[name].shape:
+            pairs[name] = (only_a.pop(name), only_b.pop(name))
+    changed = []
+    for name, (old, new) in pairs.items():
+        if change := _change(name, old, new, has_onnx):
+            changed.append(change)
+    changed.sort(key=_gravity, reverse=True)
     renamed = [[old, new] for old, new in twins.items() if old != new]
     equal = len(pairs) - len(changed) + len(twins) - len(renamed)
     return Weights(equal, changed, renamed, list(only_a), list(only_b))
+
+
+def _plain_tensors(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: _plain(weight) for name, weight in weights.items() if isinstance(weight, Tensor)}
+
+
+def _gravity(change: WeightChange) -> float:
+    """A change of shape, or from zero, counts as the largest."""
+    return math.inf if change.relative_change is None else change.relative_change
 
 
 def _take_twins(first: dict[str, Tensor], second: dict[str, Tensor]) -> dict[str, str]:
@@ -73,7 +88,7 @@ def _change(name: str, old: Tensor, new: Tensor, may_be_transposed: bool) -> Wei
     turned = _change_as_stored(name, old, new.t())
     if turned is None or old.shape != new.shape:
         return turned
-    return min(change, turned, key=lambda each: each.relative_change or 0)
+    return min(change, turned, key=lambda candidate: candidate.relative_change or 0)
 
 
 def _change_as_stored(name: str, old: Tensor, new: Tensor) -> WeightChange | None:
@@ -83,9 +98,11 @@ def _change_as_stored(name: str, old: Tensor, new: Tensor) -> WeightChange | Non
     if old.dtype != new.dtype:
         notes.append(f"{dtype_name(old.dtype)} -> {dtype_name(new.dtype)}")
     largest = moved = size = 0.0
-    old, new = old.flatten(), new.flatten()
+    old = old.flatten()
+    new = new.flatten()
     for start in range(0, len(old), PIECE):
-        before, after = (each[start : start + PIECE].cpu().double() for each in (old, new))
+        before = old[start : start + PIECE].cpu().double()
+        after = new[start : start + PIECE].cpu().double()
         is_finite = before.isfinite() & after.isfinite()
         if not (is_finite | (before == after) | (before.isnan() & after.isnan())).all():
             notes.append("NaN or infinity in other places")
