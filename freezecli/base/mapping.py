@@ -3,17 +3,28 @@
 import gc
 import mmap
 import struct
+import sys
 import weakref
 import zipfile
 from pathlib import Path
+from typing import IO
 
 LARGE_MODEL_BYTES = 256 << 20
+# Linux otherwise refuses a private mapping that is larger than the memory. Python names the flag from 3.13 on.
+NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _UNCHANGED: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def map_privately(path: Path, *, stays_unchanged: bool) -> mmap.mmap:
     """Map a file so that writes stay in this mapping. Releasing pages would undo them, hence `stays_unchanged`."""
     with path.open("rb") as file:
+        return map_open_file(file, stays_unchanged=stays_unchanged)
+
+
+def map_open_file(file: IO[bytes], *, stays_unchanged: bool) -> mmap.mmap:
+    if sys.platform == "linux":
+        mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE)
+    else:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     if stays_unchanged and hasattr(mmap, "MADV_DONTNEED"):
         _UNCHANGED.add(mapping)

@@ -47,7 +47,13 @@ def device_named(name: str) -> torch.device:
 
 
 def shared_sources(
-    path: Path, source_format: Format, recipe: Recipe, loaded: dict[Hashable, list[Source]], *, for_onnx: bool = True
+    path: Path,
+    source_format: Format,
+    recipe: Recipe,
+    loaded: dict[Hashable, list[Source]],
+    *,
+    for_onnx: bool = True,
+    output: Path | None = None,
 ) -> list[Source]:
     """Load a source or its parts, unless the last job read the same. `loaded` keeps that one."""
     key: Hashable = path.resolve(), recipe.device, recipe.trust, *recipe.imports
@@ -58,13 +64,13 @@ def shared_sources(
     if key not in loaded:
         loaded.clear()
         if source_format in CAPTURED:
-            loaded[key] = _captured(path, recipe, for_onnx)
+            loaded[key] = _captured(path, recipe, for_onnx, output)
         else:
             loaded[key] = [load_source(path, source_format, recipe)]
     return loaded[key]
 
 
-def _captured(path: Path, recipe: Recipe, for_onnx: bool) -> list[Source]:
+def _captured(path: Path, recipe: Recipe, for_onnx: bool, output: Path | None = None) -> list[Source]:
     from freezecli.formats.python.source import CapturedSource
 
     device = device_named(recipe.device)
@@ -72,13 +78,14 @@ def _captured(path: Path, recipe: Recipe, for_onnx: bool) -> list[Source]:
     if code := code_name(path):
         from freezecli.formats.python.user_code import code_blueprint
 
-        return [CapturedSource(code_blueprint(path, code, recipe, for_onnx=for_onnx), device, for_onnx=for_onnx)]
+        blueprint = code_blueprint(path, code, recipe, for_onnx=for_onnx)
+        return [CapturedSource(blueprint, device, for_onnx=for_onnx, output=output)]
     try:
         from freezecli.formats.python.hub.parts import hub_blueprints
     except ImportError as error:
         hint = "Install freezecli with its extra, as in `pip install '.[hub]'`."
         raise UsageError(f"{path} needs a current transformers: {cause_of(error)}", hint) from error
-    return [CapturedSource(blueprint, device, for_onnx=for_onnx) for blueprint in hub_blueprints(path, recipe)]
+    return [CapturedSource(blueprint, device, for_onnx=for_onnx) for blueprint in hub_blueprints(path, recipe, output)]
 
 
 def load_source(path: Path, source_format: Format, recipe: Recipe) -> Source:

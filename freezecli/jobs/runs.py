@@ -97,7 +97,7 @@ class Run:
 
             self.enter(f"capturing {model}")
             parts: Any = shared_sources(
-                model, source_format, recipe, self.sources, for_onnx=report.command == "export-onnx"
+                model, source_format, recipe, self.sources, for_onnx=report.command == "export-onnx", output=output
             )
             report.source = dataclasses.replace(FileRecord.of(parts[0].files[0], source_format), path=str(model))
             self.reads = parts[0].blueprint.reads

@@ -51,7 +51,11 @@ def gather_facts(source: Source) -> Facts:
         if archive.path == source.path:
             return facts
         return dataclasses.replace(
-            facts, path=source.path, files=source.files, methods={"forward": inputs_of(source, "forward")}
+            facts,
+            path=source.path,
+            files=source.files,
+            summary=dataclasses.replace(facts.summary, parameters=source.summary().parameters),
+            methods={"forward": inputs_of(source, "forward")},
         )
     if isinstance(source, ScriptSource):
         names = [name for name in _torch.methods(source.loaded.module) if not name.startswith("__")]

@@ -15,6 +15,7 @@ from freezecli.core.model import FreeAxes, Runner, Sample
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.exported import running
 from freezecli.formats.exported.conditions import gathering
+from freezecli.formats.exported.files._torch import save_program
 from freezecli.formats.exported.graph.nodes import fetch, replace
 from freezecli.formats.exported.graph.weights import store, weight_nodes, weights_of
 from freezecli.formats.exported.passes import checks
@@ -129,7 +130,7 @@ class ProgramDraft:
         exported = to_exported(self.program)
         # Given a path, torch would name the folder inside the archive after it, and the bytes would depend on -o.
         with path.open("wb") as file:
-            torch.export.save(exported, file, extra_files=as_text(self.extra_files))
+            save_program(exported, file, as_text(self.extra_files))
         release_pages()
         parameters = []
         if not self.is_frozen:

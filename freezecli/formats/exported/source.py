@@ -18,7 +18,7 @@ from freezecli.base.file_formats import Format
 from freezecli.core.model import TORCH, Argument, Decoder, FreeAxes, Hints, Runner
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.calling import ExportedRunner, LiftedRunner, input_checker
-from freezecli.formats.exported.files.archive import Archive
+from freezecli.formats.exported.files.archive import Archive, OutsideWeights
 from freezecli.formats.exported.files.structure import leaf_names
 from freezecli.formats.exported.graph.nodes import (
     STAYS_IN_TORCH,
@@ -42,11 +42,13 @@ class ExportedSource:
     engine = TORCH
     decoder: Decoder | None = None
 
-    def __init__(self, path: Path, device: torch.device, *, trust: bool = False) -> None:
+    def __init__(
+        self, path: Path, device: torch.device, *, trust: bool = False, outside: OutsideWeights | None = None
+    ) -> None:
         self.path = path
         self.files = [path]
         self.device = device
-        self.archive = Archive(path, device, trust=trust)
+        self.archive = Archive(path, device, trust=trust, outside=outside)
         self.exported = self.archive.load()
         for entry in self.exported.module_call_graph:
             check_nesting(entry.fqn)

@@ -26,6 +26,7 @@ from freezecli.formats.python.asked_types import Deciders, watch_for_questions
 from freezecli.formats.python.eager import call_arguments
 from freezecli.formats.python.eager_path import EagerPath
 from freezecli.formats.python.grad_mode import noting_grad_mode
+from freezecli.formats.python.weight_file import WeightFile
 from freezecli.report.data import WeightsRecord
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
 
@@ -70,6 +71,8 @@ class Blueprint:
     check_weights: Callable[[ExportedProgram], None] = lambda _: None
     # The values of inputs that the caller of an ONNX file may leave out.
     defaults: Sample = field(default_factory=dict)
+    # Where its loads map their parameters from, if they do.
+    weight_file: WeightFile | None = None
 
 
 @dataclass(frozen=True)

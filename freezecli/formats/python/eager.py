@@ -15,9 +15,10 @@ from freezecli.core.results import fresh_copy
 from freezecli.formats.exported._torch import own_tensors
 
 
-def copy_of(module: nn.Module) -> nn.Module:
-    """torch refuses to copy a tensor that was computed from parameters, as `weight_norm` keeps one."""
-    computed = {}
+def copy_of(module: nn.Module, twins: Mapping[int, torch.Tensor] | None = None) -> nn.Module:
+    """`twins` has tensors that need no copying, by the ids of those whose place they take."""
+    computed = dict(twins or {})
+    # torch refuses to copy a tensor that was computed from parameters, as `weight_norm` keeps one.
     for submodule in module.modules():
         for value in vars(submodule).values():
             if isinstance(value, torch.Tensor) and not value.is_leaf:

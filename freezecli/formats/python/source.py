@@ -2,28 +2,38 @@
 
 import contextlib
 import dataclasses
-import tempfile
+import functools
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch.export import ExportedProgram
 
 from freezecli.base.errors import UnsupportedError, cause_of
+from freezecli.base.room import scratch_folder
 from freezecli.base.staging import staged
 from freezecli.core.model import Hints, Runner
+from freezecli.formats.exported._torch import with_tensors
+from freezecli.formats.exported.files._torch import save_program
+from freezecli.formats.exported.files.archive import OutsideWeights
 from freezecli.formats.exported.files.structure import leaf_names
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.python.asked_types import add_type_checks
 from freezecli.formats.python.capture import Blueprint, capture
 from freezecli.formats.python.eager import EagerRunner
+from freezecli.formats.python.weight_file import WeightFile
+from freezecli.passes.memory import storage_key, tensors_in
 
 
 class CapturedSource(ExportedSource):
     """The program lies in a temporary .pt2, so that its weights are mapped and streamed as any file's are."""
 
-    def __init__(self, blueprint: Blueprint, device: torch.device, *, for_onnx: bool) -> None:
+    def __init__(
+        self, blueprint: Blueprint, device: torch.device, *, for_onnx: bool, output: Path | None = None
+    ) -> None:
+        """The file goes beside `output` if the temporary folder is full or in memory."""
         self.blueprint = blueprint
         captured = capture(blueprint, for_onnx=for_onnx)
         blueprint.check_weights(captured.program)
@@ -32,14 +42,16 @@ class CapturedSource(ExportedSource):
         self._warnings = [*blueprint.warnings, *captured.warnings]
         cleanup = contextlib.ExitStack()
         weakref.finalize(self, cleanup.close)
-        path = cleanup.enter_context(staged(Path(tempfile.gettempdir(), "captured.pt2")))
+        program, outside = _without_mapped_weights(captured.program, blueprint.weight_file)
+        folder = scratch_folder(blueprint.name, _stored_bytes(program), output)
+        path = cleanup.enter_context(staged(folder / "captured.pt2"))
         try:
-            torch.export.save(captured.program, path)
+            save_program(program, path)
         except Exception as error:  # pickle's and torch's, for a class that cannot be saved
             hint = "Its inputs and results must be tensors and numbers, in lists, tuples and dictionaries."
             raise UnsupportedError(f"cannot keep the capture of {blueprint.name}: {cause_of(error)}", hint) from error
-        del captured
-        super().__init__(path, device, trust=True)
+        del captured, program
+        super().__init__(path, device, trust=True, outside=outside)
         self.path = blueprint.name
         self.files = blueprint.files
         self.decoder = blueprint.decoder
@@ -80,3 +92,27 @@ class CapturedSource(ExportedSource):
         super().check_mode(warn)
         for warning in self._warnings:
             warn(warning)
+
+
+def _without_mapped_weights(
+    program: ExportedProgram, weight_file: WeightFile | None
+) -> tuple[ExportedProgram, OutsideWeights | None]:
+    """Empty tensors take the place of those that are in a file already. Also returns what loads these."""
+    if weight_file is None:
+        return program, None
+    places = weight_file.places_of(dict(program.named_parameters()))
+    state = dict(program.state_dict)
+    for name in places:
+        state[name] = torch.nn.Parameter(state[name].new_empty(0), state[name].requires_grad)
+    return with_tensors(program, state, program.constants), functools.partial(weight_file.tensors, places)
+
+
+def _stored_bytes(program: ExportedProgram) -> int:
+    tensors = tensors_in([program.state_dict, program.constants])
+    return sum(
+        {
+            storage_key(tensor): tensor.numel() * tensor.element_size()
+            for tensor in tensors
+            if tensor.layout is torch.strided and tensor.is_contiguous()
+        }.values()
+    )

@@ -1,4 +1,4 @@
-"""torch's private names for reading exported programs: its deserialiser, and its registry of types."""
+"""torch's private names for reading and writing exported programs: its deserialiser, and its registry of types."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import re
 import types
 import typing
 from collections.abc import Container, Hashable, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 from unittest import mock
 
@@ -51,6 +52,13 @@ def _take_module_stacks(document: Json) -> list[str]:
             if text := metadata.get("nn_module_stack"):
                 metadata["nn_module_stack"] = f"{stacks.setdefault(text, len(stacks))},path,class"
     return list(stacks)
+
+
+def save_program(program: ExportedProgram, file: Path | BinaryIO, extra_files: dict[str, str] | None = None) -> None:
+    """torch.export.save."""
+    # As a test of itself, torch 2.11 to 2.16 sort a deep copy of the graph and drop it, which takes most of the time.
+    with mock.patch.object(serialize, "canonicalize", lambda *_, **__: None):
+        torch.export.save(program, file, extra_files=extra_files)
 
 
 def load_with_torch(file: BinaryIO) -> ExportedProgram:

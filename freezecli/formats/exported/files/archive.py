@@ -6,7 +6,7 @@ import mmap
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.export import ExportedProgram
@@ -30,17 +30,26 @@ ORDINARY_ENTRY = re.compile(
 ADD_TRUST = "Loading that can run any code. If you trust the file's author, add --trust."
 
 
+class OutsideWeights(Protocol):
+    """Maps the parameters, by name, for which an archive of our own holds only empty tensors."""
+
+    def __call__(self, *, stays_unchanged: bool) -> dict[str, torch.Tensor]: ...
+
+
 class Archive:
-    def __init__(self, path: Path, device: torch.device, *, trust: bool = False) -> None:
+    def __init__(
+        self, path: Path, device: torch.device, *, trust: bool = False, outside: OutsideWeights | None = None
+    ) -> None:
         self.path = path
         self.device = device
         self._was_on_a_gpu = False
         self.document = Document(path)
         self.has_unread_examples = False
         self._trust = trust
+        self._outside = outside
         self._stamp = stamp_of(path)
         # Whether torch would load the same program that `load` has screened and adapted.
-        self._is_as_saved = True
+        self._is_as_saved = outside is None
         self._payloads = {folder: self.document.payload(folder) for folder in ("weights", "constants")}
 
     def load(self) -> ExportedProgram:
@@ -99,8 +108,15 @@ class Archive:
         self, device: torch.device, *, stays_unchanged: bool
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """The state dict and the constants, on a mapping of their own: writing to them changes no other load."""
-        mapping = map_privately(self.path, stays_unchanged=stays_unchanged or device.type != "cpu")
-        return self._payload("weights", mapping, device), self._payload("constants", mapping, device)
+        stays_unchanged = stays_unchanged or device.type != "cpu"
+        mapping = map_privately(self.path, stays_unchanged=stays_unchanged)
+        weights = self._payload("weights", mapping, device)
+        if self._outside is not None:
+            # Tied weights are one tensor, and are moved once.
+            moved = functools.cache(lambda tensor: tensor.to(device))
+            for name, tensor in self._outside(stays_unchanged=stays_unchanged).items():
+                weights[name] = torch.nn.Parameter(moved(tensor), weights[name].requires_grad)
+        return weights, self._payload("constants", mapping, device)
 
     def _payload(self, folder: str, mapping: mmap.mmap, device: torch.device) -> dict[str, torch.Tensor]:
         config = self._payloads[folder]

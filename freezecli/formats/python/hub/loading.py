@@ -1,16 +1,28 @@
 """Choose the class of a model, and load it."""
 
 import contextlib
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import safetensors
 import torch
 import transformers
+from torch import nn
 
 from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.names import did_you_mean
+from freezecli.base.room import memory_limit
+from freezecli.formats.python.eager import copy_of
 from freezecli.formats.python.hub.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint
 from freezecli.formats.python.hub.embedders import Embedder
+from freezecli.formats.python.hub.sizing import Destination, weight_file_for
+from freezecli.formats.python.weight_file import WeightFile
 
 FEATURE_EXTRACTION, TEXT_GENERATION = "feature-extraction", "text-generation"
 
@@ -18,6 +30,9 @@ FEATURE_EXTRACTION, TEXT_GENERATION = "feature-extraction", "text-generation"
 @dataclass(frozen=True)
 class Loaded:
     model: Any
+    # Makes a further model as it was loaded, at no cost in memory for its weights.
+    load_again: Callable[[], Any]
+    weight_file: WeightFile
     # Weights that the checkpoint lacks. They are NaN, so that a result which depends on one shows it.
     untrained: list[str]
     # Weights of the checkpoint that the model has no place for.
@@ -25,8 +40,8 @@ class Loaded:
     warnings: list[str] = field(default_factory=list)
 
 
-def load_model(checkpoint: Checkpoint, task: str | None, embedder: Embedder | None) -> Loaded:
-    """The model in float32."""
+def load_model(checkpoint: Checkpoint, task: str | None, embedder: Embedder | None, destination: Destination) -> Loaded:
+    """The model in float32, with its weights mapped from a temporary file."""
     has_adapter = bool(checkpoint.present(ADAPTER_CONFIG))
     # transformers applies an adapter if peft is installed, and otherwise passes it over in silence.
     if has_adapter and not (checkpoint.present(CONFIG) and transformers.utils.is_peft_available()):
@@ -36,27 +51,72 @@ def load_model(checkpoint: Checkpoint, task: str | None, embedder: Embedder | No
         config = checkpoint.load(transformers.AutoConfig)
         if embedder:
             config.update(embedder.config_changes)
-            return _load(checkpoint, _class_for_embedder(config, embedder.task), config)
+            return _load(checkpoint, _class_for_embedder(config, embedder.task), destination, config)
         if task:
-            return _load(checkpoint, _class_for_task(config, task))
-        loaded = _load(checkpoint, _named_class(config))
+            return _load(checkpoint, _class_for_task(config, task), destination)
+        loaded = _load(checkpoint, _named_class(config), destination)
         if not _lacks_its_head(loaded):
             return loaded
         # Many models still name the class that they were pretrained as.
-        bare = _load(checkpoint, transformers.AutoModel)
         head = type(loaded.model).__name__
+        del loaded
+        bare = _load(checkpoint, transformers.AutoModel, destination)
         bare.warnings.append(f"{checkpoint.name} has no weights for the head of {head}, so it is left out")
         return bare
 
 
-def _load(checkpoint: Checkpoint, cls: Any, config: Any = None) -> Loaded:
-    model, report = checkpoint.load(cls, config=config, dtype=torch.float32, output_loading_info=True)
-    missing = sorted(report["missing_keys"])
+def _load(checkpoint: Checkpoint, cls: Any, destination: Destination, config: Any = None) -> Loaded:
+    weight_file = weight_file_for(checkpoint, cls, config, destination)
+    with _moving_weights_to(weight_file):
+        model, report = _from_pretrained(checkpoint, cls, config)
+    for parameter in model.parameters():
+        weight_file.take(parameter)
+    load_again: Callable[[], Any] = functools.partial(_mapped_copy, model, weight_file)
+    try:
+        first = load_again()
+    except (TypeError, RuntimeError, copy.Error):  # it holds something that cannot be copied, such as a lock
+        first = model
+        load_again = lambda: _from_pretrained(checkpoint, cls, config)[0]  # noqa: E731
+    return Loaded(first, load_again, weight_file, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+
+
+def _mapped_copy(model: nn.Module, weight_file: WeightFile) -> nn.Module:
+    return copy_of(model, weight_file.twins(model))
+
+
+@contextlib.contextmanager
+def _moving_weights_to(weight_file: WeightFile) -> Iterator[None]:
+    """Each weight leaves memory as the model receives it, once transformers has widened, split or joined it."""
+
+    def take(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
+        # The others are yet to be initialized, or to be replaced by a tied one.
+        if parameter is not None and getattr(parameter, "_is_hf_initialized", False):
+            weight_file.take(parameter)
+
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(take),
+        # Its threads would widen all weights ahead of their turn.
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        mock.patch.object(transformers.modeling_utils, "safe_open", _open_for_reading),
+    ):
+        yield
+
+
+def _open_for_reading(path: str, **options: Any) -> Any:
+    """safetensors maps a file in a way that Linux refuses if it is larger than the memory."""
+    limit = memory_limit()
+    if "backend" in options and limit is not None and Path(path).stat().st_size > limit / 2:
+        options["backend"] = "pread"
+    return safetensors.safe_open(path, **options)
+
+
+def _from_pretrained(checkpoint: Checkpoint, cls: Any, config: Any) -> tuple[Any, dict[str, Any]]:
+    model, report = checkpoint.load(cls, config=copy.deepcopy(config), dtype=torch.float32, output_loading_info=True)
     weights = model.state_dict()
-    for name in missing:
+    for name in report["missing_keys"]:
         if weights[name].is_floating_point():
             weights[name].fill_(torch.nan)
-    return Loaded(model.eval(), missing, sorted(report["unexpected_keys"]))
+    return model.eval(), report
 
 
 def _lacks_its_head(loaded: Loaded) -> bool:

@@ -27,6 +27,7 @@ from freezecli.formats.python.hub.embedders import find_embedder
 from freezecli.formats.python.hub.examples import BATCH, CALIBRATED_TOKENS, PROSE, TEXTS_IN_A_CALL, Examples
 from freezecli.formats.python.hub.genai import GENAI_CONFIG, Generating
 from freezecli.formats.python.hub.loading import load_model
+from freezecli.formats.python.hub.sizing import Destination
 from freezecli.formats.python.hub.stages import PROMPT_LENGTH
 from freezecli.recipe.schema import Recipe
 
@@ -39,8 +40,9 @@ VERIFIED_STEPS = 4
 Adapt = Callable[[Any], caching.Forward]
 
 
-def hub_blueprints(name: Path, recipe: Recipe) -> list[Blueprint]:
-    hub = _HubModel(name, recipe)
+def hub_blueprints(name: Path, recipe: Recipe, output: Path | None = None) -> list[Blueprint]:
+    """`output` is where a job is going to write the model."""
+    hub = _HubModel(name, recipe, output)
     with torch.no_grad():
         with _failing_as(functools.partial(_cannot_run, name)):
             hub.refuse_leaving_out()
@@ -78,13 +80,11 @@ def _export(module: nn.Module, _: tuple[Any, ...], inputs: dict[str, Any], shape
 
 
 class _HubModel:
-    """Nothing in a blueprint may refer to this object, which would keep its copy of the weights alive."""
-
-    def __init__(self, name: Path, recipe: Recipe) -> None:
+    def __init__(self, name: Path, recipe: Recipe, output: Path | None) -> None:
         self._recipe = recipe
         self._checkpoint, self.embedder = find_embedder(find_checkpoint(name, trust=recipe.trust), recipe.task)
         self._checkpoint.fetch(*SMALL_FILES)
-        self._loaded = load_model(self._checkpoint, recipe.task, self.embedder)
+        self._loaded = load_model(self._checkpoint, recipe.task, self.embedder, Destination.of(recipe, output))
         self.model = self._loaded.model
         self._examples = Examples(self._checkpoint, self.model)
         self._cache_errors: list[float] = []
@@ -249,10 +249,10 @@ class _HubModel:
         )
 
     def _loader(self, adapt: Adapt) -> Callable[[], nn.Module]:
-        load_again = functools.partial(load_model, self._checkpoint, self._recipe.task, self.embedder)
+        load_again = self._loaded.load_again
 
         def load() -> nn.Module:
-            model: nn.Module = load_again().model
+            model: nn.Module = load_again()
             forward = adapt(model)
             model.forward = lambda **inputs: forward(**inputs)
             return model
@@ -285,6 +285,7 @@ class _HubModel:
             write_sidecars=beside.write,
             warnings=warnings,
             spare_axes=PICTURE_SIDES,
+            weight_file=self._loaded.weight_file,
         )
 
     def _files_read(self, copied: list[Path]) -> list[Path]:

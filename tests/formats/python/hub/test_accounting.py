@@ -43,7 +43,7 @@ def test_a_tower_is_left_out_only_on_request(cls, tower, named):
     with pytest.raises(UnsupportedError, match=named):
         blueprint_of()
 
-    assert blueprint_of(task="text-generation").is_decoder
+    assert blueprint_of(task="text-generation").decoder
 
 
 def test_a_task_for_pictures_does_not_ask_to_drop_them():

@@ -98,7 +98,7 @@ def test_a_decoder_that_embeds_has_no_cache_and_is_cut_to_its_width():
 
     assert list(results) == ["last_hidden_state", "sentence_embedding"]
     assert_close(results["sentence_embedding"], model.model(ids, mask).last_hidden_state[:, -1, :5].detach())
-    assert blueprint_of(task="text-generation").is_decoder
+    assert blueprint_of(task="text-generation").decoder
 
 
 def test_of_t5_the_encoder_embeds():
