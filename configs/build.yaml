@@ -16,3 +16,4 @@ targets:
     functions: [Block]
   - output: dist/model.half.onnx
     dtype: float16
+    data: samples.npz  # a lossy file is measured on real examples

@@ -23,7 +23,7 @@ from freezecli.recipe import pass_table, schema
 from freezecli.recipe.reading import read_recipe
 from tests.formats.onnx.translating.test_faithful import Running
 from tests.formats.python.hub.test_sources import llama
-from tests.support import IMAGE, Net, X, cli, run_job, save, trained
+from tests.support import IMAGE, Net, X, cli, rand, run_job, save, trained
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", "CHANGELOG.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
@@ -40,6 +40,7 @@ def recipes(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh") or recipes(page)])
 def test_commands_and_recipes(page):
     save(trained(Net()), "script", [])
+    numpy.savez("samples.npz", rand(16, 3, 32, 32) + rand(16, 3, 1, 1))
     commands = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
     for index, recipe in enumerate(recipes(page)):
         path = Path("freezecli.yaml" if "targets:" in recipe else f"{index}.yaml")

@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from freezecli.base.file_formats import Format
+from freezecli.core.examples import Batches, Feeder
 from freezecli.core.results import Results, Sample
 from freezecli.report.data import Summary
 
@@ -54,8 +55,9 @@ class Inputs:
     origin: str  # completes "inputs ..."
     # Free axes that nobody asked for may be given up if the job cannot keep them.
     axes_are_guessed: bool = False
-    # For --quantize, in place of the samples.
-    calibration: list[Sample] = field(default_factory=list)
+    # The examples that calibrate and judge a lossy file. None if there are only made-up ones.
+    real: Batches | None = None
+    real_origin: str = ""  # completes "16 examples ..."
     # A decoder's calls for the tokens after the user's prompts. Only verification makes them.
     steps: list[Sample] = field(default_factory=list)
 
@@ -73,6 +75,8 @@ class Hints:
     further: list[Sample] = field(default_factory=list)
     origin: str = ""
     calibration: list[Sample] = field(default_factory=list)
+    # For --data.
+    feeder: Feeder | None = None
     # Adds the inputs that follow from those that a user gave.
     complete: Callable[[Sample], Sample] | None = None
     # A decoder's calls for the tokens after a prompt.

@@ -76,7 +76,8 @@ def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], rec
     if recipe.baseline:
         own["baseline"] = _part_path(recipe.baseline, source.blueprint.part)
     if source is not sources[0]:
-        own |= {"inputs": [], "input_files": []}  # they are the encoder's
+        # Inputs are the encoder's. A later part has its real examples made from them.
+        own |= {"inputs": [], "input_files": [], "data": recipe.data or recipe.input_files}
     return recipe.model_copy(update=own)
 
 

@@ -18,7 +18,18 @@ from freezecli.recipe.schema import Recipe
 from freezecli.recipe.values import RANDOM_WEIGHTS
 
 # The settings that a capture depends on.
-CAPTURE_KEYS = {"args", "weights", "weights_key", "task", "inputs", "input_files", "quantize", "runtime"}
+CAPTURE_KEYS = {
+    "args",
+    "weights",
+    "weights_key",
+    "task",
+    "inputs",
+    "input_files",
+    "data",
+    "dtype",
+    "quantize",
+    "runtime",
+}
 # The module and the function that make each job.
 JOBS = {
     ("freeze", Format.TORCHSCRIPT): ("freeze", "freeze_script"),

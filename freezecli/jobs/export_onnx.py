@@ -57,7 +57,7 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
     selection = Selection(rules, source.module_classes(), source.path)
     if recipe.quantize == "int4" and not recipe.is_for_onnxruntime_alone and "opset" not in recipe.model_fields_set:
         recipe = recipe.model_copy(update={"opset": INT4_OPSET})
-    _check_quantizing(source, recipe, recipe.opset)
+    _check_quantizing(recipe, recipe.opset)
     if recipe.dtype == "bfloat16":
         raise UsageError("ONNX files cannot be verified in bfloat16: onnxruntime lacks the kernels", "Use float16.")
     if recipe.opset < OLDEST_OPSET or not runs_opset(recipe.opset):
@@ -100,7 +100,7 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
         _safeguarding(selection),
         Level.ONNX,
     ]
-    _check_quantizing(source, recipe, opset_of(source.model))
+    _check_quantizing(recipe, opset_of(source.model))
     ignored = {"dtype", "opset"} & recipe.model_fields_set
     warning = f"{', '.join(sorted(ignored))}: not applied, since an ONNX source is not translated"
     warnings = [warning] if ignored else []
@@ -117,14 +117,11 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
     )
 
 
-def _check_quantizing(source: Source, recipe: Recipe, opset: int) -> None:
+def _check_quantizing(recipe: Recipe, opset: int) -> None:
     if not recipe.quantize:
         return
     if recipe.dtype not in (None, "float32"):
         raise UsageError(f"--quantize cannot go with --dtype {recipe.dtype}", "Choose one of them.")
-    if recipe.quantize == "int8-static" and not (recipe.input_files or source.hints("forward").calibration):
-        hint = "Give some with --input-file. Or use --quantize int8, which needs no calibration."
-        raise UsageError("--quantize int8-static needs real inputs to calibrate on", hint)
     if opset < OLDEST_OPSET:
         raise UsageError(
             f"--quantize needs opset {OLDEST_OPSET}, and the file has {opset}", "Export it again with that."

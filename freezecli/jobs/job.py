@@ -1,6 +1,7 @@
 """A job is a list of steps. The same loop runs every job, for writing, tuning and blame alike."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -73,6 +74,19 @@ class Job:
     def dtype(self) -> str | None:
         """The precision that this job gives to the output's layers."""
         return self.recipe.dtype if self.may_cast else None
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.quantizes or self.narrows
+
+    @functools.cached_property
+    def narrows(self) -> bool:
+        """Whether --dtype loses precision, which it does not if all weights have that dtype already."""
+        if self.dtype in (None, "float32"):
+            return False
+        weights = self.source.weights().values()
+        dtypes = {str(weight.dtype) for weight in weights if weight.is_floating_point()}
+        return dtypes != {f"torch.{self.dtype}"}
 
     @property
     def levels(self) -> list[Level]:

@@ -14,6 +14,7 @@ from freezecli.core.steps import Context
 from freezecli.jobs.checks.mismatches import ROUNDING_CAN_REACH
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.describing import module_records, observed_signature
+from freezecli.jobs.feeding import no_real_examples, with_real_examples
 from freezecli.jobs.job import Job
 from freezecli.jobs.settings import check_settings
 from freezecli.jobs.stages import write_checked
@@ -34,7 +35,7 @@ def produce(job: Job, stamp: Stamp, output: Path, report: Report, progress: Prog
     source.check_mode(report.warn)
     _describe_source(job, report)
     progress("finding inputs")
-    inputs = _find_inputs(job)
+    inputs = _find_inputs(job, report)
     job.reclaim_memory()
     if inputs and job.records_on_inputs:
         *attempts, inputs = with_fewer_free_axes(inputs)
@@ -61,10 +62,10 @@ def _describe_source(job: Job, report: Report) -> None:
     report.before.bytes = report.source.total_bytes
 
 
-def _find_inputs(job: Job) -> Inputs | None:
+def _find_inputs(job: Job, report: Report) -> Inputs | None:
     recipe = job.recipe
     is_timed = job.tunes or recipe.bench or bool(recipe.gates.max_slowdown)
-    is_required = job.records_on_inputs or job.quantizes or is_timed
+    is_required = job.records_on_inputs or job.quantizes or is_timed or bool(recipe.data)
     if not (is_required or recipe.verify):
         return None
     arguments = job.source.signature(job.methods[0])
@@ -72,9 +73,13 @@ def _find_inputs(job: Job) -> Inputs | None:
         raise UsageError(f"{job.source.path} has no `forward` method", "Name the one to write with --method.")
     trial = Trial.of(job.source, job.methods, may_skip_running=not (recipe.verify or job.tunes))
     inputs = resolve_inputs(job.source, recipe, trial)
-    if inputs is None and is_required:
+    if inputs is not None:
+        return with_real_examples(job, inputs, trial, report)
+    if job.is_lossy and recipe.verify and not recipe.data:
+        raise no_real_examples(job)
+    if is_required:
         raise UsageError(f"cannot run {job.source.path}: {why_no_inputs(job.source, trial)}", flags_to_add(arguments))
-    return inputs
+    return None
 
 
 def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report: Report, progress: Progress) -> None:

@@ -90,8 +90,10 @@ class Run:
 
         report.versions = library_versions() | {"torch": str(torch.__version__)}
         from freezecli.jobs.choose import new_job, shared_sources
+        from freezecli.jobs.feeding import with_files_to_verify
         from freezecli.jobs.produce import produce
 
+        recipe = with_files_to_verify(recipe, output)
         if source_format in CAPTURED:
             from freezecli.jobs.bundles import produce_bundle
 
@@ -131,7 +133,7 @@ def run_job(
         model = find_model(recipe)
         report_to([])
         named = filter(None, [recipe_path, recipe.output, recipe.weights_file, recipe.baseline])
-        refuse_overwriting(recipe.report, [model, *settings_in(model), *recipe.input_files, *named])
+        refuse_overwriting(recipe.report, [model, *settings_in(model), *recipe.input_files, *recipe.data, *named])
         report_to(recipe.report)
         if recipe.note:
             report.warn(recipe.note)

@@ -119,6 +119,16 @@ class Keys:
         flags=("--input-file",),
         is_path=True,
     )
+    data: values.Several[values.Place] = setting(
+        [],
+        "Real examples: a .txt, .jsonl or .csv file, or a folder of pictures, sounds or input files.",
+        JOBS,
+        metavar="PATH",
+        is_path=True,
+    )
+    max_examples: values.Count = setting(
+        256, "Of more examples in --data, use a seeded sample.", JOBS, flag_type=int, shown_default="256"
+    )
     device: values.Device = setting(
         "cpu",
         "Where to work, and where the output's tensors live.",

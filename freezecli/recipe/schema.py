@@ -95,9 +95,10 @@ class Gates(Settings):
         default=None, description="With companion files, as in 50MB."
     )
     forbid_operators: Several[str] = Field(default=[], description="Names or globs, as the report lists operators.")
-    min_cosine: Share | None = Field(default=None, description="For quantize. With int8, 0.99 by default.")
-    min_top1: Share | None = Field(default=None, description="For quantize: how often the largest score must agree.")
-    max_kl: Tolerance | None = Field(default=None, description="For quantize: the KL divergence from the source.")
+    max_error: Tolerance | None = Field(default=None, description="For a lossy file: its error over the spread.")
+    max_kl: Tolerance | None = Field(default=None, description="For a lossy file: the KL divergence from the source.")
+    min_cosine: Share | None = Field(default=None, description="For a lossy file: the cosine similarity.")
+    min_top1: Share | None = Field(default=None, description="For a lossy file: how often the largest score agrees.")
     same_signature: bool = Field(default=False, description="The inputs and results must be those of the baseline.")
     max_size_ratio: Ratio | None = Field(default=None, description="The output's size over the baseline's.")
     max_slowdown: Ratio | None = Field(default=None, description="Its time over the baseline's, or else the source's.")

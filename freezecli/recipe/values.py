@@ -100,6 +100,12 @@ def _path(path: Path) -> Path:
     return path
 
 
+def _file_or_folder(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError(f"{str(path)!r} is not a path\nGive that of a file or a folder.")
+    return path
+
+
 def _file_or_random(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     """Only the bare word is no file. pydantic would name both halves of the union in an error."""
     if value == RANDOM_WEIGHTS:
@@ -111,6 +117,7 @@ def _file_or_random(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 Several = Annotated[list[Item], BeforeValidator(as_list)]
 File = Annotated[Path, AfterValidator(_path)]
+Place = Annotated[Path, AfterValidator(_file_or_folder)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -216,6 +216,13 @@ class OutputMetrics:
     cosine: float | None = None
     top1: float | None = None  # for integers, the share that are equal
     kl: float | None = None
+    error: float | None = None  # over the spread; for integers, the share that differ
+    is_scores: bool = False  # known to be logits or probabilities
+    # The worse end of each metric's one-sided 95% interval, which is what gates hold.
+    cosine_bound: float | None = None
+    top1_bound: float | None = None
+    kl_bound: float | None = None
+    error_bound: float | None = None
 
     @property
     def closeness(self) -> float:
@@ -231,8 +238,26 @@ class WiderLayer:
 
 
 @dataclass
+class ExampleCounts:
+    calibration: int = 0
+    held_out: int = 0
+
+
+@dataclass
+class OwnMetric:
+    """The scores that the recipe's `metric` gave."""
+
+    name: str
+    source: float
+    output: float
+
+
+@dataclass
 class Quantization:
-    """The sizes and times are those of the file with and without quantization, on the first held-out input."""
+    """Of --quantize, or of a narrower --dtype.
+
+    The sizes and times are those of the file with and without quantization, on the first held-out input.
+    """
 
     mode: str
     measured_on: str
@@ -246,6 +271,8 @@ class Quantization:
     float_milliseconds: float | None = None
     milliseconds: float | None = None
     probes: int = 0  # calls at other sizes and with padding that the quantized file answered
+    examples: ExampleCounts = field(default_factory=ExampleCounts)
+    metric: OwnMetric | None = None
 
 
 @dataclass

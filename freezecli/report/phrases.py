@@ -1,6 +1,7 @@
 """The sentences and rows that the terminal and Markdown views share."""
 
 import collections
+import math
 import re
 from collections.abc import Iterable, Iterator
 
@@ -13,6 +14,7 @@ from freezecli.report.data import (
     Difference,
     Fate,
     OutputRecord,
+    Quantization,
     Report,
     Signature,
     TensorRecord,
@@ -20,6 +22,7 @@ from freezecli.report.data import (
 )
 
 FATES: tuple[Fate, ...] = ("preserved", "kept", "folded", "removed")
+NOTICEABLE_SLOWDOWN = 1.02
 SAMENESS = {"passed": "SAME", "failed": "DIFFERENT", "skipped": "NOT COMPARED"}
 VERDICTS = {"passed": "VERIFIED", "failed": "FAILED", "skipped": "NOT VERIFIED"}
 
@@ -169,19 +172,31 @@ def verdict_lines(report: Report) -> list[str]:
     record = report.quantization
     if record is None or not record.outputs:
         return [figures(verification), *evidence(verification)]
-    worst = min(record.outputs, key=lambda output: output.closeness)
-    metrics = {"cosine": worst.cosine, "top-1": worst.top1, "KL": worst.kl}
-    shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if value is not None)
-    gates = ", ".join(f"{gate} {limit:g}" for gate, limit in record.gates.items()) or "no gate"
-    lines = [
-        f"lossy: {shown}, in '{worst.name}' ({gates})",
-        f"measured on {record.measured_on}, which calibration did not use",
-    ]
+    lines = [_loss(record), f"measured on {record.measured_on}"]
+    if record.examples.calibration:
+        lines[-1] += f"; {record.examples.calibration} others calibrated"
+    if record.metric:
+        lines.append(f"{record.metric.name}: {record.metric.output:.6g}, and the source has {record.metric.source:.6g}")
     if verification.status != "passed":
         lines.insert(0, figures(verification))
-    if unquantized := verification.worst:
-        lines.append(f"without quantization: {_error_of(unquantized)}, in '{unquantized.name}'")
+    if exact := verification.worst:
+        subject = "element by element" if verification.dtype else "without quantization"
+        lines.append(f"{subject}: {_error_of(exact)}, in '{exact.name}'")
     return [*lines, *evidence(verification)]
+
+
+def _loss(record: Quantization) -> str:
+    worst = max(record.outputs, key=lambda output: (output.error or 0.0, -output.closeness))
+    metrics = {"error": worst.error, "cosine": worst.cosine}
+    if worst.is_scores or worst.cosine is None or record.gates.keys() & {"min_top1", "max_kl"}:
+        metrics |= {"top-1": worst.top1, "KL": worst.kl}
+    shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if value is not None and value < 1e6)
+    gates = ", ".join(f"{gate} {limit:g}" for gate, limit in record.gates.items())
+    line = f"lossy: {shown}, in '{worst.name}', on {counted(record.examples.held_out, 'example')} ({gates})"
+    slowdown = (record.milliseconds or 0) / (record.float_milliseconds or math.inf)
+    if slowdown > NOTICEABLE_SLOWDOWN:
+        line += f"; {slowdown:.2f}x slower than the float file"
+    return line
 
 
 def quantization(report: Report) -> list[str]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import onnx
 import pytest
 from torch import nn
@@ -166,6 +167,7 @@ def test_each_shipped_recipe_runs(recipe, command, output, request):
     model = trained(Net())
     shutil.copytree(request.config.rootpath / "configs", "configs")
     save(model, "script", []).rename("configs/model.pt")
+    numpy.savez("configs/samples.npz", rand(16, 3, 32, 32))
 
     done = cli(command, "--recipe", f"configs/{recipe}")
 

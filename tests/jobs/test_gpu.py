@@ -55,8 +55,9 @@ def test_tuning(kind, options):
 @pytest.mark.parametrize("kind", ["trace", "export"])
 def test_half_precision_attention(kind):
     model = Encoder().eval()
+    torch.save(TEXT, "real.pth")
 
-    report = freezecli.freeze(save(model, kind, TEXT), device="cuda", dtype="float16")
+    report = freezecli.freeze(save(model, kind, TEXT), device="cuda", dtype="float16", data="real.pth")
 
     torch.testing.assert_close(on_gpu(report.output.path, *TEXT)[0], model(*TEXT), rtol=2e-2, atol=1e-4)
 

@@ -156,18 +156,26 @@ def overflowing(factor):
 @pytest.mark.parametrize("kind", KINDS)
 def test_overflow_is_blamed_on_its_module_and_can_be_avoided(kind, command):
     save(overflowing(2000), kind, [X])
+    torch.save(X, "real.pth")
+    half = [command, f"model.{'pt2' if kind == 'export' else 'pt'}", "--dtype", "float16", "--data", "real.pth"]
 
-    message = refusal(1, command, "--dtype", "float16")
+    message = refusal(1, *half)
 
     assert "first in module '1'" in message and "overflow float16. Add --keep-float32 1" in message
-    assert cli(command, "--dtype", "float16", "--keep-float32", "[12]").exit_code == 0
+    assert cli(*half, "--keep-float32", "[12]").exit_code == 0
+
+
+def cast_output(*options):
+    torch.save(X, "real.pth")
+    return cli("freeze", "model.pt", "--data", "real.pth", *options).stdout
 
 
 def test_a_weight_that_overflows_is_refused_even_unverified():
     save(overflowing(1e6), "trace", [X])
 
     assert "a weight of module '1' overflows float16" in refusal(1, "freeze", "--dtype", "float16", "--no-verify")
-    assert "computing in bfloat16" in cli("freeze", "--dtype", "bfloat16").stdout
+    assert "--data" in refusal(2, "freeze", "--dtype", "bfloat16")
+    assert "computing in bfloat16" in cast_output("--dtype", "bfloat16")
 
 
 @pytest.mark.parametrize("command", ["freeze", "export-onnx"])
@@ -188,7 +196,7 @@ def test_settings_that_do_not_fit():
     assert "Use float16" in refusal(2, "export-onnx", "--dtype", "bfloat16")
     assert "'float32', 'float16' or 'bfloat16'" in refusal(2, "freeze", "--dtype", "int8")
     assert "no module 'tanh'" in refusal(2, "freeze", "--dtype", "half", "--keep-float32", "tanh")
-    assert "changed nothing" in freezecli.freeze(Path("model.pt"), dtype="float16").warnings[0]
+    assert "changed nothing" in cast_output("--dtype", "float16")
 
 
 def test_half_precision_is_held_to_the_range_of_each_column():

@@ -104,6 +104,8 @@ class Cache:
         model = self._target.model
         recipe = self._target.recipe
         files: list[Path | None] = list(recipe.input_files)
+        for place in recipe.data:
+            files += filter(Path.is_file, [place, *self._inside(place)])
         if code := code_name(model):
             files += [code.file, recipe.weights_file]
         elif model.is_dir():
@@ -133,8 +135,8 @@ class Cache:
         if not reads.are_current():
             return  # the output may have come from what a file held before
         folders = list(reads.folders)
-        if model.is_dir():
-            folders += [model, *filter(Path.is_dir, self._inside(model))]
+        for place in filter(Path.is_dir, [model, *self._target.recipe.data]):
+            folders += [place, *filter(Path.is_dir, self._inside(place))]
         entry = Entry(
             settings=self._settings(),
             versions=versions(),
@@ -152,6 +154,8 @@ class Cache:
         settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={*PATH_KEYS, "targets"})
         settings["model"] = self._name(model) if is_a_place(model) else model.as_posix()
         settings["input_files"] = list(map(self._name, recipe.input_files))
+        if recipe.data:
+            settings["data"] = list(map(self._name, recipe.data))
         if recipe.weights_file:
             settings["weights"] = f"./{self._name(recipe.weights_file)}"
         elif recipe.weights:

@@ -82,7 +82,12 @@ def _refuse_clashes(targets: Sequence[Target], recipe_path: Path) -> None:
     """Refuse to write what has been read or written before. A target may read what an earlier one writes."""
     taken = {recipe_path.resolve(): "the recipe"}
     for target in targets:
-        for path in [target.model, *target.recipe.input_files, *filter(None, [target.recipe.weights_file])]:
+        for path in [
+            target.model,
+            *target.recipe.input_files,
+            *target.recipe.data,
+            *filter(None, [target.recipe.weights_file]),
+        ]:
             taken.setdefault(path.resolve(), f"read by the target at {target.place}")
         for path in [*target.files, *target.recipe.report]:
             if path.resolve() in taken:

@@ -3,11 +3,11 @@
 import torch
 
 from freezecli.base.errors import VerificationError, cause_of, is_out_of_memory
+from freezecli.core.examples import Batches
 from freezecli.core.findings import Finding
 from freezecli.core.results import Results
 from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.jobs.checks.staged import Staged
-from freezecli.jobs.quantizing.limits import POOR_CLOSENESS
 from freezecli.jobs.quantizing.stage import open_onnx
 from freezecli.verify.calling import make_call
 from freezecli.verify.metrics import measure
@@ -17,6 +17,8 @@ from freezecli.verify.recording import Recorder
 
 # Other magnitudes are left out: they are beyond any calibrated range.
 KINDS = (Kind.NEAR, Kind.SIZES, Kind.CONDITIONS, Kind.MASKS)
+# A file that is further off than this on a probe gets a warning.
+POOR_CLOSENESS = 0.9
 HINT = "Add --keep-float32 for the module concerned, or choose another --quantize."
 
 
@@ -36,7 +38,7 @@ def check_lossy_probes(staged: Staged) -> Finding:
         for name, value in wanted.values.items():
             if _is_finite(value) and not _is_finite(found.values[name]):
                 return _failure(f"the quantized file has NaN or infinity in '{name}' in {call.label}")
-        for output in measure([wanted], [found], staged.job.source.decoder):
+        for output in measure(Batches.of([call.sample]), [wanted], [found], staged.job.source.decoder):
             readings.append((output.closeness, output.name, call.label))
     closeness, name, label = min(readings, default=(1.0, "", ""))
     if closeness < POOR_CLOSENESS:  # no gate holds on made-up inputs

@@ -1,4 +1,4 @@
-"""The gates on a lossy file's metrics."""
+"""The gates on a lossy file's metrics. Each is held at the 95% bound of its estimate."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from freezecli.base.errors import UsageError
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import OutputMetrics
+from freezecli.verify.metrics import HUGE
 
-DEFAULT_INT8_COSINE = 0.99
-# Where no gate holds, a file that is further off than this gets a warning.
-POOR_CLOSENESS = 0.9
+GATES = ("max_error", "max_kl", "min_cosine", "min_top1")
+HALF_PRECISION_GATES = {"max_error": 0.2, "max_kl": 0.05}
+INT8_GATES = {**HALF_PRECISION_GATES, "min_cosine": 0.99}
+DEFAULT_GATES = {"int8": INT8_GATES, "int8-static": INT8_GATES, "int4": {"max_error": 0.3, "max_kl": 0.2}}
 
 
 @dataclass(frozen=True)
@@ -20,43 +22,79 @@ class Reading:
     gate: str
     output: str
     value: float
+    bound: float
     limit: float
 
     @property
     def severity(self) -> float:
-        """The loss as a multiple of what is allowed."""
-        loss, allowed = (self.value, self.limit) if self.gate == "max_kl" else (1 - self.value, 1 - self.limit)
-        return loss / allowed if allowed else math.inf if loss else 0.0
+        """The loss at the bound, as a multiple of what is allowed. Like harms, it grows with the error's square."""
+        return self._severity(self.bound)
+
+    @property
+    def lacks_examples(self) -> bool:
+        """The estimate holds the gate, and only its bound does not."""
+        return self._severity(self.value) <= 1 < self.severity
+
+    def _severity(self, value: float) -> float:
+        loss = value
+        allowed = self.limit
+        if self.gate.startswith("min_"):
+            loss = 1 - loss
+            allowed = 1 - allowed
+        if not allowed:
+            return math.inf if loss else 0.0
+        if self.gate == "max_error":
+            return (loss / allowed) ** 2
+        return loss / allowed
 
     def __str__(self) -> str:
-        return f"{self.value:.6g} in '{self.output}', and the limit is {self.limit:.10g}"
+        if self.bound >= HUGE:
+            return f"NaN, infinity or a shape in '{self.output}' that the source does not have"
+        figures = f"{self.value:.6g} in '{self.output}' ({self.bound:.6g} at the 95% bound)"
+        return f"{figures}, and the limit is {self.limit:.10g}"
 
 
 class Limits:
-    def __init__(self, recipe: Recipe) -> None:
-        self._given = recipe.gates.model_dump(include={"min_cosine", "min_top1", "max_kl"}, exclude_none=True)
-        self.by_gate = self._given if recipe.quantize == "int4" else {"min_cosine": DEFAULT_INT8_COSINE} | self._given
+    def __init__(self, recipe: Recipe, *, is_quantized: bool = True) -> None:
+        self._given: dict[str, float] = recipe.gates.model_dump(include=set(GATES), exclude_none=True)
+        defaults = DEFAULT_GATES[recipe.quantize] if is_quantized and recipe.quantize else HALF_PRECISION_GATES
+        self.by_gate = dict(self._given or defaults)
 
     def worst(self, outputs: Sequence[OutputMetrics]) -> Reading | None:
-        """None if there is no gate."""
+        """None if there are no outputs."""
         readings = list(self._readings(outputs))
-        for gate in self._given.keys() - {reading.gate for reading in readings} if outputs else ():
-            raise UsageError(
-                f"gate {gate} fits none of the model's outputs", "It needs scores along an axis. Remove it."
-            )
+        unused_gates = sorted(self._given.keys() - {reading.gate for reading in readings})
+        if outputs and unused_gates:
+            hint = "It needs scores along an axis. Remove it."
+            raise UsageError(f"gate {unused_gates[0]} fits none of the model's outputs", hint)
         return max(readings, key=lambda reading: reading.severity, default=None)
+
+    def in_force(self, outputs: Sequence[OutputMetrics]) -> dict[str, float]:
+        """The gates that some output is held to."""
+        return {reading.gate: reading.limit for reading in self._readings(outputs)}
 
     def loss(self, outputs: Sequence[OutputMetrics]) -> float:
         """One number that grows smoothly with the harm, and adds up over layers."""
-        if self._given.keys() & {"min_top1", "max_kl"} and (
-            kls := [each.kl for each in outputs if each.kl is not None]
-        ):
-            return max(kls)
-        return max((1 - each.closeness for each in outputs), default=0.0)
+        losses = [0.0]
+        for output in outputs:
+            if output.kl is not None and (output.is_scores or self._given.keys() & {"min_top1", "max_kl"}):
+                losses.append(output.kl / (self.by_gate.get("max_kl") or HALF_PRECISION_GATES["max_kl"]))
+            elif output.error is not None and self.by_gate.get("max_error"):
+                losses.append((output.error / self.by_gate["max_error"]) ** 2)
+            elif "min_cosine" in self.by_gate:
+                losses.append(1 - output.closeness)
+        return max(losses)
 
     def _readings(self, outputs: Sequence[OutputMetrics]) -> Iterator[Reading]:
         for output in outputs:
-            values = {"min_cosine": output.closeness, "min_top1": output.top1, "max_kl": output.kl}
+            figures = {"max_error": (output.error, output.error_bound), "min_top1": (output.top1, output.top1_bound)}
+            if output.is_scores or "max_kl" in self._given:
+                figures["max_kl"] = (output.kl, output.kl_bound)
+            if output.cosine is not None:
+                figures["min_cosine"] = (output.cosine, output.cosine_bound)
+            elif "min_cosine" in self._given and output.error is not None and output.error_bound is not None:
+                figures["min_cosine"] = (1 - output.error, 1 - output.error_bound)  # of integers: the share that agree
             for gate, limit in self.by_gate.items():
-                if (value := values[gate]) is not None:
-                    yield Reading(gate, output.name, value, limit)
+                value, bound = figures.get(gate, (None, None))
+                if value is not None and bound is not None:
+                    yield Reading(gate, output.name, value, bound, limit)

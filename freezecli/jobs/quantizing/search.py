@@ -1,6 +1,6 @@
 """The step that quantizes. Every layer starts in its narrowest form, and the most harmful are widened in turn."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -48,7 +48,7 @@ def quantize(split: Split, draft: OnnxDraft, context: Context) -> OnnxDraft:
         error = UsageError if recipe.keep_float32 or recipe.preserve or recipe.preserve_parameters else UnsupportedError
         raise error(f"--quantize finds no layer to quantize in {context.source.path}", hint)
     quantizer = Quantizer(draft, layers, recipe.quantize, split.calibration, context.progress)
-    record = Quantization(recipe.quantize, split.description, Limits(recipe).by_gate)
+    record = Quantization(recipe.quantize, "", Limits(recipe).by_gate)
     context.report.quantization = record
     search = _Search(quantizer, draft, split, context)
     choice = search.run()
@@ -94,14 +94,17 @@ class _Search:
 
     def _results(self, draft: OnnxDraft) -> list[list[Results]]:
         runner = draft.runner()
-        return [_run(runner, samples) for samples in self._samples]
+        return [list(_run(runner, samples)) for samples in self._samples]
 
     def _judge(self, choice: dict[Layer, Form], number: int) -> _Outcome | None:
         """None if every output is empty."""
         draft = self._quantizer.quantized(choice)
         self._context.progress(f"quantizing: measuring attempt {number}")
-        pairs = zip(self._expected, self._results(draft), strict=True)
-        seen, held_out = (self._limits.worst(measure(*pair, self._context.source.decoder)) for pair in pairs)
+        runner = draft.runner()
+        seen, held_out = (
+            self._limits.worst(measure(samples, expected, _run(runner, samples), self._context.source.decoder))
+            for samples, expected in zip(self._samples, self._expected, strict=True)
+        )
         if held_out is None:
             return None
         return _Outcome(choice, held_out, max(held_out.severity, seen.severity if seen else 0))
@@ -112,7 +115,8 @@ class _Search:
         for index, layer in enumerate(layers):
             self._context.progress(f"quantizing: the harm of layer {index + 1} of {len(layers)}")
             results = _run(runner, [sample | {SWITCH: torch.tensor(index)}])
-            self.harms[layer] = self._limits.loss(measure(self._expected[0][:1], results, self._context.source.decoder))
+            metrics = measure(self._samples[0][:1], self._expected[0][:1], results, self._context.source.decoder)
+            self.harms[layer] = self._limits.loss(metrics)
 
     def _harm(self, layer: Layer, form: Form) -> float:
         """Estimated from the harm that was measured, and the error that each form leaves in the layer's own result."""
@@ -156,6 +160,7 @@ class _Search:
         )
 
 
-def _run(runner: OnnxRunner, samples: Sequence[Sample]) -> list[Results]:
+def _run(runner: OnnxRunner, samples: Sequence[Sample]) -> Iterator[Results]:
     runner.reset()
-    return [runner.call("forward", sample) for sample in samples]
+    for sample in samples:
+        yield runner.call("forward", sample)

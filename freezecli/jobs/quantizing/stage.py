@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 
 from freezecli.base.errors import UsageError, is_out_of_memory
+from freezecli.core.examples import Batches
 from freezecli.core.model import Sample
 from freezecli.core.steps import Draft, Step
 from freezecli.formats.onnx.draft import OnnxDraft
@@ -13,7 +14,7 @@ from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.job import run_steps
 from freezecli.jobs.quantizing.search import quantize
 from freezecli.runtimes.onnxruntime import OnnxRuntime
-from freezecli.verify.inputs.holdout import Split, split_inputs
+from freezecli.verify.inputs.holdout import Split, split_examples
 
 
 def copy_of(draft: Draft) -> Draft:
@@ -49,13 +50,12 @@ def _split(unquantized: Staged) -> Split:
             return False
         return True
 
-    recipe = unquantized.job.recipe
     inputs = unquantized.context.inputs
     assert inputs is not None
-    split = split_inputs(inputs, accepts)
-    if split.is_calibration_made_up and recipe.quantize == "int8-static":
-        hint = "Some calibrate the file and others judge it. Add an --input-file, or put several along the first axis."
+    if inputs.real is None:
+        return Split(Batches.of(inputs.samples), Batches(), is_calibration_made_up=True)
+    split = split_examples(inputs.real, accepts)
+    if split.is_calibration_made_up and unquantized.job.recipe.quantize == "int8-static":
+        hint = "Some calibrate the file and others judge it. Give more with --data."
         raise UsageError("--quantize int8-static needs at least two real examples", hint)
-    if not (recipe.input_files or inputs.calibration):
-        unquantized.report.warn(f"accuracy was measured on inputs {inputs.origin}; give real ones with --input-file")
     return split

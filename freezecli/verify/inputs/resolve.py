@@ -33,7 +33,7 @@ def resolve_inputs(source: Source, recipe: Recipe, trial: Trial) -> Inputs | Non
     else:
         origin = "from the file"
     if hints.free_axes is not None:
-        return Inputs([sample, *hints.further], hints.free_axes, hints.origin or origin, calibration=hints.calibration)
+        return Inputs([sample, *hints.further], hints.free_axes, hints.origin or origin)
     return Inputs([sample], guess.probe_free_axes(sample, trial), origin, axes_are_guessed=True)
 
 
@@ -116,9 +116,9 @@ def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs
     for sample in samples:
         given.check_named_sizes(sample, free_axes)
     if recipe.input_files:
-        inputs = Inputs(samples, free_axes, "from " + ", ".join(map(str, recipe.input_files)), calibration=[])
+        inputs = Inputs(samples, free_axes, "from " + ", ".join(map(str, recipe.input_files)))
     else:
-        inputs = Inputs(samples, free_axes, "generated from --input", calibration=hints.calibration)
+        inputs = Inputs(samples, free_axes, "generated from --input")
     if hints.steps_after and recipe.verify:
         # Each step holds a whole cache, so a hundred files are not all followed.
         return dataclasses.replace(inputs, steps=hints.steps_after(samples[0]))

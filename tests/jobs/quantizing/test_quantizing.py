@@ -14,14 +14,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import freezecli
-from freezecli.core import model as core
-from freezecli.core.model import Inputs
 from freezecli.core.results import Results
 from freezecli.formats.onnx.quantizing import rounding
 from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.jobs.quantizing.search import quantize
-from freezecli.verify.inputs.holdout import split_inputs
-from freezecli.verify.metrics import measure
 from tests.cli.test_errors import refusal
 from tests.formats.onnx.transformers_by_hand import FREE, Decoder, tokens
 from tests.support import JOBS, cli, input_options, load, rand, save, trained
@@ -79,8 +75,8 @@ def test_the_file_is_small_and_the_report_says_how_close(kind, mode, share):
 
     record = report.quantization
     assert record.bytes == Path("model.onnx").stat().st_size < share * record.float_bytes
-    assert record.outputs[0].cosine == pytest.approx(cosine(model, rand(16, 200)[12:]), abs=1e-5)
-    assert record.measured_on == "the last 4 of 16 examples"
+    assert record.outputs[0].cosine == pytest.approx(cosine(model, rand(16, 200)[8:]), abs=1e-5)
+    assert record.measured_on == "8 examples from inputs0.npz"
     assert report.after.parameters >= report.before.parameters
 
 
@@ -165,7 +161,8 @@ def test_outliers_in_a_channel_are_moved_into_the_weights():
 @pytest.mark.parametrize("gate", [{"min_cosine": 1 - 1e-12}, {"max_kl": 1e-15}], ids=["cosine", "kl"])
 def test_a_gate_that_cannot_hold_writes_nothing_and_names_the_layers(gate):
     save(perceptron(32, 32, 32, 32).eval(), "export", [rand(8, 32)])
-    Path("freezecli.yaml").write_text(json.dumps({"quantize": "int8", "gates": gate}))
+    numpy.savez("real.npz", rand(8, 32))
+    Path("freezecli.yaml").write_text(json.dumps({"quantize": "int8", "data": "real.npz", "gates": gate}))
 
     done = cli("export-onnx", "--report", "report.json")
 
@@ -177,11 +174,12 @@ def test_a_gate_that_cannot_hold_writes_nothing_and_names_the_layers(gate):
 
 def test_the_verdict_never_stands_without_its_metric():
     save(perceptron(32, 32).eval(), "export", [rand(8, 32)])
+    numpy.savez("real.npz", rand(8, 32))
 
-    done = cli("export-onnx", "--quantize", "int4", "--report", "report.md")
+    done = cli("export-onnx", "--quantize", "int4", "--data", "real.npz", "--report", "report.md")
 
-    assert "VERIFIED    lossy: cosine 0.9" in done.stdout
-    assert "**VERIFIED:** lossy: cosine 0.9" in Path("report.md").read_text()
+    assert "VERIFIED    lossy: error 0." in done.stdout
+    assert "**VERIFIED:** lossy: error 0." in Path("report.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -191,7 +189,8 @@ def test_the_verdict_never_stands_without_its_metric():
         (["--quantize", "int8-static", "--input-file", "one.npz"], "at least two real examples"),
         (["--quantize", "int4", "--opset", "20"], "need opset 21"),
         (["--quantize", "int8", "--dtype", "float16"], "cannot go with"),
-        (["--quantize", "int8", "--keep-float32", "1"], "no layer to quantize"),
+        (["--quantize", "int8"], "no real examples"),
+        (["--quantize", "int8", "--no-verify", "--keep-float32", "1"], "no layer to quantize"),
         (["--quantize", "int9"], "int8"),
     ],
 )
@@ -205,7 +204,11 @@ def test_settings_that_cannot_work(arguments, message):
 def test_each_target_has_its_own_mode_and_the_bytes_repeat():
     save(perceptron(32, 32).eval(), "export", [rand(1, 32)])
     targets = [{"output": "a.onnx"}, {"output": "b.onnx"}, {"output": "c.onnx", "quantize": "int4"}, "d.pt2"]
-    Path("freezecli.yaml").write_text(json.dumps({"model": "model.pt2", "quantize": "int8", "targets": targets}))
+    recipe = {"model": "model.pt2", "quantize": "int8", "data": "real", "targets": targets}
+    Path("freezecli.yaml").write_text(json.dumps(recipe))
+    Path("real").mkdir()
+    for seed in range(16):
+        numpy.save(f"real/{seed}.npy", rand(1, 32, seed=seed))
 
     first, second, third, frozen = freezecli.build_targets().targets
 
@@ -226,33 +229,13 @@ def test_an_onnx_source_with_a_recurrent_layer():
 
     model = Tagger().eval()
     freezecli.export_onnx(save(model, "export", [rand(4, 6, 32)]))
+    numpy.save("real.npy", rand(4, 6, 32))
 
-    report = freezecli.export_onnx("model.onnx", "small.onnx", quantize="int8", gates={"min_cosine": 0.99999})
+    gates = {"min_cosine": 0.9999}
+    report = freezecli.export_onnx("model.onnx", "small.onnx", quantize="int8", data="real.npy", gates=gates)
 
     assert report.after.bytes < 0.45 * report.before.bytes
     assert cosine(model, rand(4, 6, 32, seed=2), "small.onnx") > 0.9999
-
-
-@pytest.mark.parametrize("files", [1, 2, 5])
-def test_no_example_both_calibrates_and_judges(files):
-    samples = [{"x": rand(6, 3, seed=seed), "rate": 2} for seed in range(files)]
-
-    split = split_inputs(Inputs(samples, {}, "given"), lambda sample: len(sample["x"]) == 6)
-
-    seen, held = ({float(row[0]) for each in part for row in each["x"]} for part in (split.calibration, split.held_out))
-    assert seen and held and not seen & held and len(seen | held) == 6 * files
-
-
-def test_the_metrics():
-    wanted, found = torch.tensor([[0.5, 0.5], [1.0, 0.0]]), torch.tensor([[0.25, 0.75], [1.0, 0.0]])
-    source, file = Results({"p": wanted, "n": torch.tensor([1, 2])}), Results({"p": found, "n": torch.tensor([1, 3])})
-
-    probabilities, labels = measure([source], [file])
-
-    assert probabilities.cosine == pytest.approx((2 / math.sqrt(5) + 1) / 2)
-    assert probabilities.kl == pytest.approx(math.log(4 / 3) / 4)
-    assert (probabilities.top1, labels.top1, labels.cosine) == (0.5, 0.5, None)
-    assert measure([source], [Results({"p": found * math.nan, "n": torch.ones(3)})])[0].cosine == 0
 
 
 @given(st.integers(40, 200), st.integers(0, 1000), st.booleans())
@@ -307,13 +290,6 @@ def test_a_quantized_file_that_is_far_off_at_another_size_gets_a_warning(monkeyp
     assert "reaches only -1.00" in report.warnings[-1]
 
 
-def test_only_a_cache_is_left_out_of_the_metrics():
-    decoder = core.Decoder(frozenset({"present.0.key"}))
-    results = Results({"present.score": rand(2, 3), "present.0.key": rand(2, 3)})
-
-    assert [each.name for each in measure([results], [results], decoder)] == ["present.score"]
-
-
 class WithLoudChannels(nn.Module):
     """As in GPT-2, a few channels add much the same to every logit. That hides the others' errors from a cosine."""
 
@@ -338,26 +314,3 @@ def test_a_tied_head_keeps_its_loud_channels_in_floats(mode, loudness):
     assert agreement > 0.9
     shapes = [list(each.dims) for each in onnx.load("model.onnx").graph.initializer]
     assert (shapes.count([200, 96]), [2, 200] in shapes) == (1, loudness > 1)
-
-
-def test_other_choices_behind_a_high_cosine_get_a_warning():
-    model = nn.Linear(64, 300, bias=False)
-    model.weight.data += 30 * torch.randn(64).sign()
-    sample = 10 * rand(64, 64)
-
-    report = quantized(model, sample, "int4", {0: "batch"})
-
-    assert report.quantization.outputs[0].cosine > 0.9
-    assert any("has the source's top entry in only" in each for each in report.warnings)
-
-
-@pytest.mark.parametrize("shape", [(3, 50, 700), (2, 5, 90, 90)])
-def test_metrics_in_pieces_are_those_of_the_whole(shape):
-    wanted, axis = rand(*shape), 1 if len(shape) == 4 else -1
-    found = wanted + rand(*shape, seed=2) * torch.linspace(0, 1, shape[-2])[:, None]
-
-    [metrics] = measure([Results({"y": wanted})], [Results({"y": found})])
-
-    divergence = (wanted.softmax(axis) * (wanted.log_softmax(axis) - found.log_softmax(axis))).sum(axis).mean()
-    cosines = torch.cosine_similarity(*(each.flatten(axis) for each in (wanted, found)), dim=-1)
-    assert (metrics.kl, metrics.cosine) == pytest.approx((float(divergence), float(cosines.mean())), rel=1e-4)

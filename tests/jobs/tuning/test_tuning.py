@@ -158,7 +158,9 @@ def test_tuned_equals_eager(steps, kind, extra, in_half):
     torch.manual_seed(0)
     model = Wired(steps).eval()
     if in_half:
-        report = freezecli.freeze(save(model, kind, [IMAGE]), passes=[*BUILT_IN_PASSES, *extra], dtype="float16")
+        torch.save(IMAGE, "real.pth")
+        passes = [*BUILT_IN_PASSES, *extra]
+        report = freezecli.freeze(save(model, kind, [IMAGE]), passes=passes, dtype="float16", data="real.pth")
         torch.testing.assert_close(list(load(report.output.path)(IMAGE)), list(model(IMAGE)), rtol=2e-2, atol=2e-2)
     else:
         with_passes(model, kind, IMAGE, extra=extra)

@@ -1,21 +1,27 @@
 """Inputs for a model, made by its own tokenizer or processor."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import sympy
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from freezecli.base.errors import UnsupportedError
+from freezecli.base.errors import UnsupportedError, UsageError
+from freezecli.core.examples import Text
 from freezecli.core.model import FreeAxes, Sample
 from freezecli.formats.python.hub import preprocessors
 from freezecli.formats.python.hub.checkpoint import Checkpoint
 
 PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8").splitlines()
+SENTENCES = [sentence for text in PROSE for sentence in re.split(r"(?<=[.?!]) ", text)]
+# For a decoder to go on from. Each is long enough to need no padding.
+OPENINGS = [sentence for sentence in SENTENCES if len(sentence.split()) >= 8][:24]
 BATCH = sympy.Symbol("batch")
 VERIFIED_TOKENS, CALIBRATED_TOKENS = 24, 128
 TEXTS_IN_A_CALL = 4
@@ -49,14 +55,16 @@ class Examples:
         handles_text = bool({"input_ids", "decoder_input_ids"} & self.accepted)
         self.tokenizer = preprocessors.find_tokenizer(checkpoint, handles_text=handles_text)
         # As CLIP does. A model that generates from pictures needs places for them in its text.
-        self._pairs_text_with_pictures = {"input_ids", "pixel_values"} <= self.accepted and not model.can_generate()
+        self.pairs_text_with_pictures = {"input_ids", "pixel_values"} <= self.accepted and not model.can_generate()
         self.processor: Any = None
-        if self.main_input == "pixel_values" or self._pairs_text_with_pictures:
+        if self.main_input == "pixel_values" or self.pairs_text_with_pictures:
             self.processor = preprocessors.find_image_processor(checkpoint, model.config)
         elif self.main_input != "input_ids":
             self.processor = preprocessors.find_feature_extractor(checkpoint)
         config = model.config
         self._vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+        self.channels: int = getattr(self._vision, "num_channels", 3)
+        self.sampling_rate: int = getattr(self.processor, "sampling_rate", 16000)
 
     @property
     def is_real(self) -> bool:
@@ -68,8 +76,8 @@ class Examples:
 
     def to_verify(self) -> list[Sample]:
         """Text is padded on the right and then on the left."""
-        if self.main_input == "input_ids" or self._pairs_text_with_pictures:
-            pictures = self._pictures() if self._pairs_text_with_pictures else {}
+        if self.main_input == "input_ids" or self.pairs_text_with_pictures:
+            pictures = self._pictures() if self.pairs_text_with_pictures else {}
             return [self.tokenized(PROSE[:2], VERIFIED_TOKENS, side) | pictures for side in ("right", "left")]
         if self.main_input == "pixel_values":
             return [self._pictures()]
@@ -79,14 +87,14 @@ class Examples:
         raise UnsupportedError(f"no inputs are known for '{self.main_input}' of {self._name}", hint)
 
     def to_calibrate(self) -> list[Sample]:
-        if not self.is_real or self._pairs_text_with_pictures:
+        if not self.is_real or self.pairs_text_with_pictures:
             return []
         starts = range(0, len(PROSE), TEXTS_IN_A_CALL)
         return [self.tokenized(PROSE[start : start + TEXTS_IN_A_CALL], CALIBRATED_TOKENS, "right") for start in starts]
 
     def free_axes(self, sample: Sample) -> FreeAxes:
         """Capturing fixes those that the model does not let vary."""
-        pictures = "pictures" if self._pairs_text_with_pictures else "batch"
+        pictures = "pictures" if self.pairs_text_with_pictures else "batch"
         labels = {
             "pixel_values": {0: pictures, 2: "height", 3: "width"},
             "pixel_mask": {0: pictures, 1: "height", 2: "width"},
@@ -114,7 +122,9 @@ class Examples:
         return len(ids)
 
     def tokenized(self, texts: Sequence[str], length: int, side: str) -> Sample:
-        rows = [self._row(text, self.longest(length)) for text in texts]
+        return self.padded([self.row_of(Text(text), length) for text in texts], side)
+
+    def padded(self, rows: Sequence[dict[str, list[int]]], side: str) -> Sample:
         padding = getattr(self.tokenizer, "pad_token_id", None) or getattr(self._config, "pad_token_id", None) or 0
         fills = {"input_ids": max(padding, 0), "attention_mask": 0, "token_type_ids": 0}
         sample: Sample = {}
@@ -124,13 +134,27 @@ class Examples:
                 sample[name] = pad_sequence(values, batch_first=True, padding_value=fill, padding_side=side)
         return sample
 
-    def _row(self, text: str, length: int) -> dict[str, list[int]]:
+    def row_of(self, text: Text, length: int) -> dict[str, list[int]]:
+        length = self.longest(length)
         if self.tokenizer is None:
-            row = {"input_ids": self._made_up_ids(text)[:length]}
+            row = {"input_ids": self._made_up_ids(text.first)[:length]}
+        elif text.messages:
+            row = dict(self.tokenizer(self._chat(text), add_special_tokens=False, truncation=True, max_length=length))
         else:
-            row = dict(self.tokenizer(text, truncation=True, max_length=length))
+            row = dict(self.tokenizer(text.first, text.second, truncation=True, max_length=length))
         row.setdefault("attention_mask", [1] * len(row["input_ids"]))
         return row
+
+    def _chat(self, text: Text) -> str:
+        if not self.tokenizer.chat_template:
+            hint = "Give plain texts, one a line."
+            raise UsageError(f"--data holds chats, and the tokenizer of {self._name} has no template for them", hint)
+        messages = [{"role": role, "content": content} for role, content in text.messages]
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False))
+        except jinja2.TemplateError as error:
+            hint = "Check the roles of its messages, and their order."
+            raise UsageError(f"the template of {self._name} rejects a chat in --data: {error}", hint) from error
 
     def _made_up_ids(self, text: str) -> list[int]:
         """One for each word, clear of the special tokens, and then the one that ends a text."""
@@ -144,17 +168,16 @@ class Examples:
 
     def _pictures(self) -> Sample:
         sides = getattr(self._vision, "image_size", PICTURE_SIDE)
-        channels = getattr(self._vision, "num_channels", 3)
         chance = torch.Generator().manual_seed(0)
-        coarse = torch.rand(2, channels, 9, 9, generator=chance)
+        coarse = torch.rand(2, self.channels, 9, 9, generator=chance)
         blotches = torch.nn.functional.interpolate(coarse, sides, mode="bilinear")
         pictures = 0.9 * blotches + 0.1 * torch.rand(blotches.shape, generator=chance)
         if self.processor is None:
             return {"pixel_values": 4 * pictures - 2}
-        return self._processed(list((255 * pictures).byte().permute(0, 2, 3, 1).numpy()))
+        return self.processed(list((255 * pictures).byte().permute(0, 2, 3, 1).numpy()))
 
     def _sounds(self) -> Sample:
-        rate = getattr(self.processor, "sampling_rate", 16000)
+        rate = self.sampling_rate
         times = torch.arange(rate) / rate
         chance = torch.Generator().manual_seed(0)
         sounds = [
@@ -162,12 +185,12 @@ class Examples:
             for pitch in (900, 2500)
         ]
         if self.processor is not None:
-            return self._processed([sound.numpy() for sound in sounds], sampling_rate=rate)
+            return self.processed([sound.numpy() for sound in sounds], sampling_rate=rate)
         if self.main_input == "input_values":
             return {"input_values": torch.stack(sounds)}
         frames = 2 * self._config.max_source_positions
         return {"input_features": torch.randn(2, self._config.num_mel_bins, frames, generator=chance) / 2}
 
-    def _processed(self, data: list[Any], **options: Any) -> Sample:
+    def processed(self, data: list[Any], **options: Any) -> Sample:
         made = self.processor(data, return_tensors="pt", **options)
         return {name: value for name, value in made.items() if name in self.accepted and isinstance(value, Tensor)}

@@ -24,7 +24,8 @@ from freezecli.formats.python.eager import nested
 from freezecli.formats.python.hub import accounting, caching, sidecars
 from freezecli.formats.python.hub.checkpoint import SMALL_FILES, WEIGHT_FILES, find_checkpoint
 from freezecli.formats.python.hub.embedders import find_embedder
-from freezecli.formats.python.hub.examples import BATCH, CALIBRATED_TOKENS, PROSE, TEXTS_IN_A_CALL, Examples
+from freezecli.formats.python.hub.examples import BATCH, OPENINGS, PROSE, TEXTS_IN_A_CALL, Examples
+from freezecli.formats.python.hub.feeding import Decoding, feeder_for
 from freezecli.formats.python.hub.genai import GENAI_CONFIG, Generating
 from freezecli.formats.python.hub.loading import load_model
 from freezecli.formats.python.hub.sizing import Destination
@@ -34,6 +35,7 @@ from freezecli.recipe.schema import Recipe
 LENGTH, PAST, ENCODER_LENGTH = sympy.symbols("length past encoder_length")
 PICTURE_SIDES = sympy.symbols("height width")
 PROMPT_TOKENS = 16
+OWN_TEXT_TOKENS = 96
 VERIFIED_STEPS = 4
 
 # Makes the `forward` that a file has, from the model that it is to call.
@@ -88,7 +90,8 @@ class _HubModel:
         self.model = self._loaded.model
         self._examples = Examples(self._checkpoint, self.model)
         self._cache_errors: list[float] = []
-        self._needs_calibration = bool(recipe.quantize) and not recipe.input_files
+        is_lossy = bool(recipe.quantize) or recipe.dtype not in (None, "float32")
+        self._needs_calibration = is_lossy and not (recipe.input_files or recipe.data)
 
     def refuse_leaving_out(self) -> None:
         name = self._checkpoint.name
@@ -97,7 +100,7 @@ class _HubModel:
         sample = self._examples.to_verify()[0]
         arguments = sample | _without_cache(self._examples)
         if self.model.config.is_encoder_decoder and self.model.can_generate():
-            arguments["decoder_input_ids"] = self._start_tokens(sample)
+            arguments["decoder_input_ids"] = _start_tokens(self.model, sample[self._examples.main_input])
         accounting.refuse_unread(name, self.model, list(sample), lambda: self.model(**arguments), task)
 
     def whole(self) -> Blueprint:
@@ -120,7 +123,7 @@ class _HubModel:
             adapt = functools.partial(_plain_forward, settings=_without_cache(examples), has_pooler=has_pooler)
         if self._loaded.untrained or self.embedder:
             self._refuse_if_untrained(*adapt(self.model)(**samples[0]).values())
-        hints = self._hints(samples, free_axes, calibration)
+        hints = self._hints(samples, free_axes, calibration, defaults)
         return dataclasses.replace(self._blueprint(adapt, hints), defaults=defaults)
 
     def decoder(self) -> Blueprint:
@@ -145,6 +148,7 @@ class _HubModel:
         hints = dataclasses.replace(
             self._hints(samples, axes, calibration),
             complete=complete,
+            feeder=feeder_for(examples, complete, side="left"),
             steps_after=functools.partial(_steps_after, load, self._longest_prompt(), samples[1:VERIFIED_STEPS]),
         )
         generating = Generating(self.model.config, self.model.generation_config, examples.tokenizer, samples[0])
@@ -162,13 +166,13 @@ class _HubModel:
         """To calibrate on: the model's own continuations, which are in its language and style."""
         if not (self._needs_calibration and self._examples.is_real):
             return []
-        prompts = self._examples.tokenized(PROSE, PROMPT_TOKENS // 2, "left")["input_ids"]
+        prompts = self._examples.tokenized(OPENINGS, PROMPT_TOKENS // 2, "left")["input_ids"]
         chance = torch.Generator().manual_seed(0)
 
         def draw(logits: Tensor) -> Tensor:
             return logits.softmax(-1).multinomial(1, generator=chance)
 
-        count = self._examples.longest(CALIBRATED_TOKENS) - prompts.shape[1] + 1
+        count = self._examples.longest(OWN_TEXT_TOKENS) - prompts.shape[1] + 1
         generation = caching.generate(step, complete({"input_ids": prompts}), count, draw, keeps_calls=False)
         return list(generation.ids.split(TEXTS_IN_A_CALL // 2))
 
@@ -176,7 +180,7 @@ class _HubModel:
         examples = self._examples
         sources = examples.to_verify()
         calibration = examples.to_calibrate() if self._needs_calibration else []
-        encoder_hints = self._hints(sources, examples.free_axes(sources[0]), calibration)
+        encoder_hints = self._hints(sources, examples.free_axes(sources[0]), calibration, takes_pairs=False)
 
         width = caching.encoder_forward(self.model)(**sources[0])["last_hidden_state"].shape[-1]
         adapt = functools.partial(caching.crossing_decoder_forward, encoder_width=width)
@@ -192,28 +196,19 @@ class _HubModel:
         axes["input_ids"] = {0: BATCH, 1: LENGTH}
         if "encoder_attention_mask" in axes:
             axes["encoder_attention_mask"] = {0: BATCH, 1: ENCODER_LENGTH}
-        decoded = [self._decoding(source, adapt, PROMPT_TOKENS) for source in calibration]
-        at_once = [generation.calls[0] | {"input_ids": generation.ids} for generation in decoded]
+        first_call = functools.partial(_first_call, adapt, examples.main_input)
+        at_once = list(map(Decoding(lambda: self.model, first_call), calibration))
+        decode = Decoding(self._loaded.load_again, first_call)
+        complete = functools.partial(_with_text_defaults, list(sources[0]))
+        feeder = feeder_for(examples, lambda source: decode(complete(source)), takes_pairs=False)
+        feeder = dataclasses.replace(feeder, earlier_inputs=list(sources[0]))
+        decoder_hints = dataclasses.replace(self._hints(samples, axes, at_once), feeder=feeder)
         encoder = self._blueprint(caching.encoder_forward, encoder_hints, part="encoder")
-        decoder = self._blueprint(adapt, self._hints(samples, axes, at_once), part="decoder")
+        decoder = self._blueprint(adapt, decoder_hints, part="decoder")
         return [encoder, dataclasses.replace(decoder, decoder=self._decoder(samples[0], is_causal=False))]
 
-    def _start_tokens(self, source: Sample) -> Tensor:
-        config = self.model.generation_config
-        start = config.decoder_start_token_id
-        if start is None:
-            start = config.bos_token_id or 0
-        return torch.full((len(source[self._examples.main_input]), 1), start)
-
     def _decoding(self, source: Sample, adapt: Adapt, steps: int) -> caching.Generation:
-        step = adapt(self.model)
-        encoded = caching.encoder_forward(self.model)(**source)
-        crossing = {name: tensor for name, tensor in encoded.items() if name.startswith(caching.PAST)}
-        first: Sample = {"input_ids": self._start_tokens(source)}
-        if "attention_mask" in source:
-            first["encoder_attention_mask"] = source["attention_mask"]
-        cache = caching.emptied(caching.as_past(step(**nested(first | crossing))), len(first["input_ids"])) | crossing
-        first |= {name: cache[name] for name in sorted(cache, key=lambda name: int(name.split(".")[1]))}
+        step, first = _first_call(adapt, self._examples.main_input, self.model, source)
         generation = caching.generate(step, first, steps)
         without = self.model(**source, decoder_input_ids=generation.ids, use_cache=False).logits[:, -1]
         self._measure_cache(generation.logits, without)
@@ -238,14 +233,25 @@ class _HubModel:
         presents = frozenset(caching.PRESENT + name.removeprefix(caching.PAST) for name in pasts)
         return Decoder(presents, is_causal, max(self._cache_errors))
 
-    def _hints(self, samples: list[Sample], free_axes: FreeAxes, calibration: list[Sample]) -> Hints:
+    def _hints(
+        self,
+        samples: list[Sample],
+        free_axes: FreeAxes,
+        calibration: list[Sample],
+        defaults: Sample | None = None,
+        *,
+        takes_pairs: bool = True,
+    ) -> Hints:
+        complete = functools.partial(_with_text_defaults, list(samples[0]))
+        feeder = feeder_for(self._examples, lambda given: complete((defaults or {}) | given), takes_pairs=takes_pairs)
         return Hints(
             samples[0],
             free_axes,
             further=samples[1:],
             origin=self._examples.origin,
             calibration=calibration,
-            complete=functools.partial(_with_text_defaults, list(samples[0])),
+            feeder=feeder,
+            complete=complete,
         )
 
     def _loader(self, adapt: Adapt) -> Callable[[], nn.Module]:
@@ -296,6 +302,27 @@ class _HubModel:
             files += checkpoint.within("").present(name)
         files += checkpoint.present(*SMALL_FILES, *WEIGHT_FILES)
         return [path for path in dict.fromkeys([*files, *copied]) if path.name != GENAI_CONFIG]
+
+
+def _start_tokens(model: Any, source: Tensor) -> Tensor:
+    config = model.generation_config
+    start = config.decoder_start_token_id
+    if start is None:
+        start = config.bos_token_id or 0
+    return torch.full((len(source), 1), start)
+
+
+def _first_call(adapt: Adapt, main_input: str, model: Any, source: Sample) -> tuple[caching.Forward, Sample]:
+    """An encoder-decoder's step, and the arguments of its first call for these of the encoder."""
+    step = adapt(model)
+    encoded = caching.encoder_forward(model)(**source)
+    crossing = {name: tensor for name, tensor in encoded.items() if name.startswith(caching.PAST)}
+    first: Sample = {"input_ids": _start_tokens(model, source[main_input])}
+    if "attention_mask" in source:
+        first["encoder_attention_mask"] = source["attention_mask"]
+    cache = caching.emptied(caching.as_past(step(**nested(first | crossing))), len(first["input_ids"])) | crossing
+    first |= {name: cache[name] for name in sorted(cache, key=lambda name: int(name.split(".")[1]))}
+    return step, first
 
 
 def _without_cache(examples: Examples) -> dict[str, bool]:

@@ -154,7 +154,7 @@ def test_a_quantized_decoder_calibrates_on_its_own_text():
     report = freezecli.export_onnx("tiny", "out/model.onnx", runtime="onnxruntime", quantize="int4", verify=False)
 
     assert [each.name for each in report.quantization.outputs] == ["logits"]
-    assert report.quantization.outputs[0].cosine > 0.98 and "batches of text" in report.quantization.measured_on
+    assert report.quantization.outputs[0].cosine > 0.98 and "built-in text" in report.quantization.measured_on
 
 
 def test_an_encoder_and_a_decoder_are_built_together_and_cached():

@@ -1,0 +1,85 @@
+"""Turn the examples of --data into a hub model's arguments."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.core.examples import Encode, Example, Feeder, Medium, Text
+from freezecli.core.model import Sample
+from freezecli.data import media
+from freezecli.formats.python.hub import caching
+from freezecli.formats.python.hub.examples import Examples
+
+# How much of an example is used: for verification, and else.
+BRIEF_TOKENS = 48
+MOST_TOKENS = 512
+BRIEF_SECONDS = 2
+MOST_SECONDS = 30
+DECODED_TOKENS = 16
+
+
+def feeder_for(
+    examples: Examples, finish: Callable[[Sample], Sample], *, side: str = "right", takes_pairs: bool = True
+) -> Feeder:
+    """`side` is where texts are padded. Without `takes_pairs`, the second of a pair is left out."""
+    encoders: dict[Medium, Encode] = {}
+    if examples.tokenizer is not None and (examples.main_input == "input_ids" or examples.pairs_text_with_pictures):
+        encoders[Medium.TEXT] = functools.partial(_texts, examples, side, takes_pairs)
+    if examples.processor is not None:
+        if examples.main_input == "pixel_values" or examples.pairs_text_with_pictures:
+            encoders[Medium.PICTURE] = functools.partial(_pictures, examples)
+        else:
+            encoders[Medium.SOUND] = functools.partial(_sounds, examples)
+    if examples.pairs_text_with_pictures and len(encoders) < 2:
+        encoders.clear()
+    return Feeder(encoders, finish)
+
+
+def _texts(examples: Examples, side: str, takes_pairs: bool, texts: Sequence[Example], is_brief: bool) -> Sample:
+    length = BRIEF_TOKENS if is_brief else MOST_TOKENS
+    rows = []
+    for text in texts:
+        assert isinstance(text, Text)
+        if not takes_pairs:
+            text = Text(text.first, messages=text.messages)
+        rows.append(examples.row_of(text, length))
+    return examples.padded(rows, side)
+
+
+def _pictures(examples: Examples, paths: Sequence[Example], _: bool) -> Sample:
+    pictures = [media.read_picture(path, examples.channels) for path in paths if isinstance(path, Path)]
+    return examples.processed(pictures, input_data_format="channels_last")
+
+
+def _sounds(examples: Examples, paths: Sequence[Example], is_brief: bool) -> Sample:
+    seconds = BRIEF_SECONDS if is_brief else MOST_SECONDS
+    rate = examples.sampling_rate
+    sounds = [media.read_sound(path, rate, seconds) for path in paths if isinstance(path, Path)]
+    shortest = min(map(len, sounds))
+    return examples.processed([sound[:shortest] for sound in sounds], sampling_rate=rate)
+
+
+class Decoding:
+    """Turns an encoder's arguments into a decoder's: the first tokens that the model itself gives for them, at once."""
+
+    def __init__(self, load: Callable[[], Any], first_call: Callable[[Any, Sample], tuple[caching.Forward, Sample]]):
+        self._model = functools.cache(load)
+        self._first_call = first_call
+        # Examples are gone through several times, and generating takes far longer than encoding.
+        self._ids: dict[bytes, Tensor] = {}
+
+    def __call__(self, source: Sample) -> Sample:
+        digest = hashlib.blake2b()
+        for value in source.values():
+            digest.update(str(value.shape).encode() + value.numpy().tobytes())
+        key = digest.digest()
+        with torch.no_grad():
+            step, first = self._first_call(self._model(), source)
+            if key not in self._ids:
+                self._ids[key] = caching.generate(step, first, DECODED_TOKENS, keeps_calls=False).ids
+        return first | {"input_ids": self._ids[key]}
