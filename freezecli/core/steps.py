@@ -10,6 +10,7 @@ import torch
 
 from freezecli.base.errors import UsageError
 from freezecli.core.model import Inputs, Runner, Sample, Source
+from freezecli.core.raw_pictures import RawPicture
 from freezecli.core.safeguards import Safeguard
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.schema import Recipe
@@ -88,6 +89,9 @@ class Draft(Protocol):
 
     def remove_checks(self) -> None:
         """Leave the checks of its conditions out of the file. The conditions are still listed."""
+
+    def take_raw(self, picture: RawPicture) -> None:
+        """Have the finished file take that input raw."""
 
     def runner(self) -> Runner:
         """Run the draft as it stands, leaving its state as it was."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from freezecli.base import ownership
 from freezecli.base.destination import companions, refuse_overwriting
 from freezecli.base.digests import stamp_of
+from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import listing, matching
 from freezecli.base.staging import is_same_file, publish, staged
@@ -27,6 +28,9 @@ def produce_bundle(
     if len(sources) == 1 and main.blueprint.write_sidecars is None:
         _produce_part(main, recipe, output, report, progress)
         return
+    if recipe.metric and len(sources) > 1:
+        hint = "Leave it out, and hold each file to max_error or max_kl."
+        raise UsageError(f"`metric` is given one model, and {main.path} becomes several files", hint)
     parts = [_part_path(output, source.blueprint.part) for source in sources]
     for part in parts:
         refuse_overwriting([part, *companions(part, Format.ONNX)], [*main.files, *recipe.input_files])
@@ -77,7 +81,7 @@ def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], rec
         own["baseline"] = _part_path(recipe.baseline, source.blueprint.part)
     if source is not sources[0]:
         # Inputs are the encoder's. A later part has its real examples made from them.
-        own |= {"inputs": [], "input_files": [], "data": recipe.data or recipe.input_files}
+        own |= {"inputs": [], "input_files": [], "preprocess": [], "data": recipe.data or recipe.input_files}
     return recipe.model_copy(update=own)
 
 

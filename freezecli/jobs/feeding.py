@@ -5,24 +5,30 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy
+import torch
+
 from freezecli.base.destination import refuse_overwriting
 from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import CAPTURED, Format
 from freezecli.base.names import listing
-from freezecli.core.examples import Batch, Batches, Example, Feeder, Medium, rows_in
+from freezecli.core.examples import Batch, Batches, Example, Feeder, Medium, rows_in, with_rows
 from freezecli.core.model import Argument, Hints, Inputs, Sample
+from freezecli.core.raw_pictures import RawPicture
 from freezecli.data import batching, finding, media
 from freezecli.jobs.job import Job
+from freezecli.jobs.preprocessing import raw_pictures
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Report
 from freezecli.verify.inputs import given
 from freezecli.verify.inputs.samples import Trial, describe
 
 VERIFIED_FILES = 3
+BATCH_OF_PICTURES = 4  # axes
 CHECKS = {Medium.PICTURE: media.check_picture, Medium.SOUND: media.check_sound}
 HOW_TO_FEED = {
     Medium.TEXT: "Texts need a transformers model with a tokenizer.",
-    Medium.PICTURE: "Pictures need --preprocess NAME:mean=...,std=..., or a transformers model with a processor.",
+    Medium.PICTURE: "Pictures need a processor, or --preprocess NAME:mean=...,std=... for one input of four axes.",
     Medium.SOUND: "Sounds need a transformers model with a feature extractor.",
 }
 
@@ -75,6 +81,16 @@ def _has_own_example(job: Job, hints: Hints, report: Report) -> bool:
     return is_saved_program and not hints.candidates
 
 
+def _pictures(picture: RawPicture, shape: Sequence[int], paths: Sequence[Example], _: bool) -> Sample:
+    """At the height and width of the job's first sample."""
+    channels, height, width = shape[1:]
+    arrays = [media.read_picture(path, channels, (height, width)) for path in paths if isinstance(path, Path)]
+    raw = torch.from_numpy(numpy.stack(arrays))
+    if not picture.spec.is_channels_last:
+        raw = raw.movedim(-1, 1)
+    return {picture.name: picture.normalized(raw)}
+
+
 class _Data:
     def __init__(self, job: Job, inputs: Inputs, hints: Hints, trial: Trial) -> None:
         self._job = job
@@ -106,7 +122,18 @@ class _Data:
         )
 
     def _feeder(self) -> Feeder:
-        return self._hints.feeder or Feeder({}, dict)
+        feeder = self._hints.feeder or Feeder({}, self._with_other_inputs)
+        sample = self._inputs.samples[0]
+        pictures = raw_pictures(self._job.recipe.preprocess, sample)
+        if len(pictures) != 1 or pictures[0].rank != BATCH_OF_PICTURES:
+            return feeder
+        encode = functools.partial(_pictures, pictures[0], sample[pictures[0].name].shape)
+        return Feeder({**feeder.encoders, Medium.PICTURE: encode}, feeder.finish)
+
+    def _with_other_inputs(self, own: Sample) -> Sample:
+        """They keep the values that they have in the first sample."""
+        first = self._inputs.samples[0]
+        return with_rows(first, torch.arange(rows_in(own)) % rows_in(first)) | own
 
     def _drawn(self, medium: Medium) -> list[Example]:
         drawn = finding.draw(self._paths, medium, self._job.recipe.max_examples)

@@ -16,6 +16,7 @@ from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.describing import module_records, observed_signature
 from freezecli.jobs.feeding import no_real_examples, with_real_examples
 from freezecli.jobs.job import Job
+from freezecli.jobs.preprocessing import raw_pictures
 from freezecli.jobs.settings import check_settings
 from freezecli.jobs.stages import write_checked
 from freezecli.jobs.tuning.search import tune
@@ -65,7 +66,7 @@ def _describe_source(job: Job, report: Report) -> None:
 def _find_inputs(job: Job, report: Report) -> Inputs | None:
     recipe = job.recipe
     is_timed = job.tunes or recipe.bench or bool(recipe.gates.max_slowdown)
-    is_required = job.records_on_inputs or job.quantizes or is_timed or bool(recipe.data)
+    is_required = job.records_on_inputs or job.quantizes or is_timed or bool(recipe.data or recipe.preprocess)
     if not (is_required or recipe.verify):
         return None
     arguments = job.source.signature(job.methods[0])
@@ -74,6 +75,7 @@ def _find_inputs(job: Job, report: Report) -> Inputs | None:
     trial = Trial.of(job.source, job.methods, may_skip_running=not (recipe.verify or job.tunes))
     inputs = resolve_inputs(job.source, recipe, trial)
     if inputs is not None:
+        raw_pictures(recipe.preprocess, inputs.samples[0])  # a mistake is named before anybody waits
         return with_real_examples(job, inputs, trial, report)
     if job.is_lossy and recipe.verify and not recipe.data:
         raise no_real_examples(job)

@@ -1,4 +1,4 @@
-"""Run a job's steps, write its file, and check it. Quantizing is a second stage of the same shape."""
+"""Run a job's steps, write its file, and check it. Quantizing and --preprocess are further stages of that shape."""
 
 import copy
 import dataclasses
@@ -11,6 +11,7 @@ from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.checks.table import Subject
 from freezecli.jobs.describing import module_records
 from freezecli.jobs.job import Job, run_steps
+from freezecli.jobs.preprocessing import write_preprocessing
 from freezecli.recipe.pass_table import PRECISION_PASS
 
 
@@ -26,12 +27,24 @@ def write_checked(job: Job, context: Context, path: Path, output: Path) -> Stage
 
 
 def _run_stages(job: Job, context: Context, path: Path, output: Path) -> Staged:
-    if job.quantizes:
-        staged = _quantized(job, context, path, output)
+    if job.recipe.preprocess:
+        normalized_path = context.scratch / ".normalized" / path.name
+        normalized_path.parent.mkdir(exist_ok=True)
+        staged = write_preprocessing(_verified(job, context, normalized_path, output), path)
+        _describe(staged)
     else:
-        staged = _finish(job, context, _drafts(job, context), path, output)
-        run_checks(Subject.UNQUANTIZED, staged)
+        staged = _verified(job, context, path, output)
     run_checks(Subject.FINAL, staged)
+    return staged
+
+
+def _verified(job: Job, context: Context, path: Path, output: Path) -> Staged:
+    if job.quantizes:
+        return _quantized(job, context, path, output)
+    staged = _finish(job, context, _drafts(job, context), path, output)
+    if job.recipe.preprocess:
+        staged.finished = staged.draft
+    run_checks(Subject.UNQUANTIZED, staged)
     return staged
 
 

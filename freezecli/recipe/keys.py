@@ -129,6 +129,13 @@ class Keys:
     max_examples: values.Count = setting(
         256, "Of more examples in --data, use a seeded sample.", JOBS, flag_type=int, shown_default="256"
     )
+    preprocess: values.Several[values.PreprocessSpec] = setting(
+        [],
+        "The file takes this picture raw, as in image:uint8,nhwc,mean=0.5/0.4/0.3,std=0.2/0.25/0.3.",
+        JOBS,
+        metavar="SPEC",
+    )
+    metric: values.FunctionName | None = setting(None, "Your own score of a model, as package.module:function.")
     device: values.Device = setting(
         "cpu",
         "Where to work, and where the output's tensors live.",

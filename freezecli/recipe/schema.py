@@ -99,6 +99,7 @@ class Gates(Settings):
     max_kl: Tolerance | None = Field(default=None, description="For a lossy file: the KL divergence from the source.")
     min_cosine: Share | None = Field(default=None, description="For a lossy file: the cosine similarity.")
     min_top1: Share | None = Field(default=None, description="For a lossy file: how often the largest score agrees.")
+    max_metric_drop: Tolerance | None = Field(default=None, description="How far `metric` may be below the source's.")
     same_signature: bool = Field(default=False, description="The inputs and results must be those of the baseline.")
     max_size_ratio: Ratio | None = Field(default=None, description="The output's size over the baseline's.")
     max_slowdown: Ratio | None = Field(default=None, description="Its time over the baseline's, or else the source's.")

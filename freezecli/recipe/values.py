@@ -23,6 +23,7 @@ from freezecli.base.dtypes import canonical_name
 from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean
 from freezecli.recipe.input_spec import parse_input_spec
+from freezecli.recipe.preprocess_spec import parse_preprocess_spec
 from freezecli.recipe.runtime_table import RUNTIME_NAMES
 
 Item = TypeVar("Item")
@@ -68,6 +69,20 @@ def _input_spec(text: str) -> str:
         parse_input_spec(text)
     except UsageError as error:
         raise ValueError(f"{error.message}\n{error.hint}") from error
+    return text
+
+
+def _preprocess_spec(text: str) -> str:
+    try:
+        parse_preprocess_spec(text)
+    except UsageError as error:
+        raise ValueError(f"{error.message}\n{error.hint}") from error
+    return text
+
+
+def _function_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.]+:\w+", text):
+        raise ValueError(f"'{text}' names no function\nWrite it as package.module:function.")
     return text
 
 
@@ -129,6 +144,8 @@ Arguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
 Renames = Annotated[dict[str, Text], BeforeValidator(_pairs)]
 Weights = Annotated[Path | Literal["random"], WrapValidator(_file_or_random)]
 InputSpec = Annotated[str, AfterValidator(_input_spec)]
+PreprocessSpec = Annotated[str, AfterValidator(_preprocess_spec)]
+FunctionName = Annotated[str, AfterValidator(_function_name)]
 Device = Annotated[str, AfterValidator(_device)]
 RuntimeName = Annotated[str, AfterValidator(_runtime), Field(json_schema_extra={"enum": list(RUNTIME_NAMES)})]
 Runtimes = Annotated[list[RuntimeName], BeforeValidator(as_list), AfterValidator(_without_repeats)]

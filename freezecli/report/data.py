@@ -272,7 +272,6 @@ class Quantization:
     milliseconds: float | None = None
     probes: int = 0  # calls at other sizes and with padding that the quantized file answered
     examples: ExampleCounts = field(default_factory=ExampleCounts)
-    metric: OwnMetric | None = None
 
 
 @dataclass
@@ -381,6 +380,7 @@ class Report:
     # For a job that is lossy or has failed.
     layer_errors: list[LayerError] = field(default_factory=list)
     weights: WeightsRecord | None = None
+    metric: OwnMetric | None = None
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -171,18 +171,23 @@ def verdict_lines(report: Report) -> list[str]:
     verification = report.verification
     record = report.quantization
     if record is None or not record.outputs:
-        return [figures(verification), *evidence(verification)]
+        return [figures(verification), *_own_metric(report), *evidence(verification)]
     lines = [_loss(record), f"measured on {record.measured_on}"]
     if record.examples.calibration:
         lines[-1] += f"; {record.examples.calibration} others calibrated"
-    if record.metric:
-        lines.append(f"{record.metric.name}: {record.metric.output:.6g}, and the source has {record.metric.source:.6g}")
+    lines += _own_metric(report)
     if verification.status != "passed":
         lines.insert(0, figures(verification))
     if exact := verification.worst:
         subject = "element by element" if verification.dtype else "without quantization"
         lines.append(f"{subject}: {_error_of(exact)}, in '{exact.name}'")
     return [*lines, *evidence(verification)]
+
+
+def _own_metric(report: Report) -> list[str]:
+    if report.metric is None:
+        return []
+    return [f"{report.metric.name}: {report.metric.output:.6g}, and the source has {report.metric.source:.6g}"]
 
 
 def _loss(record: Quantization) -> str:

@@ -129,6 +129,7 @@ def save(name: str, path: Path, batch: int) -> None:
     else:
         free = {0: torch.export.Dim.DYNAMIC} | ({1: torch.export.Dim.DYNAMIC} if isinstance(model, Text) else {})
         torch.export.save(torch.export.export(model, example, dynamic_shapes=[free] * len(example)), path)
+    numpy.savez(f"{path}.inputs.npz", *(value.numpy() for value in unseen))  # a lossy job is measured on these
     numpy.savez(f"{path}.npz", *(each.numpy() for each in unseen), expected=model(*unseen).numpy())
 
 

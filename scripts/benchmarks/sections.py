@@ -109,7 +109,13 @@ def models(folder: Path, device: str) -> Iterator[Row]:
     ours, theirs, report = folder / "tuned.pt", folder / "torch.frozen.pt", folder / "tuned.json"
     for name, dtype, least in RACES[kind]:
         model = model_file(folder, name, ".pt", batch)
-        options = ["--device", device, "--report", report, *(["--dtype", dtype] if dtype != "float32" else [])]
+        options = [
+            "--device",
+            device,
+            "--report",
+            report,
+            *(["--dtype", dtype, "--data", f"{model}.inputs.npz"] if dtype != "float32" else []),
+        ]
         measure(*FREEZECLI, "freeze", model, "--tune", "-o", ours, *options)
         part("baseline", "freeze", model, theirs, device)
         result = answer("judge", "race", model, device, theirs, ours)

@@ -105,7 +105,7 @@ class Cache:
         recipe = self._target.recipe
         files: list[Path | None] = list(recipe.input_files)
         for place in recipe.data:
-            files += filter(Path.is_file, [place, *self._inside(place)])
+            files += [path for path in (place, *self._inside(place)) if path.is_file()]
         if code := code_name(model):
             files += [code.file, recipe.weights_file]
         elif model.is_dir():
@@ -233,6 +233,8 @@ def _code_files(target: Target) -> list[Path]:
     """The packages of the model, passes and operators, and the loaded modules that are not installed."""
     recipe = target.recipe
     modules = [*(step.name.partition(":")[0] for step in recipe.passes if step.is_custom), *recipe.imports]
+    if recipe.metric:
+        modules.append(recipe.metric.partition(":")[0])
     if code := code_name(target.model):
         modules.append(code.file.stem if code.file else code.where)
     packages = {module.partition(".")[0] for module in modules}

@@ -12,6 +12,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from freezecli.base.archives import as_text
 from freezecli.base.mapping import release_pages
 from freezecli.core.model import FreeAxes, Runner, Sample
+from freezecli.core.raw_pictures import RawPicture
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.exported import running
 from freezecli.formats.exported.conditions import gathering
@@ -22,6 +23,7 @@ from freezecli.formats.exported.passes import checks
 from freezecli.formats.exported.passes.editor import ProgramEditor
 from freezecli.formats.exported.passes.removal import remove_dead_code
 from freezecli.formats.exported.program import Program, to_exported
+from freezecli.formats.exported.raw_pictures import take_raw
 from freezecli.formats.exported.safeguards import remove_assertions
 from freezecli.formats.exported.source import summarize
 from freezecli.recipe.pass_table import Level
@@ -116,6 +118,11 @@ class ProgramDraft:
         self._unchecked_conditions = gathering.listed(self.program, self.free_axes)
         remove_assertions(self.program)
         remove_dead_code(self.program.module)
+
+    def take_raw(self, picture: RawPicture) -> None:
+        take_raw(self.program, picture)
+        axes = self.free_axes.get(picture.name, {})
+        self.free_axes = self.free_axes | {picture.name: {picture.raw_axes[axis]: axes[axis] for axis in axes}}
 
     def runner(self) -> Runner:
         return running.ProgramRunner(self.program, self.device)

@@ -15,8 +15,10 @@ from onnx_ir.passes import common
 from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.base.names import did_you_mean, listing
 from freezecli.core.model import Sample
+from freezecli.core.raw_pictures import RawPicture
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.onnx import files
+from freezecli.formats.onnx.raw_pictures import take_raw
 from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.formats.onnx.safeguards import remove_checks
 from freezecli.formats.onnx.tidy import tidy
@@ -104,6 +106,9 @@ class OnnxDraft:
 
     def remove_checks(self) -> None:
         remove_checks(self.model)
+
+    def take_raw(self, picture: RawPicture) -> None:
+        take_raw(self.model, self.renames.get(picture.name, picture.name), picture)
 
     def runner(self) -> OnnxRunner:
         tidy(self.model)

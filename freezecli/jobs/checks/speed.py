@@ -26,7 +26,7 @@ def _time(staged: Staged) -> Latency:
     method = job.methods[0]
     sample = staged.context.inputs.samples[0]
     own = staged.open().prepare(method, sample)
-    race = timing.race(job.source.reference().prepare(method, sample), own, job.source.device)
+    race = timing.race(job.source.reference().prepare(method, staged.for_source(sample)), own, job.source.device)
     latency = Latency(
         timing.milliseconds(race.before), timing.milliseconds(race.after), race.shown_speedup, race.shown_interval
     )

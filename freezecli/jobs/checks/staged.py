@@ -1,10 +1,12 @@
 """What a check is given."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from freezecli.base.destination import companions
-from freezecli.core.model import Runner, Source
+from freezecli.core.model import Runner, Sample, Source
+from freezecli.core.raw_pictures import RawPicture
 from freezecli.core.steps import Context, Draft, Written
 from freezecli.jobs.job import Job
 from freezecli.report.data import Report, Signature
@@ -28,6 +30,10 @@ class Staged:
     # For a quantized file: the verified one that it was made from, and the inputs that calibrate and judge it.
     unquantized: "Staged | None" = None
     split: Split | None = None
+    # Under --preprocess: the draft that the last stage goes on from. Then that stage's inputs, and the file before it.
+    finished: Draft | None = None
+    raw_pictures: Sequence[RawPicture] = ()
+    normalized: "Staged | None" = None
 
     # What checks leave for those after them.
     verifier: Verifier | None = None
@@ -47,6 +53,10 @@ class Staged:
     @property
     def total_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.files)
+
+    def for_source(self, sample: Sample) -> Sample:
+        """The source's arguments for these of the file."""
+        return sample | {picture.name: picture.normalized(sample[picture.name]) for picture in self.raw_pictures}
 
     def open(self) -> Runner:
         return self.job.open(self.written, self.report.warn)

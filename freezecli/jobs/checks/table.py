@@ -70,6 +70,15 @@ CHECKS = (
     ),
     Check("lossy_probes", "lossy_probes", Subject.QUANTIZED, "probing the quantized file", is_verification=True),
     Check("lossy_metrics", "lossy_metrics", Subject.QUANTIZED, "measuring the quantized file"),
+    Check(
+        "preprocessing",
+        "preprocessing",
+        Subject.FINAL,
+        "verifying the preprocessing",
+        lambda job: bool(job.recipe.preprocess),
+        is_verification=True,
+    ),
+    Check("own_metric", "own_metric", Subject.FINAL, "running the metric", lambda job: bool(job.recipe.metric)),
     Check("max_size", "gates", Subject.FINAL, "checking the size", lambda job: job.recipe.gates.max_size is not None),
     Check(
         "forbid_operators",

@@ -4,17 +4,26 @@ import dataclasses
 import functools
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from freezecli.base.errors import UsageError, is_out_of_memory
 from freezecli.core.examples import Batches
 from freezecli.core.model import Sample
-from freezecli.core.steps import Draft, Step
+from freezecli.core.safeguards import NoNanInInput
+from freezecli.core.steps import Condition, Draft, Step
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.job import run_steps
 from freezecli.jobs.quantizing.search import quantize
 from freezecli.runtimes.onnxruntime import OnnxRuntime
+from freezecli.verify.calling import try_call
 from freezecli.verify.inputs.holdout import Split, split_examples
+from freezecli.verify.plan import Call
+from freezecli.verify.rejection import Rejection
+
+CACHE = "past_key_values."
 
 
 def copy_of(draft: Draft) -> Draft:
@@ -28,10 +37,51 @@ def write_quantized(draft: Draft, unquantized: Staged, path: Path) -> Staged:
     context = unquantized.context
     split = _split(unquantized)
     job.reclaim_memory()
-    steps = [Step("quantize", "quantizing", functools.partial(quantize, split)), *job.finishing_steps()]
-    written = run_steps(steps, context, context.progress, start=draft)[-1].write(path)
-    written = dataclasses.replace(written, conditions=unquantized.written.conditions)
-    return Staged(job, context, written, unquantized.output, unquantized=unquantized, split=split)
+    steps = [Step("quantize", "quantizing", functools.partial(quantize, split))]
+    quantized = run_steps(steps, context, context.progress, start=draft)[-1]
+    new_conditions = _reject_nan(quantized, unquantized)
+    finished = run_steps(job.finishing_steps(), context, context.progress, start=quantized)[-1]
+    written = dataclasses.replace(finished.write(path), conditions=[*unquantized.written.conditions, *new_conditions])
+    staged = Staged(job, context, written, unquantized.output, unquantized=unquantized, split=split)
+    if job.recipe.preprocess:
+        staged.finished = finished
+    return staged
+
+
+def _reject_nan(draft: Draft, unquantized: Staged) -> list[Condition]:
+    """Rounding an activation to integers turns NaN into a number, where the source would pass it on.
+
+    That holds of int4 weights too, since a runtime's kernel for them may round its input.
+    """
+    assert isinstance(draft, OnnxDraft) and unquantized.context.inputs is not None
+    job = unquantized.job
+    known = {condition.text for condition in unquantized.written.conditions}
+    sample = unquantized.context.inputs.samples[0]
+    safeguards = []
+    for name, value in sample.items():
+        # A decoder's cache is the file's own result, and too large to be searched in each step.
+        is_cache = job.source.decoder is not None and name.startswith(CACHE)
+        is_float = isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0
+        if is_float and not is_cache and NoNanInInput(name).text not in known and _passes_nan_on(unquantized, name):
+            safeguards.append(NoNanInInput(name))
+    earlier = len(draft.conditions)
+    [step] = [step for step in job.main_steps() if step.name == "add_safeguards"]
+    step.run(draft, dataclasses.replace(unquantized.context, safeguards=safeguards))
+    return draft.conditions[earlier:]
+
+
+def _passes_nan_on(unquantized: Staged, name: str) -> bool:
+    """A model that takes NaN for a missing value does not, and its file must go on accepting it."""
+    assert unquantized.context.inputs is not None
+    sample = unquantized.context.inputs.samples[0]
+    if sample[name].isnan().any():
+        return False
+    call = Call("forward", sample | {name: torch.full_like(sample[name], torch.nan)}, "NaN")
+    try:
+        results = try_call(unquantized.open(), call).results
+    except Rejection:
+        return False
+    return any(value.isnan().any() for value in results.values.values())
 
 
 def open_onnx(staged: Staged) -> OnnxRunner:

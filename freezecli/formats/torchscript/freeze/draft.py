@@ -8,6 +8,7 @@ import torch
 
 from freezecli.base.errors import cause_of
 from freezecli.core.model import Runner, Sample
+from freezecli.core.raw_pictures import RawPicture
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
 from freezecli.formats.torchscript import _torch
 from freezecli.formats.torchscript._torch import Module
@@ -17,6 +18,7 @@ from freezecli.formats.torchscript.freeze.editor import editors_for
 from freezecli.formats.torchscript.freeze.evaluation import copy_returned_constants, remove_dead_nodes
 from freezecli.formats.torchscript.freeze.fates import Fates
 from freezecli.formats.torchscript.freeze.methods import Method, inlined_method
+from freezecli.formats.torchscript.freeze.raw_pictures import take_raw
 from freezecli.formats.torchscript.freeze.selection import Selection
 from freezecli.formats.torchscript.graph import walk
 from freezecli.formats.torchscript.loading import ScriptRunner
@@ -73,6 +75,11 @@ class ScriptDraft:
             for check in method.checks:
                 check.branch.destroy()
             remove_dead_nodes(method)
+
+    def take_raw(self, picture: RawPicture) -> None:
+        entry = self._selection.callable[0]
+        [method] = [method for method in self._methods if method.path == entry]
+        take_raw(method, picture, self._source.device)
 
     def runner(self) -> Runner:
         return self._reloaded(self._methods)
