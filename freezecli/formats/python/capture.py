@@ -26,6 +26,7 @@ from freezecli.formats.python.asked_types import Deciders, watch_for_questions
 from freezecli.formats.python.eager import call_arguments
 from freezecli.formats.python.eager_path import EagerPath
 from freezecli.formats.python.grad_mode import noting_grad_mode
+from freezecli.formats.python.repeats._torch import shapes_remembered
 from freezecli.formats.python.weight_file import WeightFile
 from freezecli.report.data import WeightsRecord
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
@@ -136,7 +137,7 @@ def _capture(blueprint: Blueprint, module: nn.Module, free_axes: FreeAxes, for_o
     _tie_axes(module, names, free_axes)
     try:
         # torch prints the graph so far when it fails.
-        with noting_grad_mode(module), contextlib.redirect_stderr(io.StringIO()):
+        with noting_grad_mode(module), shapes_remembered(), contextlib.redirect_stderr(io.StringIO()):
             return Capture(blueprint.export(module, args, kwargs, shapes), names, asked)
     except Exception as error:  # torch.export has no class of its own for what it cannot record
         if isinstance(error, FreezeError) or is_out_of_memory(error):

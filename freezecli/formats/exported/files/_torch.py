@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from unittest import mock
 
+import sympy
 import torch
 from torch import fx
 from torch._export.serde import schema, serialize
@@ -56,8 +57,13 @@ def _take_module_stacks(document: Json) -> list[str]:
 
 def save_program(program: ExportedProgram, file: Path | BinaryIO, extra_files: dict[str, str] | None = None) -> None:
     """torch.export.save."""
-    # As a test of itself, torch 2.11 to 2.16 sort a deep copy of the graph and drop it, which takes most of the time.
-    with mock.patch.object(serialize, "canonicalize", lambda *_, **__: None):
+    # Most of the time of torch 2.11 to 2.16 goes to sorting a copy of the graph as a test of themselves, to printing
+    # the graph for a log that is off, and to spelling out the same few sizes.
+    with (
+        mock.patch.object(serialize, "canonicalize", lambda *_, **__: None),
+        mock.patch.object(fx.GraphModule, "print_readable", lambda *_, **__: ""),
+        mock.patch.object(sympy.printing.repr, "srepr", functools.lru_cache(None, typed=True)(sympy.srepr)),
+    ):
         torch.export.save(program, file, extra_files=extra_files)
 
 
