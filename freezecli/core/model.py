@@ -144,6 +144,8 @@ class Source(Protocol):
     # What runs its reference.
     engine: Engine
     decoder: Decoder | None
+    # Whether even its reference maps its weights, so that a load which is no longer used costs no memory.
+    maps_its_loads: bool
 
     def signature(self, method: str) -> list[Argument] | None:
         """A method's arguments, or None if there is no such method."""

@@ -41,6 +41,7 @@ class ExportedSource:
     format = Format.EXPORTED
     engine = TORCH
     decoder: Decoder | None = None
+    maps_its_loads = False
 
     def __init__(
         self, path: Path, device: torch.device, *, trust: bool = False, outside: OutsideWeights | None = None

@@ -36,6 +36,7 @@ Scope = tuple[ModuleCall, ...]
 class OnnxSource:
     format = Format.ONNX
     engine = ONNXRUNTIME
+    maps_its_loads = False
 
     def __init__(self, path: Path, device: torch.device) -> None:
         self.path = path

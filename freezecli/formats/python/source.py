@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 from freezecli.base.errors import UnsupportedError, cause_of
+from freezecli.base.mapping import LARGE_MODEL_BYTES
 from freezecli.base.room import scratch_folder
 from freezecli.base.staging import staged
 from freezecli.core.model import Hints, Runner
@@ -43,7 +45,8 @@ class CapturedSource(ExportedSource):
         cleanup = contextlib.ExitStack()
         weakref.finalize(self, cleanup.close)
         program, outside = _without_mapped_weights(captured.program, blueprint.weight_file)
-        folder = scratch_folder(blueprint.name, _stored_bytes(program), output)
+        stored = _stored_bytes(program)
+        folder = scratch_folder(blueprint.name, stored, output)
         path = cleanup.enter_context(staged(folder / "captured.pt2"))
         try:
             save_program(program, path)
@@ -55,6 +58,9 @@ class CapturedSource(ExportedSource):
         self.path = blueprint.name
         self.files = blueprint.files
         self.decoder = blueprint.decoder
+        # Windows sets memory aside for the whole of a private mapping.
+        is_free_to_map = device.type == "cpu" and sys.platform != "win32"
+        self.maps_its_loads = is_free_to_map and outside is not None and stored < LARGE_MODEL_BYTES
         recorded = [self._free_axes.get(name, {}) for name in self._inputs]
         self._inputs = dict(zip(names, self._inputs.values(), strict=True))
         declared = blueprint.hints.free_axes or {}
@@ -108,11 +114,9 @@ def _without_mapped_weights(
 
 
 def _stored_bytes(program: ExportedProgram) -> int:
-    tensors = tensors_in([program.state_dict, program.constants])
-    return sum(
-        {
-            storage_key(tensor): tensor.numel() * tensor.element_size()
-            for tensor in tensors
-            if tensor.layout is torch.strided and tensor.is_contiguous()
-        }.values()
-    )
+    """A lower bound: tensors that share memory count as one of them."""
+    sizes = {}
+    for tensor in tensors_in([program.state_dict, program.constants]):
+        if tensor.layout is torch.strided and tensor.is_contiguous():
+            sizes[storage_key(tensor)] = tensor.nbytes
+    return sum(sizes.values())

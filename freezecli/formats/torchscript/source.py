@@ -42,6 +42,7 @@ class ScriptSource:
     format = Format.TORCHSCRIPT
     engine = TORCHSCRIPT
     decoder: Decoder | None = None
+    maps_its_loads = False
 
     def __init__(self, path: Path, device: torch.device, *, stays_unchanged: bool = True) -> None:
         self.path = path

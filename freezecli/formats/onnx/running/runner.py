@@ -9,6 +9,7 @@ from freezecli.base.errors import UnsupportedError, cause_of, is_out_of_memory
 from freezecli.core.model import Results, Runner, Sample
 from freezecli.formats.onnx.files import read_state
 from freezecli.formats.onnx.running import sessions
+from freezecli.formats.onnx.running.packing import is_better_left_mapped
 from freezecli.formats.onnx.translating.model import NEXT_STATE, STATE
 
 
@@ -19,8 +20,11 @@ class OnnxRunner(Runner):
         """Samples and results keep the names that they had before `renames`."""
         self._new_names = renames or {}
         self._old_names = {new: old for old, new in self._new_names.items()}
+        self._path = path
+        self._device = device
         try:
-            self._session = sessions.file_session(path, device)
+            self._is_packed = not is_better_left_mapped(path)
+            self._session = sessions.file_session(path, device, packs_weights=self._is_packed)
         except Exception as error:  # onnxruntime's errors share no class
             if is_out_of_memory(error):
                 raise
@@ -37,6 +41,13 @@ class OnnxRunner(Runner):
         self._state = self._first_state
 
     def prepare(self, method: str, sample: Sample) -> Callable[[], list[torch.Tensor]]:
+        """Such a call is there to be timed, and so gets packed weights, as users' calls do. A draft has no file."""
+        if not self._is_packed and self._path.exists():
+            self._session = sessions.file_session(self._path, self._device)
+            self._is_packed = True
+        return self._prepared(sample)
+
+    def _prepared(self, sample: Sample) -> Callable[[], list[torch.Tensor]]:
         feeds = {}
         for name, value in (sample | self._state).items():
             own_name = self._new_names.get(name, name)
@@ -45,6 +56,6 @@ class OnnxRunner(Runner):
         return sessions.prepared(self._session, feeds)
 
     def call(self, method: str, sample: Sample) -> Results:
-        results = dict(zip(self._outputs, self.prepare(method, sample)(), strict=True))
+        results = dict(zip(self._outputs, self._prepared(sample)(), strict=True))
         self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
         return Results({self._old_names.get(name, name): tensor for name, tensor in results.items()})

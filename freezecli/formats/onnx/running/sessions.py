@@ -14,12 +14,15 @@ import torch
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
-def file_session(path: Path, device: torch.device) -> onnxruntime.InferenceSession:
+def file_session(path: Path, device: torch.device, *, packs_weights: bool = True) -> onnxruntime.InferenceSession:
     """onnxruntime would start a thread for each core of the machine. torch heeds OMP_NUM_THREADS and the affinity."""
     providers: list[Any] = [CPU]
     if device.type == "cuda" and CUDA in onnxruntime.get_available_providers():
         providers.insert(0, (CUDA, {"device_id": device.index or 0, "use_tf32": 0}))
-    return onnxruntime.InferenceSession(path, _options(torch.get_num_threads()), providers)
+    options = _options(torch.get_num_threads())
+    if not packs_weights:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return onnxruntime.InferenceSession(path, options, providers)
 
 
 def small_session(model: ir.Model) -> onnxruntime.InferenceSession:
