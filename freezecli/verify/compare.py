@@ -4,9 +4,12 @@ An element passes if |actual - expected| <= atol * typical + rtol * |expected|, 
 magnitude. Shapes, dtypes and the places of NaN and infinity must be equal, and so must integers and booleans.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy
+import numpy.typing
 import torch
 from torch import Tensor
 
@@ -19,6 +22,10 @@ LOW_PRECISION_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # These are about 32 times each dtype's epsilon; docs/performance.md has what real models need.
 TOLERANCES_FOR_DTYPE: dict[torch.dtype | None, float] = {torch.float16: 3e-2, torch.bfloat16: 2.5e-1}
 MOST_VALUES_FOR_MAGNITUDE = 1 << 16
+# Outputs are compared in float64, this many elements at a time, which stay in the processor's cache.
+BLOCK_ELEMENTS = 1 << 13
+
+Array: TypeAlias = numpy.typing.NDArray[numpy.floating[Any]]
 
 
 @dataclass(frozen=True)
@@ -73,32 +80,51 @@ def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: s
         if differing := int((expected != actual).sum()):
             record.mismatch = f"{differing} of {expected.numel()} {dtype_name(expected.dtype)} values differ"
         return record
-    expected = as_real(expected)
-    actual = as_real(actual)
-    errors = (actual - expected).abs()
-    if not errors.sum().isfinite():
-        record.mismatch = _mismatch_in_special_values(expected, actual)
-        finite = expected.isfinite()
+    wanted = _as_array(expected)
+    found = _as_array(actual)
+    finite = numpy.isfinite(wanted)
+    if not (finite.all() and numpy.isfinite(found).all()):
+        record.mismatch = _mismatch_in_special_values(wanted, found)
         if record.mismatch or not finite.any():
             return record
-        expected = expected[finite]
-        errors = errors[finite]
-    allowed = atol * max(typical_magnitude(expected), floor) + rtol * expected.abs()
-    worst = (errors / allowed).nan_to_num(0.0).argmax()
-    record.error = float(errors[worst])
-    record.allowed = float(allowed[worst])
+        wanted = wanted[finite]
+        found = found[finite]
+    least_allowed = atol * max(_typical_magnitude(wanted), floor)
+    record.error, record.allowed = _worst_element(wanted, found, least_allowed, rtol)
     return record
+
+
+def _worst_element(wanted: Array, found: Array, least_allowed: float, rtol: float) -> tuple[float, float]:
+    """The error of the element that comes closest to its limit, and that limit."""
+    worst = (0.0, 0.0)
+    worst_share = -1.0
+    with numpy.errstate(all="ignore"):
+        for start in range(0, len(wanted), BLOCK_ELEMENTS):
+            block = wanted[start : start + BLOCK_ELEMENTS].astype(numpy.float64)
+            errors = numpy.abs(found[start : start + BLOCK_ELEMENTS] - block)
+            allowed = least_allowed + rtol * numpy.abs(block)
+            shares = numpy.fmax(errors / allowed, 0.0)  # no error where none is allowed gives NaN, and then 0
+            place = shares.argmax()
+            if shares[place] > worst_share:
+                worst_share = shares[place]
+                worst = (float(errors[place]), float(allowed[place]))
+    return worst
 
 
 def typical_magnitude(values: Tensor) -> float:
     """The median of the distinct magnitudes: neither one huge logit nor many zeros or mask values can sway it."""
-    nonzero = values.flatten()
-    if not nonzero.all():
-        nonzero = nonzero[nonzero != 0]
-    if not len(nonzero):
+    return _typical_magnitude(_as_array(values))
+
+
+def _typical_magnitude(values: Array) -> float:
+    is_nonzero = values != 0
+    if not is_nonzero.all():
+        values = values[is_nonzero]
+    if not len(values):
         return 0.0
-    odd_step = max(1, len(nonzero) // MOST_VALUES_FOR_MAGNITUDE) | 1
-    return float(nonzero[::odd_step].abs().unique().median())
+    odd_step = max(1, len(values) // MOST_VALUES_FOR_MAGNITUDE) | 1
+    magnitudes = numpy.unique(numpy.abs(values[::odd_step]))
+    return float(magnitudes[(len(magnitudes) - 1) // 2])
 
 
 def mismatch_in_kind(expected: object, actual: object) -> str | None:
@@ -114,9 +140,14 @@ def mismatch_in_kind(expected: object, actual: object) -> str | None:
     return None
 
 
-def _mismatch_in_special_values(expected: Tensor, actual: Tensor) -> str | None:
-    for label, test in (("NaN", torch.isnan), ("infinity", torch.isposinf), ("-infinity", torch.isneginf)):
-        if not test(expected).equal(test(actual)):
+def _mismatch_in_special_values(expected: Array, actual: Array) -> str | None:
+    tests: dict[str, Callable[[Array], Any]] = {
+        "NaN": numpy.isnan,
+        "infinity": numpy.isposinf,
+        "-infinity": numpy.isneginf,
+    }
+    for label, test in tests.items():
+        if not numpy.array_equal(test(expected), test(actual)):
             return f"it has {label} in other places"
     return None
 
@@ -136,11 +167,23 @@ def as_tensor(value: object, like: object) -> Any:
 
 def as_real(tensor: Tensor) -> Tensor:
     """The elements in a row, as float64. A complex number gives two."""
+    return _in_a_row(tensor).double()
+
+
+def _as_array(tensor: Tensor) -> Array:
+    """The elements in a row, without a copy where numpy has their dtype. It is several times as fast as torch here."""
+    elements = _in_a_row(tensor)
+    if elements.dtype is not torch.float64:
+        elements = elements.float()
+    return elements.numpy(force=True)
+
+
+def _in_a_row(tensor: Tensor) -> Tensor:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    return tensor.double().flatten()
+    return tensor.flatten()
 
 
 def is_inexact(value: object) -> bool:
@@ -153,13 +196,23 @@ def magnitude_of(value: Any) -> float:
     value = as_tensor(value, like=None)
     if not is_inexact(value):
         return 0.0
-    elements = as_real(value)
-    return typical_magnitude(elements[elements.isfinite()])
+    elements = _as_array(value)
+    return _typical_magnitude(elements[numpy.isfinite(elements)])
+
+
+def has_nan(value: Tensor) -> bool:
+    return bool(numpy.isnan(_as_array(value)).any())
+
+
+def has_ordinary_number(value: Tensor) -> bool:
+    """Whether some element is finite and not zero."""
+    elements = _as_array(value)
+    return bool((numpy.isfinite(elements) & (elements != 0)).any())
 
 
 def is_vacuous(value: Any) -> bool:
     """Whether a result is empty or all NaN, which a wrong file would match as well as a right one."""
     value = as_tensor(value, like=None)
     if is_inexact(value):
-        return bool(value.isnan().all())
+        return not value.numel() or (has_nan(value) and bool(value.isnan().all()))
     return isinstance(value, Tensor) and not value.numel()

@@ -10,7 +10,7 @@ import torch
 from freezecli.core.results import Results, without_fields
 from freezecli.core.safeguards import Safeguard, implies
 from freezecli.report.data import OutputRecord, RefereeRecord
-from freezecli.verify.compare import Tolerance, as_tensor, is_inexact, magnitude_of
+from freezecli.verify.compare import Tolerance, as_tensor, has_nan, has_ordinary_number, is_inexact, magnitude_of
 from freezecli.verify.plan import Call, Kind
 from freezecli.verify.recording import Recording
 
@@ -82,7 +82,7 @@ class Floors:
         expected = as_tensor(expected, like=None)
         if not is_inexact(expected):
             return 0.0
-        if call.kind not in OUT_OF_SCALE and expected.nan_to_num(0, 0, 0).any():
+        if call.kind not in OUT_OF_SCALE and has_ordinary_number(expected):
             return 0.0
         if (call.method, name) not in self._usual:
             self._usual[call.method, name] = next(filter(None, self._magnitudes(call.method, name)), 1.0)
@@ -117,6 +117,8 @@ def with_nans_of(expected: Any, actual: Any) -> Any:
     expected = as_tensor(expected, like=actual)
     own = as_tensor(actual, like=expected)
     if not (is_inexact(expected) and is_inexact(own) and (expected.shape, expected.dtype) == (own.shape, own.dtype)):
+        return actual
+    if not has_nan(expected):
         return actual
     return torch.where(expected.isnan(), expected, own)
 
