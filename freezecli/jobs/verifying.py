@@ -2,8 +2,8 @@
 
 import torch
 
-from freezecli.core.model import Inputs
-from freezecli.core.steps import Written
+from freezecli.base.limits import MIB
+from freezecli.core.steps import Context, Written
 from freezecli.jobs.job import Job
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.inputs.samples import methods_that_suit
@@ -12,9 +12,14 @@ from freezecli.verify.probes.explore import Scope
 from freezecli.verify.scouting import can_scout
 from freezecli.verify.verifier import Verifier
 
+# A model is verified sparingly from this size of its weights on.
+LARGE_WEIGHT_BYTES = 8 * MIB
 
-def verifier_for(job: Job, inputs: Inputs, written: Written) -> Verifier:
+
+def verifier_for(job: Job, context: Context, written: Written) -> Verifier:
     source = job.source
+    inputs = context.inputs
+    assert inputs is not None
     fed_methods = methods_that_suit(source, job.methods, inputs.samples[0])
     signatures = {method: source.signature(method) or [] for method in fed_methods}
     plan = plan_calls(inputs, signatures, written.editable)
@@ -26,9 +31,18 @@ def verifier_for(job: Job, inputs: Inputs, written: Written) -> Verifier:
         # Another tool's file has no forms of ours to keep onnxruntime's kernels from an empty tensor.
         tries_empty_axes=can_scout() or source.engine.has_torch_kernels,
         without_noise=source.hints(job.methods[0]).without_noise,
+        is_large=sum(source.weight_bytes().values()) >= LARGE_WEIGHT_BYTES,
     )
     engines = (source.engine, job.runtime.engine)
-    return Verifier(source.reference, plan, engines, scope, reclaim_memory=job.reclaim_memory)
+    return Verifier(
+        source.reference,
+        plan,
+        engines,
+        scope,
+        reclaim_memory=job.reclaim_memory,
+        scratch=context.scratch,
+        progress=context.progress,
+    )
 
 
 def tolerance_for(job: Job) -> Tolerance:

@@ -161,6 +161,7 @@ class Verification:
     inputs_from: str | None = None
     inputs: list[str] = field(default_factory=list)
     second_sizes: dict[str, int] = field(default_factory=dict)
+    small_sizes: dict[str, int] = field(default_factory=dict)  # from which a large model's probes start
     calls: int = 0
     outputs: list[OutputRecord] = field(default_factory=list)
     tolerance: dict[str, float] = field(default_factory=dict)
@@ -177,6 +178,7 @@ class Verification:
     ambiguous_probes: list[str] = field(default_factory=list)  # no evidence either way
     unprobed: list[str] = field(default_factory=list)  # what would have taken too long or too much memory
     referee: list[RefereeRecord] = field(default_factory=list)
+    by_precedent: list[str] = field(default_factory=list)  # calls held to the rounding that another call showed
     within_a_step: list[str] = field(default_factory=list)  # outputs of a quantized model that needed that allowance
     random_outputs: list[str] = field(default_factory=list)  # not compared by value, in at least one call
     checks: list[CheckRecord] = field(default_factory=list)

@@ -25,7 +25,7 @@ MOST_VALUES_FOR_MAGNITUDE = 1 << 16
 # Outputs are compared in float64, this many elements at a time, which stay in the processor's cache.
 BLOCK_ELEMENTS = 1 << 13
 
-Array: TypeAlias = numpy.typing.NDArray[numpy.floating[Any]]
+Array: TypeAlias = numpy.typing.NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: s
         if differing := int((expected != actual).sum()):
             record.mismatch = f"{differing} of {expected.numel()} {dtype_name(expected.dtype)} values differ"
         return record
-    wanted = _as_array(expected)
-    found = _as_array(actual)
+    wanted = as_array(expected)
+    found = as_array(actual)
     finite = numpy.isfinite(wanted)
     if not (finite.all() and numpy.isfinite(found).all()):
         record.mismatch = _mismatch_in_special_values(wanted, found)
@@ -89,7 +89,7 @@ def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance, call: s
             return record
         wanted = wanted[finite]
         found = found[finite]
-    least_allowed = atol * max(_typical_magnitude(wanted), floor)
+    least_allowed = atol * max(typical_magnitude(wanted), floor)
     record.error, record.allowed = _worst_element(wanted, found, least_allowed, rtol)
     return record
 
@@ -111,12 +111,8 @@ def _worst_element(wanted: Array, found: Array, least_allowed: float, rtol: floa
     return worst
 
 
-def typical_magnitude(values: Tensor) -> float:
+def typical_magnitude(values: Array) -> float:
     """The median of the distinct magnitudes: neither one huge logit nor many zeros or mask values can sway it."""
-    return _typical_magnitude(_as_array(values))
-
-
-def _typical_magnitude(values: Array) -> float:
     is_nonzero = values != 0
     if not is_nonzero.all():
         values = values[is_nonzero]
@@ -170,7 +166,7 @@ def as_real(tensor: Tensor) -> Tensor:
     return _in_a_row(tensor).double()
 
 
-def _as_array(tensor: Tensor) -> Array:
+def as_array(tensor: Tensor) -> Array:
     """The elements in a row, without a copy where numpy has their dtype. It is several times as fast as torch here."""
     elements = _in_a_row(tensor)
     if elements.dtype is not torch.float64:
@@ -196,17 +192,17 @@ def magnitude_of(value: Any) -> float:
     value = as_tensor(value, like=None)
     if not is_inexact(value):
         return 0.0
-    elements = _as_array(value)
-    return _typical_magnitude(elements[numpy.isfinite(elements)])
+    elements = as_array(value)
+    return typical_magnitude(elements[numpy.isfinite(elements)])
 
 
 def has_nan(value: Tensor) -> bool:
-    return bool(numpy.isnan(_as_array(value)).any())
+    return bool(numpy.isnan(as_array(value)).any())
 
 
 def has_ordinary_number(value: Tensor) -> bool:
     """Whether some element is finite and not zero."""
-    elements = _as_array(value)
+    elements = as_array(value)
     return bool((numpy.isfinite(elements) & (elements != 0)).any())
 
 

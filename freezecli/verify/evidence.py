@@ -32,6 +32,8 @@ class Evidence:
     rejected: list[Call] = field(default_factory=list)
     ambiguous: list[Call] = field(default_factory=list)
     refereed: dict[str, RefereeRecord] = field(default_factory=dict)
+    # Calls that missed the tolerance by no more than rounding allowed in another call.
+    by_precedent: list[Call] = field(default_factory=list)
     # Outputs that some call compared by value, and that were then neither empty nor all NaN.
     substantial: set[str] = field(default_factory=set)
     # Outputs of a quantized model that some call missed by no more than a step of each rounding.

@@ -41,6 +41,8 @@ class Call:
     safeguard: Safeguard | None = None
     # For a job in half precision: some value lies outside the range of its column in the given inputs.
     leaves_range: bool = False
+    # It is the call before it once more, which shows something new only where there is state.
+    is_repeat: bool = False
 
     @property
     def is_made_up(self) -> bool:
@@ -57,6 +59,8 @@ class Plan:
     calls: list[Call] = field(default_factory=list)
     signatures: Mapping[str, Sequence[Argument]] = field(default_factory=dict)
     second_sizes: dict[str, int] = field(default_factory=dict)
+    # For a large model: the smaller sizes from which its probes start.
+    small_sizes: dict[str, int] = field(default_factory=dict)
     rigid_axes: list[str] = field(default_factory=list)  # called free, but the source took no other size
     unreached_methods: list[str] = field(default_factory=list)
     unprobed: list[str] = field(default_factory=list)
@@ -90,5 +94,6 @@ def round_of(sample: Sample, signatures: Mapping[str, Sequence[Argument]], label
         order.append(first)
     calls = []
     for number, method in enumerate(order, start=1):
-        calls.append(Call(method, sample, f"call {number} on {label}", kind=kind))
+        is_repeat = number > 1 and method == order[number - 2]
+        calls.append(Call(method, sample, f"call {number} on {label}", kind=kind, is_repeat=is_repeat))
     return calls

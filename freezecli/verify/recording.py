@@ -15,8 +15,10 @@ from freezecli.verify.compare import Tolerance, compare
 from freezecli.verify.plan import Call
 from freezecli.verify.rejection import Rejection
 from freezecli.verify.scouting import fatal_calls
+from freezecli.verify.shelf import Shelf
 from freezecli.verify.watching.chance import Chance
 from freezecli.verify.watching.guard import Budget, Guard
+from freezecli.verify.watching.operands import is_plain
 from freezecli.verify.watching.uses import Uses, observe_uses
 
 # A probe may make this many times the operator calls of the given input, plus the spare ones.
@@ -52,13 +54,14 @@ class Recording:
 class Recorder:
     """Makes calls on one load of the reference."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, shelf: Shelf | None = None) -> None:
         self._runner = runner
+        self.shelf = shelf or Shelf()
         self.answers: dict[Call, Answer] = {}
         self.budget: Budget | None = None
 
     def make(self, call: Call, mode: Interceptor | None = None) -> None:
-        self.answers[call] = make_call(self._runner, call, mode)
+        self._keep(call, make_call(self._runner, call, mode))
 
     def attempt(self, call: Call) -> bool:
         """Make a call that the source may reject. Even a lack of memory only means that we asked for too much."""
@@ -66,12 +69,16 @@ class Recorder:
         if self.budget is not None:
             guard = Guard(self.budget)
         try:
-            self.answers[call] = try_call(self._runner, call, guard)
+            answer = try_call(self._runner, call, guard)
         except Rejection:
             if guard is not None and guard.fault is not None:
                 raise guard.fault from None
             return False
+        self._keep(call, answer)
         return True
+
+    def _keep(self, call: Call, answer: Answer) -> None:
+        self.answers[call] = dataclasses.replace(answer, results=self.shelf.keep(answer.results))
 
     def fatal(self, calls: Sequence[Call]) -> list[Call]:
         return fatal_calls(self._runner, calls)
@@ -108,10 +115,10 @@ class Recorder:
         return not _are_alike(self.answers[last].results, again.results)
 
 
-def record_again(load: Callable[[], Runner], calls: Sequence[Call], budget: Budget | None) -> Recording:
+def record_again(new_recorder: Callable[[], Recorder], calls: Sequence[Call], budget: Budget | None) -> Recording:
     """Record a model with state on new loads, until no call that it rejects comes before the others."""
     while True:
-        recorder = Recorder(load())
+        recorder = new_recorder()
         recorder.budget = budget
         for call in calls:
             if not call.is_made_up:
@@ -141,8 +148,18 @@ def _are_alike(first: Results, second: Results) -> bool:
     if first.values.keys() != second.values.keys():
         return False
     tolerance = Tolerance(1e-6, 1e-6)
-    records = (compare("", value, second.values[name], tolerance, "") for name, value in first.values.items())
-    return all(record.severity <= 1 for record in records)
+    for name, value in first.values.items():
+        other = second.values[name]
+        if not _is_same(value, other) and compare("", value, other, tolerance, "").severity > 1:
+            return False
+    return True
+
+
+def _is_same(first: object, second: object) -> bool:
+    """A quick answer for the usual case."""
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor) and is_plain(first) and is_plain(second)):
+        return False
+    return first.dtype is second.dtype is torch.float32 and first.equal(second)
 
 
 def bytes_in(values: Mapping[str, object]) -> int:

@@ -5,23 +5,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
-import torch
 from torch import Tensor
 
 from freezecli.report.data import OutputRecord, RefereeRecord
-from freezecli.verify.compare import Tolerance, as_real, as_tensor, compare, is_inexact, typical_magnitude
-from freezecli.verify.plan import Call
+from freezecli.verify.compare import Tolerance, as_real, as_tensor, compare, is_inexact
+from freezecli.verify.distances import Errors, Precedent, Yardstick
+from freezecli.verify.plan import Call, Kind
 from freezecli.verify.reruns import Approximated, InFloat64, Misrounded, NoResults, Nudged, Reruns, Shaken, Way
-from freezecli.verify.watching.approximating import KERNEL_ERROR
 
-# The file may be this many times as far from float64 as the source is: runtimes sum in other orders.
-ABOUT_AS_CLOSE = 4
-# On a probe, it may be this many times as far from the source as a disturbed run of the source is.
+# On a probe, the file may be this many times as far from the source as a disturbed run of the source is.
 WITHIN_DOUBT = 8
-# In units of the tolerance. An error beyond this is a jump or another computation, unless most elements have it.
-ROUNDING_AT_MOST = 100
-MOST_ELEMENTS = 0.75
+# The calls whose rounding says what is usual for a model.
+SETTING_PRECEDENTS = (Kind.GIVEN, Kind.NEAR, Kind.SIZES, Kind.VALUES)
 INPUT_NUDGES = (Nudged(1.0), Nudged(-1.0))
 SHAKES = (2.0, -2.0, 8.0, -8.0)
 APPROXIMATED_RUNS = tuple(Approximated(seed) for seed in range(6))
@@ -53,8 +48,13 @@ class Ruling:
 
 
 class Referee:
-    def __init__(self, reruns: Reruns, *, has_other_kernels: bool) -> None:
+    """For a large model, where each rerun is dear, it draws on those that it has made before it makes another."""
+
+    def __init__(self, reruns: Reruns, *, has_other_kernels: bool, is_for_large_model: bool = False) -> None:
         self._reruns = reruns
+        self._is_for_large_model = is_for_large_model
+        # For each call that was run in float64, the precedents that have been worked out so far, by output.
+        self._precedents: dict[Call, dict[str, Precedent | None]] = {}
         self._approximated_runs: tuple[Way, ...] = ()
         self._misrounded_runs: tuple[Way, ...] = ()
         # Two torch files round alike. Only another runtime has kernels that approximate, or are a step off.
@@ -64,6 +64,33 @@ class Referee:
 
     def rest(self) -> None:
         self._reruns.rest()
+
+    def by_precedent(self, dispute: Dispute) -> OutputRecord | None:
+        """The file's record, if it lies no further from the source than rounding allowed this output before."""
+        expected = as_tensor(dispute.expected, like=dispute.actual)
+        earlier_calls = [call for call in self._precedents if call.method == dispute.call.method]
+        if not earlier_calls or not is_inexact(expected) or self._reruns.has_results(dispute.call, InFloat64()):
+            return None
+        record = dispute.record
+        distances = Yardstick(expected, record, dispute.floor).distances_of(as_tensor(dispute.actual, like=expected))
+        for call in earlier_calls:
+            precedent = self._precedent(call, dispute)
+            if precedent is not None and precedent.covers(distances):
+                allowed = float(precedent.allowed[0]) * record.allowed
+                return dataclasses.replace(record, allowed=max(allowed, record.error))
+        return None
+
+    def _precedent(self, call: Call, dispute: Dispute) -> Precedent | None:
+        """What an earlier call shows of the output that is now in dispute."""
+        known = self._precedents[call]
+        if dispute.name not in known:
+            expected = self._reruns.recorded(call).values.get(dispute.name)
+            exact = self._result(dataclasses.replace(dispute, call=call), InFloat64())
+            known[dispute.name] = None
+            if is_inexact(expected) and _has_shape_of(exact, expected):
+                yardstick = Yardstick(as_tensor(expected, like=None), dispute.record, floor=0.0)
+                known[dispute.name] = Precedent.of(yardstick, exact)
+        return known[dispute.name]
 
     def as_rounding(self, dispute: Dispute) -> Ruling | None:
         """Whether the file is about as close to float64 as the source is, but for what its runtime's kernels err by.
@@ -77,18 +104,23 @@ class Referee:
         exact = self._result(dispute, InFloat64())
         if not _has_shape_of(exact, expected):
             return None
-        errors = _Errors(dispute, expected, exact)
+        if self._is_for_large_model and dispute.call.kind in SETTING_PRECEDENTS:
+            self._precedents.setdefault(dispute.call, {})
+        yardstick = Yardstick(expected, dispute.record, dispute.floor)
+        errors = Errors(yardstick, dispute.record, as_tensor(dispute.actual, like=expected), exact)
         if errors.are_explained():
-            return errors.ruling()
+            return _ruling(dispute, errors)
+        if self.is_plainly_in_doubt(dispute):
+            return None
         for approximated in self._results_like(expected, dispute, self._approximated_runs):
             errors.allow_for_kernels(approximated)
             if errors.are_explained():
-                return errors.ruling()
+                return _ruling(dispute, errors)
         # The source may be close by luck, above all in a small output. Neighbouring inputs show what is usual.
         for nudged in self._results_like(expected, dispute, INPUT_NUDGES):
             errors.allow_for_inputs(nudged)
             if errors.are_explained():
-                return errors.ruling()
+                return _ruling(dispute, errors)
         return None
 
     def within_a_step(self, dispute: Dispute) -> OutputRecord | None:
@@ -110,6 +142,10 @@ class Referee:
     def is_due_to_kernels(self, dispute: Dispute) -> bool:
         """Whether the model magnifies the error of its runtime's kernels to about that of the file."""
         return self._moves_as_far(dispute, self._approximated_runs[:2])
+
+    def is_plainly_in_doubt(self, dispute: Dispute) -> bool:
+        """Whether float64 alone shows a large model's probe to be ambiguous. No further run could then fail it."""
+        return self._is_for_large_model and dispute.call.is_made_up and self._moves_as_far(dispute, [InFloat64()])
 
     def is_in_doubt(self, dispute: Dispute, tolerance: Tolerance) -> bool:
         """Whether the source's own answer moves about as far when only its rounding or its order of ties changes."""
@@ -149,65 +185,11 @@ class Referee:
                 yield result
 
 
-class _Errors:
-    """The file's and the source's distances from float64, in units of each finite element's tolerance."""
-
-    def __init__(self, dispute: Dispute, expected: Tensor, exact: Tensor) -> None:
-        self._record = record = dispute.record
-        self._finite = as_real(expected).isfinite()
-        self._expected = self._elements(expected)
-        typical = max(typical_magnitude(self._expected), dispute.floor)
-        self._unit = record.atol * typical + record.rtol * self._expected.abs()
-        actual = as_tensor(dispute.actual, like=expected)
-        self._of_file = (self._elements(actual) - self._elements(exact)).abs() / self._unit
-        self._of_source = (self._expected - self._elements(exact)).abs() / self._unit
-        self._of_kernels = torch.zeros_like(self._unit)
-        self._noise = self._of_source
-        self._most_noise = float(ROUNDING_AT_MOST)
-
-    def allow_for_kernels(self, approximated: Tensor) -> None:
-        negligible = max(KERNEL_ERROR, self._record.atol * float(self._expected.abs().mean()))
-        moves = self._moves(approximated).minimum(negligible / self._unit)
-        self._of_kernels = self._of_kernels.maximum(moves)
-
-    def allow_for_inputs(self, nudged: Tensor) -> None:
-        moves = self._moves(nudged)
-        is_jump = moves > ROUNDING_AT_MOST
-        if len(moves) > 2 and bool(is_jump.double().mean() > MOST_ELEMENTS):
-            self._most_noise = max(self._most_noise, ABOUT_AS_CLOSE * float(moves.median()))
-        self._noise = self._noise.maximum(moves.masked_fill(is_jump, 0))
-
-    def are_explained(self) -> bool:
-        """Whether every error is allowed. They pair by rank, so that one bad element of the source excuses one."""
-        return bool((_sorted(self._unexplained()) <= self._allowed()).all())
-
-    def ruling(self) -> Ruling:
-        worst = self._unexplained().argmax()
-        unit = float(self._unit[worst])
-        error = float(self._of_file[worst]) * unit
-        allowed = float(self._allowed()[-1] + self._of_kernels[worst]) * unit
-        record = dataclasses.replace(self._record, error=error, allowed=max(allowed, error))
-        file_error = float((self._of_file * self._unit).max())
-        source_error = float((self._of_source * self._unit).max())
-        return Ruling(record, RefereeRecord(record.name, record.call, file_error, source_error))
-
-    def _unexplained(self) -> Tensor:
-        return self._of_file - self._of_kernels
-
-    def _allowed(self) -> Tensor:
-        return (ABOUT_AS_CLOSE * _sorted(self._noise.clamp(max=self._most_noise))).clamp(min=1)
-
-    def _moves(self, result: Tensor) -> Tensor:
-        return ((self._elements(result) - self._expected).abs() / self._unit).nan_to_num(0, 0, 0)
-
-    def _elements(self, result: Tensor) -> Tensor:
-        return as_real(result)[self._finite]
+def _ruling(dispute: Dispute, errors: Errors) -> Ruling:
+    error, allowed = errors.worst()
+    record = dataclasses.replace(dispute.record, error=error, allowed=allowed)
+    return Ruling(record, RefereeRecord(record.name, record.call, *errors.largest()))
 
 
-def _sorted(values: Tensor) -> Tensor:
-    """Sort with numpy, which is many times as fast at it as torch."""
-    return torch.from_numpy(numpy.sort(values.numpy()))
-
-
-def _has_shape_of(result: Any, expected: Tensor) -> bool:
+def _has_shape_of(result: Any, expected: Any) -> bool:
     return is_inexact(result) and result.shape == expected.shape

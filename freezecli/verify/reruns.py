@@ -15,6 +15,7 @@ from freezecli.core.model import Results, Runner, Sample
 from freezecli.verify.calling import make_call
 from freezecli.verify.plan import Call, Kind
 from freezecli.verify.recording import Recording
+from freezecli.verify.shelf import Shelf
 from freezecli.verify.watching.approximating import Approximating
 from freezecli.verify.watching.float64 import Float64
 from freezecli.verify.watching.guard import Guard
@@ -74,8 +75,9 @@ Way = InFloat64 | Nudged | Shaken | Misrounded | Approximated
 class Reruns:
     """Loads the reference when first asked. `rest` drops that load, and keeps what it answered."""
 
-    def __init__(self, load: Callable[[], Runner], recording: Recording) -> None:
+    def __init__(self, load: Callable[[], Runner], recording: Recording, shelf: Shelf) -> None:
         self._load = load
+        self._shelf = shelf
         self._recording = recording
         self._runner: Runner | None = None
         self._known: dict[tuple[Hashable, Way], Results | NoResults] = {}
@@ -86,17 +88,32 @@ class Reruns:
     def rest(self) -> None:
         self._runner = None
 
+    def recorded(self, call: Call) -> Results:
+        """The source's own answer."""
+        return self._recording.answers[call].results
+
+    def has_results(self, call: Call, way: Way) -> bool:
+        return (self._key(call), way) in self._known
+
     def results(self, call: Call, way: Way) -> Results | NoResults:
         if type(way) in self._idle:
             return NoResults.UNAVAILABLE
         calls = self._recording.leading_to(call)
-        # Without state, calls on one sample have one answer, unless an edit lies between them.
-        key: Hashable = (call.method, id(call.sample), len(calls))
-        if self._recording.has_state or call.edits:
-            key = call
+        if isinstance(way, Nudged) and not any(map(_has_floats, calls)):
+            return NoResults.UNAVAILABLE
+        key = self._key(call)
         if (key, way) not in self._known:
-            self._known[key, way] = self._run(calls, way)
+            outcome = self._run(calls, way)
+            if isinstance(outcome, Results):
+                outcome = self._shelf.keep(outcome)
+            self._known[key, way] = outcome
         return self._known[key, way]
+
+    def _key(self, call: Call) -> Hashable:
+        """Without state, calls on one sample have one answer, unless an edit lies between them."""
+        if self._recording.has_state or call.edits:
+            return call
+        return call.method, id(call.sample), len(self._recording.leading_to(call))
 
     def _run(self, calls: list[Call], way: Way) -> Results | NoResults:
         runner = self._runner or self._load()
@@ -173,6 +190,11 @@ def _approximated(runner: Runner, call: Call, way: Approximated) -> Results | No
     if not approximating.has_approximated:
         return NoResults.UNAVAILABLE
     return results
+
+
+def _has_floats(call: Call) -> bool:
+    values = call.sample.values()
+    return any(isinstance(value, Tensor) and value.is_floating_point() and value.numel() for value in values)
 
 
 def _nudged(call: Call, shaking: Shaking) -> Call:

@@ -2,12 +2,15 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from freezecli.base._torch import unoptimized
+from freezecli.base.counting import with_progress
 from freezecli.base.errors import UsageError, cause_of, is_out_of_memory
 from freezecli.base.names import listing
 from freezecli.core.model import Engine, Runner
@@ -19,13 +22,14 @@ from freezecli.verify.calling import make_call
 from freezecli.verify.compare import Tolerance, compare, is_vacuous, mismatch_in_kind
 from freezecli.verify.evidence import Evidence, Floors, fault, mismatch_in_form, with_nans_of
 from freezecli.verify.inputs.samples import describe
-from freezecli.verify.plan import Call, Kind, Plan
+from freezecli.verify.plan import CALLS_IN_A_ROW, Call, Kind, Plan
 from freezecli.verify.probes.explore import Scope, explore
 from freezecli.verify.recording import Recorder, Recording, find_random_results, record_again
 from freezecli.verify.referee import Dispute, Referee
 from freezecli.verify.reruns import Reruns
 from freezecli.verify.scouting import fatal_calls
-from freezecli.verify.weighing import Reply, Scales, warnings_for
+from freezecli.verify.shelf import Shelf
+from freezecli.verify.weighing import Reply, Scales, is_announced, warnings_for
 
 EQUIVALENCE = "equivalence"
 # Half precision overflows and underflows on these by design.
@@ -47,7 +51,7 @@ class Verifier:
 
     The reference and a candidate are never loaded together, so that a large model is in memory once at a time.
     `engines` run the reference and the candidates. Without a `scope` there are no probes. Without `same_form`,
-    other names or containers only warn.
+    other names or containers only warn. Large answers are kept in `scratch`.
     """
 
     def __init__(
@@ -59,8 +63,15 @@ class Verifier:
         *,
         same_form: bool = True,
         reclaim_memory: Callable[[], None] = lambda: None,
+        scratch: Path | None = None,
+        progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.plan = plan
+        self._shelf = Shelf(scratch)
+        self._progress = progress
+        self._is_large = scope is not None and scope.is_large
+        # TorchScript answers its first calls in another way than the later ones.
+        self._spares_repeats = self._is_large and not engines[-1].optimizes_late
         self._load_reference = load_reference
         self._reclaim_memory = reclaim_memory
         self._same_form = same_form
@@ -70,9 +81,11 @@ class Verifier:
         # torch's optimizer takes more than linear time, so a source goes through it only if a file differs without.
         self._source_mode: Callable[[], contextlib.AbstractContextManager[None]] = unoptimized
         with _blaming_the_source(), self._source_mode():
-            self._recording = self._completed(self._record(scope))
-        self._floors = Floors(self._recording)
-        self._referee = self._referee_for(self._recording)
+            self._use(self._completed(self._record(scope)))
+        # For a second recording, should a candidate not take the small sizes.
+        self._scope_at_given_sizes = None
+        if scope is not None and plan.small_sizes:
+            self._scope_at_given_sizes = dataclasses.replace(scope, may_shrink=False)
 
     @property
     def first_results(self) -> Results:
@@ -101,17 +114,35 @@ class Verifier:
         if differs_as_given and self._source_mode is unoptimized and self._all_optimize_late:
             self._record_optimized()
             evidence = self._check(load, terms)
+        has_lost_probes = any(call.kind is not Kind.EMPTY and not is_announced(call) for call in evidence.rejected)
+        names_calls = up_to is not None or bool(leave_out)  # which another recording would not have
+        if evidence.passed and has_lost_probes and self._scope_at_given_sizes is not None and not names_calls:
+            self._record_at_given_sizes()
+            evidence = self._check(load, terms)
         return evidence
+
+    def _use(self, recording: Recording) -> None:
+        self._recording = recording
+        self._floors = Floors(recording)
+        self._referee = self._referee_for(recording)
+
+    def _record_at_given_sizes(self) -> None:
+        """A file that rejects the small sizes without saying so would escape every probe that starts from them."""
+        scope = self._scope_at_given_sizes
+        self._scope_at_given_sizes = None
+        self.plan.small_sizes = {}
+        self.plan.unprobed.clear()
+        with _blaming_the_source(), self._source_mode():
+            self._use(self._completed(self._record(scope)))
 
     def _record_optimized(self) -> None:
         """The optimizer may change what a model draws or how it rounds, and does so to both files alike."""
         self._source_mode = contextlib.nullcontext
         before = self._recording
         with _blaming_the_source():
-            self._recording = record_again(self._reference, list(before.answers), before.budget)
-        self._recording.has_state = before.has_state
-        self._floors = Floors(self._recording)
-        self._referee = self._referee_for(self._recording)
+            recording = record_again(self._recorder, list(before.answers), before.budget)
+        recording.has_state = before.has_state
+        self._use(recording)
 
     def _check(self, load: Callable[[], Runner], terms: _Terms) -> Evidence:
         tolerance = terms.tolerance
@@ -128,14 +159,15 @@ class Verifier:
             if recording.has_state and calls != list(recording.answers)[: len(calls)]:
                 # A call that is no evidence must not shape the state that later calls see, on either side.
                 with _blaming_the_source(), self._source_mode():
-                    recording = self._completed(record_again(self._reference, calls, recording.budget))
+                    recording = self._completed(record_again(self._recorder, calls, recording.budget))
                 referee = self._referee_for(recording)
                 calls = list(recording.answers)
             evidence = Evidence(ambiguous=ambiguous, safeguards=safeguards)
             self._reclaim_memory()
             replies = list(self._replies(load(), calls, recording, tolerance, evidence))
             scales = Scales(referee, tolerance, terms.can_add, evidence, rejected)
-            set_aside = scales.settle(replies, has_state=recording.has_state)
+            in_turn = with_progress(replies, "verifying: judging call", self._progress)
+            set_aside = scales.settle(in_turn, has_state=recording.has_state)
             referee.rest()
             if set_aside is None or set_aside is calls[-1]:
                 evidence.warnings += warnings_for(rejected)
@@ -163,6 +195,7 @@ class Verifier:
             inputs_from=plan.inputs.origin,
             inputs=describe(plan.inputs.samples[0], plan.inputs.free_axes),
             second_sizes=plan.second_sizes,
+            small_sizes=plan.small_sizes,
             calls=len(evidence.answered) + (not evidence.passed),
             outputs=evidence.outputs,
             unreached_methods=plan.unreached_methods,
@@ -171,6 +204,7 @@ class Verifier:
             ambiguous_probes=[call.label for call in evidence.ambiguous],
             unprobed=plan.unprobed,
             referee=list(evidence.refereed.values()),
+            by_precedent=[call.label for call in evidence.by_precedent],
             within_a_step=sorted(evidence.stepped),
             random_outputs=sorted(evidence.random),
         )
@@ -199,21 +233,33 @@ class Verifier:
         self._reclaim_memory()
         return self._load_reference()
 
+    def _recorder(self) -> Recorder:
+        return Recorder(self._reference(), self._shelf)
+
     def _referee_for(self, recording: Recording) -> Referee:
-        return Referee(Reruns(self._reference, recording), has_other_kernels=self._has_other_kernels)
+        reruns = Reruns(self._reference, recording, self._shelf)
+        return Referee(reruns, has_other_kernels=self._has_other_kernels, is_for_large_model=self._is_large)
 
     def _record(self, scope: Scope | None) -> Recording:
-        recorder = Recorder(self._reference())
-        for call in self.plan.calls:
+        calls = self.plan.calls
+        if self._spares_repeats:
+            # The first input's are enough to tell whether there is state.
+            calls = [call for call in calls if not call.is_repeat or call.sample is calls[0].sample]
+        recorder = self._recorder()
+        for call in with_progress(calls, "verifying: the source's call", self._progress):
             recorder.make(call)
-        if scope is None or not self.plan.calls:
+        if scope is None or not calls:
             return Recording(recorder.answers, has_state=True)
-        explore(self.plan, scope, recorder)
+        explore(self.plan, scope, recorder, self._progress)
         recording = Recording(recorder.answers, recorder.budget)
-        if not recorder.shows_state():
-            return recording
-        del recorder
-        return record_again(self._reference, list(recording.answers), recording.budget)
+        probes = [call for call in recording.answers if call.is_made_up]
+        if recorder.shows_state():
+            del recorder
+            return record_again(self._recorder, [*self.plan.calls, *probes], recording.budget)
+        if self._spares_repeats and len(probes) >= CALLS_IN_A_ROW:
+            # State that only a candidate has shows in the probes.
+            recording.answers = {call: answer for call, answer in recording.answers.items() if not call.is_repeat}
+        return recording
 
     def _completed(self, recording: Recording) -> Recording:
         """Two torch files draw the same numbers from one seed, but onnxruntime has its own generator."""
@@ -225,7 +271,7 @@ class Verifier:
         self, candidate: Runner, calls: list[Call], recording: Recording, tolerance: Tolerance, evidence: Evidence
     ) -> Iterator[Reply]:
         fatal = fatal_calls(candidate, [call for call in calls if call.kind is Kind.EMPTY])
-        for call in calls:
+        for call in with_progress(calls, "verifying: the file's call", self._progress):
             reply = Reply(call)
             if call in fatal:
                 reply.is_fatal = True
@@ -274,7 +320,7 @@ class Verifier:
             floor = self._floors.of(call, name, wanted)
             record = compare(label, wanted, found, tolerance, call.label, floor)
             if record.severity > 1:
-                reply.disputes.append(Dispute(call, name, wanted, found, record, floor))
+                reply.disputes.append(Dispute(call, name, wanted, self._shelf.keep_value(found), record, floor))
             else:
                 reply.records.append(record)
             if not is_vacuous(wanted):

@@ -1,6 +1,6 @@
 """Turn what a candidate did with each call into evidence, with the referee's help where it missed the tolerance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from freezecli.core.safeguards import ExactSigmoid, Safeguard
@@ -35,7 +35,7 @@ class Scales:
     # Gathers the replies that reject a probe.
     rejected: list[Reply]
 
-    def settle(self, replies: list[Reply], *, has_state: bool) -> Call | None:
+    def settle(self, replies: Iterable[Reply], *, has_state: bool) -> Call | None:
         """Weigh them in order. For a model with state, stops at a call that is no evidence, and returns it."""
         evidence = self.evidence
         for reply in replies:
@@ -62,11 +62,17 @@ class Scales:
         records = list(reply.records)
         refereed = []
         is_ambiguous = False
+        has_used_precedent = False
         for dispute in reply.disputes:
             can_be_rounding = self.tolerance.allows_rounding and not dispute.record.mismatch
-            if can_be_rounding and (ruling := self.referee.as_rounding(dispute)):
+            if can_be_rounding and (usual := self.referee.by_precedent(dispute)):
+                records.append(usual)
+                has_used_precedent = True
+            elif can_be_rounding and (ruling := self.referee.as_rounding(dispute)):
                 records.append(ruling.record)
                 refereed.append(ruling.distances)
+            elif self.referee.is_plainly_in_doubt(dispute):
+                is_ambiguous = True
             elif can_be_rounding and (stepped := self.referee.within_a_step(dispute)):
                 records.append(stepped)
                 evidence.stepped.add(stepped.name)
@@ -88,6 +94,8 @@ class Scales:
             evidence.add(record, call)
         for distances in refereed:
             evidence.refereed.setdefault(distances.name, distances)
+        if has_used_precedent:
+            evidence.by_precedent.append(call)
         evidence.substantial |= reply.substantial
         return True
 
@@ -98,9 +106,13 @@ class Scales:
         return self.referee.is_due_to_kernels(dispute)
 
 
+def is_announced(rejected: Call) -> bool:
+    """Whether a listed condition says that the file rejects this call."""
+    return rejected.breaks_condition or rejected.kind is Kind.NAN
+
+
 def warnings_for(rejected: list[Reply]) -> list[str]:
-    """Of the rejections that no listed condition announces."""
-    unannounced = [reply for reply in rejected if not reply.call.breaks_condition and reply.call.kind is not Kind.NAN]
+    unannounced = [reply for reply in rejected if not is_announced(reply.call)]
     if not unannounced:
         return []
     first, *others = unannounced

@@ -53,7 +53,7 @@ class _Comparison:
         self._job = staged.job
         self._inputs = inputs
         self._replay = dataclasses.replace(staged.context, report=Report("replay"), is_replay=True)
-        self._verifier = verifier_for(staged.job, inputs, staged.written)
+        self._verifier = verifier_for(staged.job, staged.context, staged.written)
         self._tolerance = tolerance_for(staged.job)
         self._excluded = self._calls_that_checks_would_reject()
         self._outputs_without_cast: list[OutputRecord] = []

@@ -59,7 +59,7 @@ class _Search:
         # Those that the untuned file needs, and that the job will add. A candidate may need no others.
         self._safeguards: list[Safeguard] | None = None
         written = self._write(job, Candidate([]))
-        self._verifier = verifier_for(job, context.inputs, written)
+        self._verifier = verifier_for(job, context, written)
         self._best_call = self._verified_call(written)
 
     def run(self) -> list[Candidate]:

@@ -65,6 +65,8 @@ def resized(name: str, tensor: torch.Tensor, sizes: Mapping[int, int]) -> torch.
     if mask_levels(tensor):
         return stretched(tensor, shape)
     shared = tuple(slice(min(old, new)) for old, new in zip(tensor.shape, shape, strict=True))
+    if all(new <= old for old, new in zip(tensor.shape, shape, strict=True)):
+        return in_order_of(tensor, tensor[shared].clone(memory_format=torch.contiguous_format))
     result = drawn_like(tensor, shape, generator_for(f"{name}{shape}"))
     result[shared] = tensor[shared]
     return in_order_of(tensor, result)

@@ -18,6 +18,9 @@ def mask_levels(tensor: Tensor) -> tuple[float, float] | None:
         return 0, 1
     if not (is_ordinary(tensor) and tensor.numel()):
         return None
+    first = tensor[(0,) * tensor.dim()].item()
+    if first not in (0, 1) and not first <= HIDDEN:
+        return None
     others = tensor[tensor != 0]
     if bool((others == 1).all()):
         return 0, 1

@@ -53,6 +53,7 @@ def precondition_of(operator_name: str) -> Precondition:
     return NO_PRECONDITION
 
 
+@functools.cache
 def check_for(operator: Operator) -> Callable[[Arguments, int], None] | None:
     """The check that an operator's kernel leaves out, if there is one."""
     name_without_overload = str(operator.name()).partition(".")[0]

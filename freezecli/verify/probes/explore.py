@@ -1,5 +1,8 @@
 """Make up calls and try them on the reference. Those that it answers are the probes; the others are no evidence."""
 
+from collections.abc import Callable
+
+from freezecli.base.counting import with_progress
 from freezecli.verify.plan import Plan
 from freezecli.verify.probes import values
 from freezecli.verify.probes.prober import Prober, Scope
@@ -9,7 +12,7 @@ from freezecli.verify.recording import Recorder, bytes_in
 __all__ = ["Scope", "explore"]
 
 
-def explore(plan: Plan, scope: Scope, recorder: Recorder) -> None:
+def explore(plan: Plan, scope: Scope, recorder: Recorder, progress: Callable[[str], None] = lambda _: None) -> None:
     """Record probes after the plan's own calls, and note in the plan what they could not reach."""
     prober = Prober(plan, scope, recorder)
     if not bytes_in(prober.sample) and not prober.given_sizes:
@@ -18,18 +21,17 @@ def explore(plan: Plan, scope: Scope, recorder: Recorder) -> None:
     values.start_from_livelier_sample(prober)
 
     sizes = SizeProbes(prober)
-    near = sizes.probe_near()
-    sizes.probe_one()
-    far = sizes.probe_far(near)
-    sizes.probe_around_relations()
-    values.probe_padding(prober, far)
-    values.probe_other_values(prober)
-
-    # The calls from which a model with state may not recover go last.
-    if scope.tries_empty_axes:
-        sizes.probe_zero()
-    if prober.uses.reads_numbers:
-        # A loop over plain numbers calls no operator, so the guard could not stop it.
-        plan.unprobed.append("extreme values, since the model may take a size or a count from its inputs")
-    else:
-        values.probe_extreme_values(prober)
+    stages: list[Callable[[], None]] = [
+        sizes.probe_near,
+        sizes.start_from_small_sizes,
+        sizes.probe_one,
+        sizes.probe_far,
+        sizes.probe_around_relations,
+        lambda: values.probe_padding(prober, sizes.longest),
+        lambda: values.probe_other_values(prober),
+        # The calls from which a model with state may not recover go last.
+        sizes.probe_zero,
+        lambda: values.probe_extreme_values(prober),
+    ]
+    for stage in with_progress(stages, "verifying: probing the source, part", progress):
+        stage()

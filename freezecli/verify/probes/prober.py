@@ -1,5 +1,6 @@
 """Turn a made-up sample into a call, try it on the reference, and keep within what a job can afford."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from freezecli.base.limits import MIB
 from freezecli.core.model import Sample
 from freezecli.core.safeguards import Safeguard
+from freezecli.verify.compare import is_vacuous
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
 from freezecli.verify.plan import Call, Kind, Plan
 from freezecli.verify.probes import variations
@@ -19,7 +21,7 @@ from freezecli.verify.recording import Recorder, bytes_in
 
 # Costs are reckoned from bytes rather than timed, so that a job makes the same probes on every machine.
 MOST_WORK = 1024 * MIB
-MOST_KEPT_BYTES = 256 * MIB
+MOST_SAMPLE_BYTES = 256 * MIB
 LARGEST_TENSOR = 128 * MIB
 # A model that does more work than this in a call gets only the first probes of each kind.
 CHEAP_WORK = 64 * MIB
@@ -41,6 +43,10 @@ class Scope:
     is_for_half_precision: bool = False
     tries_empty_axes: bool = True
     without_noise: Callable[[Sample], Sample] | None = None
+    # Calls of the model are dear, so it gets none that would only repeat what another shows.
+    is_large: bool = False
+    # Whether a large model's probes may start from smaller sizes than the given ones.
+    may_shrink: bool = True
 
 
 class Prober:
@@ -61,28 +67,46 @@ class Prober:
         self.ranges = Ranges({}, self.free_axes)
         if scope.is_for_half_precision:
             self.ranges = Ranges(first.sample, self.free_axes)
-        self._kept_bytes = 0
-        self._call_bytes = self._bytes_of(first)
-        self._work = self.uses.work
+        # For a large model, the long axes made short, and then those together with a batch of one.
+        self.shorter_sizes: Sizes = {}
+        self.small_sizes: Sizes = {}
+        self._small_sample: Sample | None = None
+        self._sample_bytes = 0
+        self._answer_bytes = 0
+        self.call_bytes = bytes_in(first.sample) + bytes_in(recorder.answers[first].results.values)
+        self.work = self.uses.work
         if not self.uses.is_known:
-            self._work = UNSEEN_WORK * self._call_bytes
+            self.work = UNSEEN_WORK * self.call_bytes
+
+    @property
+    def small_sample(self) -> Sample:
+        """What the probes of values start from."""
+        return self._small_sample or self.sample
+
+    def start_from(self, small: Call, sizes: Sizes) -> None:
+        self._small_sample = small.sample
+        self.small_sizes = sizes
+        self.plan.small_sizes = {str(symbol): size for symbol, size in sizes.items()}
 
     @property
     def is_cheap(self) -> bool:
-        return self._work <= CHEAP_WORK
+        return self.work <= CHEAP_WORK
+
+    def growth(self, changes: Sizes) -> float:
+        """The factor by which the input that grows most would grow. It is below 1 if all that change get smaller."""
+        factors = []
+        for axes in self.free_axes.values():
+            symbols = [symbol for size in axes.values() for symbol in size.free_symbols & changes.keys()]
+            if symbols:
+                factors.append(math.prod(changes[symbol] / max(self.given_sizes[symbol], 1) for symbol in symbols))
+        return max(factors, default=1.0)
 
     def can_afford(self, changes: Sizes) -> bool:
         """Whether a call at these sizes is small enough. Work may grow with an input's square, as attention's does."""
-        growth = 1.0
-        for axes in self.free_axes.values():
-            input_growth = 1.0
-            for size in axes.values():
-                for symbol in size.free_symbols & changes.keys():
-                    input_growth *= changes[symbol] / max(self.given_sizes[symbol], 1)
-            growth = max(growth, input_growth)
-        if growth > 1 and growth * max(self.uses.largest, self._call_bytes) > LARGEST_TENSOR:
+        growth = self.growth(changes)
+        if growth > 1 and growth * max(self.uses.largest, self.call_bytes) > LARGEST_TENSOR:
             return False
-        return growth <= MODEST_GROWTH or self._work * growth**2 <= MOST_WORK
+        return growth <= MODEST_GROWTH or self.work * growth**2 <= MOST_WORK
 
     def sample_at(self, changes: Sizes) -> Sample:
         resized = at_sizes(self.sample, self.free_axes, {**self.given_sizes, **changes})
@@ -95,11 +119,21 @@ class Prober:
     def breaks_condition(self, sizes: Sizes) -> bool:
         return any(truth_at(relation, sizes) is False for relation in self.scope.conditions)
 
-    def try_values(self, kind: Kind, label: str, sample: Sample) -> Call | None:
-        """Record a call on other values, unless they are the same after all."""
-        if not any(_differ(value, self.sample[name]) for name, value in sample.items()):
+    def place_of(self, sample: Sample) -> str:
+        """The end of a label, for a sample that has other sizes than the given ones."""
+        if sizes := self.describe(symbol_sizes(sample, self.free_axes)):
+            return f", at {sizes}"
+        return ""
+
+    def count_vacuous_outputs(self, call: Call) -> int:
+        return sum(is_vacuous(value) for value in self.recorder.answers[call].results.values.values())
+
+    def try_values(self, kind: Kind, label: str, sample: Sample, start: Sample | None = None) -> Call | None:
+        """Record a call on other values, unless they are after all those of the sample that they were made from."""
+        start = start or self.small_sample
+        if not any(_differ(value, start[name]) for name, value in sample.items()):
             return None
-        return self.record(self.call(kind, f"on {label}", sample))
+        return self.record(self.call(kind, f"on {label}{self.place_of(sample)}", sample))
 
     def call(self, kind: Kind, label: str, sample: Sample, safeguard: Safeguard | None = None) -> Call:
         return Call(
@@ -114,16 +148,16 @@ class Prober:
 
     def record(self, call: Call) -> Call | None:
         """Make a call and keep its answer. None if the source rejects it, or if there is no room for the answer."""
-        if self._kept_bytes > MOST_KEPT_BYTES and call.kind is not Kind.EMPTY:
+        is_full = self._sample_bytes > MOST_SAMPLE_BYTES or self._answer_bytes > self.recorder.shelf.room
+        if is_full and call.kind is not Kind.EMPTY:
             self.plan.unprobed.append(call.label)
             return None
         if not self.recorder.attempt(call):
             return None
-        self._kept_bytes += self._bytes_of(call)
+        made_up = {name: value for name, value in call.sample.items() if value is not self.sample[name]}
+        self._sample_bytes += bytes_in(made_up)
+        self._answer_bytes += bytes_in(self.recorder.answers[call].results.values)
         return call
-
-    def _bytes_of(self, call: Call) -> int:
-        return bytes_in(call.sample) + bytes_in(self.recorder.answers[call].results.values)
 
 
 def _differ(new: Tensor, old: Tensor) -> bool:

@@ -4,15 +4,24 @@ from collections.abc import Callable, Iterable, Sequence
 
 import sympy
 
+from freezecli.base.limits import MIB
 from freezecli.core.safeguards import NotEmpty
-from freezecli.verify.inputs.samples import symbol_sizes
+from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
 from freezecli.verify.plan import Kind, round_of
-from freezecli.verify.probes.prober import Prober
-from freezecli.verify.probes.relations import Sizes, both_sides
+from freezecli.verify.probes.prober import MODEST_GROWTH, Prober
+from freezecli.verify.probes.relations import Sizes, both_sides, truth_at
 
 MOST_AXES_ALONE = 4
 MOST_AXES_EMPTIED = 12
 MOST_CONDITION_PROBES = 24
+# A large model's long axes are shortened unless a call is cheap, and its inputs and results are no larger than this.
+CHEAP_CALL_BYTES = 16 * MIB
+SHORTENING_DIVISORS = (8, 2)
+# Strided layers ask for a multiple, and leave only a single position of a shorter axis.
+SIZE_MULTIPLE = 32
+SHORTEST_SIZE = 64
+# A call that is still more work than this gets a batch of one.
+HEAVY_WORK = 256 * MIB
 # From the given size and its distance to the near one. Steps of that distance keep a multiple that the model needs.
 FAR_SIZES: Sequence[Callable[[int, int], int]] = (
     lambda size, step: 3 * size + 29 * step,
@@ -29,8 +38,11 @@ class SizeProbes:
         self._prober = prober
         self._given = prober.given_sizes
         self._tried = [prober.given_sizes]
+        self._near: Sizes = {}
+        # Of the far sizes that the source accepts, those at which the masks are longest.
+        self.longest: Sizes | None = None
 
-    def probe_near(self) -> Sizes:
+    def probe_near(self) -> None:
         """Find another size for each free axis, within the file's conditions, and note it in the plan."""
         changes: Sizes = self._distinct_larger_sizes()
         if changes and not self._try_near(changes):
@@ -39,42 +51,61 @@ class SizeProbes:
         plan.second_sizes = {str(symbol): size for symbol, size in changes.items()}
         moved = changes.keys() | self._varied_by_user()
         plan.rigid_axes = [str(symbol) for symbol in self._given if symbol not in moved]
-        return changes
+        self._near = changes
+
+    def start_from_small_sizes(self) -> None:
+        """Have the later probes of a large model start from a small call, if it takes the same course there."""
+        prober = self._prober
+        if not (prober.scope.is_large and prober.scope.may_shrink):
+            return
+        if prober.is_cheap and prober.call_bytes <= CHEAP_CALL_BYTES:
+            return
+        long_axes = {symbol: size for symbol, size in self._given.items() if size >= SHORTEST_SIZE + SIZE_MULTIPLE}
+        for divisor in SHORTENING_DIVISORS:
+            shorter = {symbol: _shortened(size, divisor) for symbol, size in long_axes.items()}
+            if self._try_as_start(shorter):
+                prober.shorter_sizes = shorter
+                break
+        if prober.work * prober.growth(prober.shorter_sizes) > HEAVY_WORK:
+            self._try_as_start({**prober.shorter_sizes, **dict.fromkeys(self._batch_axes(), 1)})
 
     def probe_one(self) -> None:
         """Probe at size 1, which broadcasts and is squeezed. torch reasons about axes as if it could not occur."""
+        prober = self._prober
         larger = [symbol for symbol, size in self._given.items() if size > 1]
         is_answered = self._try_sizes(Kind.SIZES, dict.fromkeys(larger, 1))
-        if is_answered and not self._prober.is_cheap:
+        if is_answered and not prober.is_cheap and not prober.small_sizes:
             return
         for group in self._groups(larger):
-            self._try_sizes(Kind.SIZES, dict.fromkeys(group, 1))
+            changes = dict.fromkeys(group, 1)
+            if not self._try_beside_shorter_axes(changes):
+                self._try_sizes(Kind.SIZES, changes)
 
-    def probe_far(self, near: Sizes) -> Sizes | None:
-        """Probe well above and below the given sizes. Returns the accepted sizes at which the masks are longest."""
+    def probe_far(self) -> None:
+        """Probe well above and below the given sizes."""
+        near = self._near
         if not near:
-            return None
+            return
         accepted = []
         for group in [list(near), *self._groups(list(near))]:
-            changes = self._first_accepted_far(group, near)
+            changes = self._first_accepted_far(group)
             if changes:
                 accepted.append(changes)
-        if self._prober.is_cheap:
+        if self._prober.is_cheap and not self._prober.small_sizes:
             halves = {symbol: max(2, self._given[symbol] // 2 - 1) for symbol in near}
             self._try_sizes(Kind.SIZES, halves)
-        return max(accepted, key=self._mask_length, default=None)
+        if self._prober.shorter_sizes:
+            accepted.append(self._given)
+        self.longest = max(accepted, key=self._mask_length, default=None)
 
     def probe_around_relations(self) -> None:
         """Probe on both sides of each size at which the source or the file changes course."""
         scope = self._prober.scope
-        unprobed = self._prober.plan.unprobed
         probe_count = 0
         for relation in dict.fromkeys([*scope.turning_points, *scope.conditions]):
             for sizes in both_sides(relation, self._given):
                 if probe_count >= MOST_CONDITION_PROBES or not self._prober.can_afford(sizes):
-                    note = f"the other side of {relation}"
-                    if note not in unprobed:
-                        unprobed.append(note)
+                    self._note_unprobed(f"the other side of {relation}")
                 elif self._try_sizes(Kind.CONDITIONS, sizes) or self._try_sizes(Kind.CONDITIONS, self._tied(sizes)):
                     probe_count += 1
 
@@ -82,7 +113,7 @@ class SizeProbes:
         """Probe with empty axes. torch records a program as if there were none, and so are many forms written."""
         prober = self._prober
         filled = [symbol for symbol, size in self._given.items() if size > 0]
-        if not filled:
+        if not filled or not prober.scope.tries_empty_axes:
             return
         alone = [[symbol] for symbol in filled[:MOST_AXES_EMPTIED]]
         groups = [*alone, *self._groups(filled), filled]
@@ -143,21 +174,74 @@ class SizeProbes:
         calls = round_of(sample, self._prober.plan.signatures, "the second size", Kind.NEAR)
         return all(self._prober.recorder.attempt(call) for call in calls)
 
-    def _first_accepted_far(self, group: Iterable[sympy.Symbol], near: Sizes) -> Sizes | None:
-        steps = {symbol: abs(near[symbol] - self._given[symbol]) for symbol in group}
+    def _try_as_start(self, changes: Sizes) -> bool:
+        prober = self._prober
+        sizes = {**self._given, **changes}
+        if prober.breaks_condition(sizes):
+            return False
+        if any(truth_at(test, sizes) != truth_at(test, self._given) for test in prober.scope.turning_points):
+            return False
+        if not self._try_sizes(Kind.SIZES, changes):
+            return False
+        *earlier_calls, call = prober.recorder.answers
+        fewest = min(prober.count_vacuous_outputs(other) for other in earlier_calls if other.method == call.method)
+        if prober.count_vacuous_outputs(call) > fewest:
+            return False
+        prober.start_from(call, changes)
+        return True
+
+    def _batch_axes(self) -> list[sympy.Symbol]:
+        """The symbols that are the first size of an input, and no other size of any."""
+        first: set[sympy.Symbol] = set()
+        later: set[sympy.Symbol] = set()
+        for axes in self._prober.free_axes.values():
+            for axis, size in axes.items():
+                (later if axis else first).update(size.free_symbols)
+        return [symbol for symbol, size in self._given.items() if size > 1 and symbol in first - later]
+
+    def _try_beside_shorter_axes(self, changes: Sizes) -> bool:
+        """Whether there is a probe with these changes in which a large model's other long axes are short."""
+        shorter = self._prober.shorter_sizes
+        if not shorter.keys() - changes.keys():
+            return False
+        both = {**shorter, **changes}
+        if self._prober.breaks_condition({**self._given, **both}):
+            return False
+        return self._try_sizes(Kind.SIZES, both)
+
+    def _first_accepted_far(self, group: Iterable[sympy.Symbol]) -> Sizes | None:
+        prober = self._prober
+        steps = {symbol: abs(self._near[symbol] - self._given[symbol]) for symbol in group}
         for far_size in FAR_SIZES:
             changes = {symbol: far_size(self._given[symbol], step) for symbol, step in steps.items()}
-            if self._given | changes in self._tried:
+            beside_shorter = {**prober.shorter_sizes, **changes}
+            if self._given | changes in self._tried or self._given | beside_shorter in self._tried:
                 return None
-            if self._prober.can_afford(changes) and self._try_sizes(Kind.SIZES, changes):
+            is_affordable = prober.can_afford(changes)
+            if (is_affordable or prober.growth(beside_shorter) <= 1 / 2) and self._try_beside_shorter_axes(changes):
+                return beside_shorter
+            if is_affordable and self._is_only_more_rows(changes):
+                self._note_unprobed(f"a call at {prober.describe(changes)}")
+                return None
+            if is_affordable and self._try_sizes(Kind.SIZES, changes):
                 return changes
         return None
 
+    def _is_only_more_rows(self, changes: Sizes) -> bool:
+        """Whether a heavy model would get a batch that is hardly larger than that of the second size."""
+        prober = self._prober
+        has_one_row = prober.small_sizes != prober.shorter_sizes
+        return has_one_row and changes.keys() <= set(self._batch_axes()) and prober.growth(changes) <= MODEST_GROWTH
+
+    def _note_unprobed(self, note: str) -> None:
+        if note not in self._prober.plan.unprobed:
+            self._prober.plan.unprobed.append(note)
+
     def _mask_length(self, changes: Sizes) -> int:
-        if not self._prober.masks:
-            return 0
-        sample = self._prober.sample_at(changes)
-        return sum(sample[name].shape[-1] for name in self._prober.masks)
+        prober = self._prober
+        masks = {name: prober.sample[name] for name in prober.masks}
+        resized = at_sizes(masks, prober.free_axes, {**self._given, **changes})
+        return sum(mask.shape[-1] for mask in resized.values())
 
     def _groups(self, symbols: list[sympy.Symbol]) -> list[list[sympy.Symbol]]:
         """Each axis with those that have its place and size in other inputs, and for a cheap model also alone."""
@@ -193,6 +277,10 @@ class SizeProbes:
             return False
         call = prober.call(kind, f"at {prober.describe(sizes)}", sample)
         return prober.record(call) is not None
+
+
+def _shortened(size: int, divisor: int) -> int:
+    return max(SHORTEST_SIZE, size // divisor // SIZE_MULTIPLE * SIZE_MULTIPLE)
 
 
 def _other_sizes(size: int) -> list[int]:

@@ -1,8 +1,7 @@
 """Probe with other values. `variations.py` makes the samples."""
 
 from freezecli.core.safeguards import NoNanInInput
-from freezecli.verify.compare import is_vacuous
-from freezecli.verify.plan import Call, Kind
+from freezecli.verify.plan import Kind
 from freezecli.verify.probes import variations
 from freezecli.verify.probes.prober import Prober
 from freezecli.verify.probes.relations import Sizes
@@ -19,15 +18,15 @@ def start_without_noise(prober: Prober) -> None:
 
 def start_from_livelier_sample(prober: Prober) -> None:
     """If outputs are empty or NaN on all the given inputs, have the probes start from inputs on which fewer are."""
-    given = [call for call in prober.plan.calls if call.method == prober.method]
-    fewest = min(_count_vacuous_outputs(prober, call) for call in given)
+    given = [call for call in prober.recorder.answers if call.method == prober.method and not call.is_made_up]
+    fewest = min(prober.count_vacuous_outputs(call) for call in given)
     if not fewest:
         return
     for label, sample in variations.livelier(prober.sample, prober.masks):
         call = prober.try_values(Kind.VALUES, label, sample)
         if call is None:
             continue
-        count = _count_vacuous_outputs(prober, call)
+        count = prober.count_vacuous_outputs(call)
         if count >= fewest:
             prober.recorder.forget(call)
             continue
@@ -37,33 +36,38 @@ def start_from_livelier_sample(prober: Prober) -> None:
             return
 
 
-def _count_vacuous_outputs(prober: Prober, call: Call) -> int:
-    results = prober.recorder.answers[call].results
-    return sum(is_vacuous(value) for value in results.values.values())
-
-
-def probe_padding(prober: Prober, far: Sizes | None) -> None:
-    for label, sample in variations.padded(prober.sample, prober.masks):
-        prober.try_values(Kind.MASKS, label, sample)
-    if not far:
+def probe_padding(prober: Prober, longest: Sizes | None) -> None:
+    if not prober.masks:
+        return
+    # Rows are padded differently, so they are all kept.
+    start = prober.sample_at(prober.shorter_sizes) if prober.shorter_sizes else prober.sample
+    for label, sample in variations.padded(start, prober.masks):
+        prober.try_values(Kind.MASKS, label, sample, start)
+    if not longest:
         return
     # A window or a block meets the padding only in a sequence that is longer than it.
-    for label, sample in variations.padded(prober.sample_at(far), prober.masks):
-        prober.record(prober.call(Kind.MASKS, f"on {label}, at {prober.describe(far)}", sample))
+    for label, sample in variations.padded(prober.sample_at(longest), prober.masks):
+        prober.record(prober.call(Kind.MASKS, f"on {label}{prober.place_of(sample)}", sample))
 
 
 def probe_other_values(prober: Prober) -> None:
-    others = variations.other_values(prober.sample, prober.masks)
+    start = prober.small_sample
+    others = variations.other_values(start, prober.masks)
     prober.try_values(Kind.VALUES, "other values", others)
     if not prober.ranges.hold(others):
         prober.try_values(Kind.VALUES, "other values within the range of each column", prober.ranges.clamped(others))
-    prober.try_values(Kind.VALUES, "values of either sign", variations.other_signs(prober.sample, prober.masks))
+    prober.try_values(Kind.VALUES, "values of either sign", variations.other_signs(start, prober.masks))
 
 
 def probe_extreme_values(prober: Prober) -> None:
-    for kind, label, sample in variations.other_magnitudes(prober.sample, prober.masks):
+    if prober.uses.reads_numbers:
+        # A loop over plain numbers calls no operator, so the guard could not stop it.
+        prober.plan.unprobed.append("extreme values, since the model may take a size or a count from its inputs")
+        return
+    start = prober.small_sample
+    for kind, label, sample in variations.other_magnitudes(start, prober.masks):
         prober.try_values(kind, label, sample)
-    large_integers = variations.large_integers(prober.sample, prober.masks, prober.uses)
-    prober.try_values(Kind.LARGE, "large integers", large_integers)
-    for name, sample in variations.with_nan(prober.sample, prober.masks):
-        prober.record(prober.call(Kind.NAN, f"on a NaN in '{name}'", sample, NoNanInInput(name)))
+    prober.try_values(Kind.LARGE, "large integers", variations.large_integers(start, prober.masks, prober.uses))
+    for name, sample in variations.with_nan(start, prober.masks):
+        label = f"on a NaN in '{name}'{prober.place_of(sample)}"
+        prober.record(prober.call(Kind.NAN, label, sample, NoNanInInput(name)))

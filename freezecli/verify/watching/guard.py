@@ -1,7 +1,6 @@
 """Stop the source on a made-up input where it would run for ever, fill the memory, or read beyond a tensor."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,18 +34,16 @@ class Guard(Interceptor):
         self.fault: Exception | None = None
 
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        with self._noting_faults():
-            self._count_call()
-            self._check_operands(operator, args, kwargs)
+        self._count_call()
+        self._noting_faults(self._check_operands, operator, args, kwargs)
         result = operator(*args, **kwargs)
-        with self._noting_faults():
-            self._check_result(operator, result)
+        if not is_view(operator):
+            self._noting_faults(self._check_result, result)
         return result
 
-    @contextlib.contextmanager
-    def _noting_faults(self) -> Iterator[None]:
+    def _noting_faults(self, check: Callable[..., None], *arguments: object) -> None:
         try:
-            yield
+            check(*arguments)
         except Stopped:
             raise
         except Exception as error:  # only noted, and raised again
@@ -68,7 +65,7 @@ class Guard(Interceptor):
         except (IndexError, OverflowError, RuntimeError) as error:  # the last is torch's, for shapes that disagree
             raise Stopped(str(error)) from error
 
-    def _check_result(self, operator: Operator, result: object) -> None:
+    def _check_result(self, result: object) -> None:
         for tensor in filter(is_plain, tensors_in(result)):
-            if tensor.numel() * tensor.element_size() > self._tensor_bytes and not is_view(operator):
+            if tensor.numel() * tensor.element_size() > self._tensor_bytes:
                 raise Stopped("the model computes much larger tensors than on the given inputs")

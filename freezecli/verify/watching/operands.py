@@ -37,10 +37,12 @@ def written_names(operator: Operator) -> list[str]:
     return [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
 
 
+@functools.cache
 def is_view(operator: Operator) -> bool:
     return operator.is_view or torch.Tag.inplace_view in operator.tags or name_of(operator) == "_unsafe_view"
 
 
+@functools.cache
 def is_seeded(operator: Operator) -> bool:
     """Whether it draws numbers. Attention and recurrent kernels have the tag for a dropout that is off in eval mode."""
     name = name_of(operator)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from freezecli.formats.exported.graph.nodes import arguments_of, operator_name
 from freezecli.formats.onnx.checking.operands import Operands, is_elementwise, is_float
 from freezecli.formats.onnx.translating.zero_signs import stake_of
-from freezecli.verify.compare import Tolerance, typical_magnitude
+from freezecli.verify.compare import Tolerance, as_array, typical_magnitude
 from freezecli.verify.inputs.samples import dtype_name
 from freezecli.verify.watching.approximating import GATED, gated_size
 
@@ -107,7 +107,7 @@ def _beyond_rounding(run: Run, index: int, expected: Tensor, actual: Tensor) -> 
         edge = torch.finfo(expected.dtype).max * (1 - rtol)
         wrong &= found.clamp(-edge, edge) != wanted.clamp(-edge, edge)
     if not is_exact_when_whole:
-        allowed = allowed + atol * typical_magnitude(size.flatten())
+        allowed = allowed + atol * typical_magnitude(as_array(size))
     exact = _result(run.rerun(_with_floats_changed(run.operands, _widened), True), index, like=wanted)
     if exact is not None:
         rounding = (wanted - exact).abs().nan_to_num(0, 0, 0)

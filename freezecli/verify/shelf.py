@@ -1,0 +1,62 @@
+"""Keep answers for later: in memory at first, and in mapped files once there are many."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freezecli.base.limits import MIB
+from freezecli.core.results import Results
+
+MOST_BYTES_IN_MEMORY = 256 * MIB
+MOST_BYTES_ON_DISK = 2048 * MIB
+SMALLEST_FILE_BYTES = MIB // 4
+
+
+class Shelf:
+    """Without a folder, everything stays in memory."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._bytes_in_memory = 0
+
+    @property
+    def room(self) -> int:
+        """The bytes of answers beyond which no further probe is made."""
+        if self._folder is None:
+            return MOST_BYTES_IN_MEMORY
+        return MOST_BYTES_ON_DISK
+
+    def keep(self, results: Results) -> Results:
+        values = {name: self.keep_value(value) for name, value in results.values.items()}
+        return dataclasses.replace(results, values=values)
+
+    def keep_value(self, value: Any) -> Any:
+        """The value, or an equal one that takes no memory."""
+        if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_quantized or value.is_nested:
+            return value
+        is_crowded = self._bytes_in_memory + value.nbytes > MOST_BYTES_IN_MEMORY
+        if self._folder is not None and is_crowded and value.nbytes >= SMALLEST_FILE_BYTES:
+            try:
+                return _mapped_copy(value, self._folder)
+            except OSError:
+                self._folder = None  # the disk is full
+        self._bytes_in_memory += value.nbytes
+        return value
+
+
+def _mapped_copy(tensor: Tensor, folder: Path) -> Tensor:
+    raw = tensor.resolve_conj().resolve_neg().contiguous().flatten().view(torch.uint8)
+    descriptor, name = tempfile.mkstemp(prefix=".answer-", dir=folder)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(raw.numpy(force=True).data)
+        return torch.from_file(name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+    finally:
+        with contextlib.suppress(OSError):  # Windows keeps a mapped file, which then goes with its folder
+            Path(name).unlink()
