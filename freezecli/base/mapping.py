@@ -1,11 +1,14 @@
 """Weights mapped from a file, which take memory only from when they are read until their pages are released."""
 
+import ctypes
+import functools
 import gc
 import mmap
 import struct
 import sys
 import weakref
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -37,6 +40,20 @@ def release_pages() -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
+def trim_heap() -> None:
+    """Give back what freed tensors took. glibc keeps it, and seldom uses it again for one of the same size."""
+    if trim := _malloc_trim():
+        trim(0)
+
+
+@functools.cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    """Only glibc has it."""
+    if sys.platform != "linux":
+        return None
+    return getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
 def data_offset(mapping: mmap.mmap, entry: zipfile.ZipInfo) -> int:
     """Where an archive entry's bytes begin, after its local header."""
     name_length, extra_length = struct.unpack_from("<HH", mapping, entry.header_offset + 26)
@@ -48,3 +65,4 @@ def reclaim_memory(model_bytes: int) -> None:
     if model_bytes >= LARGE_MODEL_BYTES:
         gc.collect()
     release_pages()
+    trim_heap()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from freezecli.base.errors import VerificationError
 from freezecli.base.file_formats import Format
-from freezecli.base.mapping import reclaim_memory, release_pages
+from freezecli.base.mapping import reclaim_memory
 from freezecli.core.model import Runner, Source
 from freezecli.core.runtime import Runtime
 from freezecli.core.steps import Context, Draft, Step, Written
@@ -123,10 +123,10 @@ class Job:
 
     def reclaim_memory(self) -> None:
         """Free the loads that are no longer used, so that a large model is in memory once at a time."""
-        if self.source.maps_its_loads:
-            release_pages()
-        else:
-            reclaim_memory(sum(path.stat().st_size for path in self.source.files))
+        bytes_of_a_load = 0
+        if not self.source.maps_its_loads:
+            bytes_of_a_load = sum(path.stat().st_size for path in self.source.files)
+        reclaim_memory(bytes_of_a_load)
 
     def _passes(self) -> list[PassStep]:
         """The recipe's passes that apply. A change of precision goes after the folds and before the tuning."""

@@ -6,7 +6,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
-from freezecli.base.mapping import release_pages
+from freezecli.base.limits import MIB
+from freezecli.base.mapping import release_pages, trim_heap
 
 PIECE_BYTES = 64 << 20
 
@@ -19,6 +20,8 @@ class StreamedTensor(TorchTensor):
         for piece in self.raw.split(rows) if rows else [self.raw]:
             TorchTensor(piece).tofile(file)
             release_pages()
+            if piece.nbytes >= MIB and not piece.is_contiguous():
+                trim_heap()
 
 
 def as_onnx_tensor(tensor: torch.Tensor, name: str | None = None) -> ir.TensorProtocol:

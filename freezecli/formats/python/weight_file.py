@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from freezecli.base.errors import UsageError
-from freezecli.base.mapping import map_open_file
+from freezecli.base.limits import MIB
+from freezecli.base.mapping import map_open_file, trim_heap
 from freezecli.formats.python._torch import write_count
 
 # As torch's allocator aligns, since kernels may sum in another order on memory that is aligned otherwise.
@@ -55,6 +56,8 @@ class WeightFile:
                 return
             moved[view] = self._mapped(self._shared, self._append(parameter.detach()))
         parameter.data = moved[view]
+        if parameter.nbytes >= MIB:
+            trim_heap()
 
     def _append(self, tensor: Tensor) -> Place:
         place = Place(self._end, tuple(tensor.shape), tensor.dtype)
