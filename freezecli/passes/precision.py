@@ -20,6 +20,7 @@ from freezecli.passes import affine
 from freezecli.passes.editor import Call, Editor, Value, Varies
 from freezecli.passes.memory import view_key
 from freezecli.passes.regions import ACTIVATIONS, Regions
+from freezecli.passes.spilling import spilled
 
 ATTENTION = "scaled_dot_product_attention"
 LAYERS = {name.removeprefix("aten::") for name in affine.LAYERS} | {"matmul", "mm", "bmm", "addmm", "embedding"}
@@ -102,7 +103,7 @@ class _Caster:
                 path, dtype = self._editor.module_of(call), str(self._dtype).removeprefix("torch.")
                 raise VerificationError(f"a weight of {module_label(path)} overflows {dtype}", advice_on_overflow(path))
             # The original is held too, so that no other tensor takes its address.
-            self._weights[view_key(tensor)] = tensor, cast
+            self._weights[view_key(tensor)] = tensor, spilled(cast)
             release_pages()
         return self._weights[view_key(tensor)][1]
 

@@ -12,6 +12,7 @@ from freezecli.base.errors import FreezeError, UsageError, VerificationError, ca
 from freezecli.base.names import did_you_mean
 from freezecli.base.user_modules import importable
 from freezecli.core.steps import Context, Draft, LoadedPass, Step
+from freezecli.passes.spilling import spilling_to
 from freezecli.recipe.pass_table import PASSES, Level
 from freezecli.recipe.schema import PassStep
 from freezecli.report.data import PassRecord
@@ -38,7 +39,8 @@ def _run(wanted: PassStep, draft: Draft, context: Context) -> Draft:
     with importable(context.recipe.folder) if wanted.is_custom else contextlib.nullcontext():
         loaded = _load_custom(wanted) if wanted.is_custom else _load_built_in(wanted, draft.level)
         started = time.perf_counter()
-        changed = _apply(loaded, draft)
+        with spilling_to(context.scratch):
+            changed = _apply(loaded, draft)
     context.report.passes.append(PassRecord(wanted.name, changed, round(time.perf_counter() - started, 4)))
     return draft
 

@@ -1,9 +1,6 @@
 """Keep answers for later: in memory at first, and in mapped files once there are many."""
 
-import contextlib
 import dataclasses
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +9,7 @@ from torch import Tensor
 
 from freezecli.base.limits import MIB
 from freezecli.core.results import Results
+from freezecli.passes.spilling import mapped_copy
 
 MOST_BYTES_IN_MEMORY = 256 * MIB
 MOST_BYTES_ON_DISK = 2048 * MIB
@@ -43,20 +41,8 @@ class Shelf:
         is_crowded = self._bytes_in_memory + value.nbytes > MOST_BYTES_IN_MEMORY
         if self._folder is not None and is_crowded and value.nbytes >= SMALLEST_FILE_BYTES:
             try:
-                return _mapped_copy(value, self._folder)
+                return mapped_copy(value, self._folder)
             except OSError:
                 self._folder = None  # the disk is full
         self._bytes_in_memory += value.nbytes
         return value
-
-
-def _mapped_copy(tensor: Tensor, folder: Path) -> Tensor:
-    raw = tensor.resolve_conj().resolve_neg().contiguous().flatten().view(torch.uint8)
-    descriptor, name = tempfile.mkstemp(prefix=".answer-", dir=folder)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(raw.numpy(force=True).data)
-        return torch.from_file(name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
-    finally:
-        with contextlib.suppress(OSError):  # Windows keeps a mapped file, which then goes with its folder
-            Path(name).unlink()

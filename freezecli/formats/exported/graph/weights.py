@@ -12,6 +12,7 @@ from freezecli.formats.exported import _torch
 from freezecli.formats.exported.graph.nesting import handed_to, outermost, place_in_root
 from freezecli.formats.exported.graph.nodes import fetch
 from freezecli.passes.memory import storage_key
+from freezecli.passes.spilling import spilled
 
 
 @dataclass
@@ -60,7 +61,7 @@ def add_constant(module: fx.GraphModule, name: str, tensor: torch.Tensor, *, nam
     taken = {weight.name for weight in weights_of(module).values()}
     if "." not in name:
         taken |= {each.partition(".")[0] for each in taken}
-    return add_weight(module, Weight(unused(name, taken), "constant", live=False, named=named), tensor)
+    return add_weight(module, Weight(unused(name, taken), "constant", live=False, named=named), spilled(tensor))
 
 
 def add_constant_for(

@@ -21,6 +21,7 @@ from freezecli.formats.onnx.passes.reading import Array, fixed_tensor, literal, 
 from freezecli.formats.onnx.running.sessions import small_session
 from freezecli.formats.onnx.tidy import attribute_key
 from freezecli.formats.onnx.translating.model import IR_VERSION, LARGEST_LITERAL
+from freezecli.passes.spilling import spilled_array
 
 # Runtimes look for the first two around a layer, to run it in integers.
 NEVER_FOLDED = {"QuantizeLinear", "DequantizeLinear", "Identity", *NEVER_MERGED}
@@ -61,7 +62,7 @@ class _Folder:
             if not weights and array.size <= LARGEST_LITERAL:
                 return edit.constant(array)
             origin = str(weights[0].name).partition("_folded")[0] if weights else node.op_type.lower()
-            return edit.weight(f"{origin}_folded", ir.Tensor(array))
+            return edit.weight(f"{origin}_folded", ir.Tensor(spilled_array(array)))
 
         return change
 
