@@ -65,7 +65,7 @@ def spilled_array(array: numpy.ndarray[Any, Any]) -> numpy.ndarray[Any, Any]:
     mapped = _moved(torch.from_numpy(array.reshape(-1).view(numpy.uint8)))
     if mapped is None:
         return array
-    return mapped.numpy().view(array.dtype).reshape(array.shape)
+    return numpy.frombuffer(mapped.numpy().data, array.dtype).reshape(array.shape)
 
 
 def _moved(tensor: Tensor) -> Tensor | None:

@@ -127,7 +127,7 @@ def _expression(size: Size) -> Hashable:
         return size
     if size.node.hint is None:  # it depends on data
         raise _Unusual
-    return size.node.expr  # type: ignore[no-any-return]
+    return size.node.expr
 
 
 @dataclass(frozen=True)
