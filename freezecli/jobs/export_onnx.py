@@ -29,6 +29,8 @@ from freezecli.formats.onnx.functions.scopes import assign_scopes
 from freezecli.formats.onnx.functions.selection import Selection
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
+from freezecli.formats.onnx.portable.checks import hold_checks_everywhere
+from freezecli.formats.onnx.portable.plain import use_plain_attributes, use_plain_nodes
 from freezecli.formats.onnx.running.sessions import runs_opset
 from freezecli.formats.onnx.safeguards import add_safeguards
 from freezecli.formats.onnx.translating.bfloat16 import compute_in_float32
@@ -86,7 +88,7 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
         recipe,
         Format.ONNX,
         outline,
-        [_extracting(selection)],
+        _finishing(selection),
         may_tune=True,
         warnings=warnings,
         safeguard_kinds=SAFEGUARDS,
@@ -109,7 +111,7 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
         recipe,
         Format.ONNX,
         outline,
-        [_extracting(selection)],
+        _finishing(selection),
         may_tune=True,
         may_cast=False,
         warnings=warnings,
@@ -201,6 +203,19 @@ def _safeguarding(selection: Selection) -> Step:
     return Step("add_safeguards", "adding safeguards", run)
 
 
+def _finishing(selection: Selection) -> list[Step]:
+    return [Step("make_portable", "writing the nodes plainly", _make_portable), _extracting(selection)]
+
+
+def _make_portable(draft: OnnxDraft, context: Context) -> OnnxDraft:
+    recipe = context.recipe
+    if not (recipe.is_for_onnxruntime_alone or recipe.no_checks):
+        decoder = context.source.decoder
+        hold_checks_everywhere(draft.model, decoder.cache_outputs if decoder else ())
+    use_plain_nodes(draft.model)
+    return draft
+
+
 def _extracting(selection: Selection) -> Step:
     def run(draft: OnnxDraft, context: Context) -> OnnxDraft:
         source = context.source
@@ -208,6 +223,7 @@ def _extracting(selection: Selection) -> Step:
         records_all = isinstance(source, ScriptSource) and not source.is_traced
         own_values = attached_values(selection, _plain_attributes(source), records_all, report.warn)
         report.functions = extract_functions(draft.model, selection, own_values, report.warn)
+        use_plain_attributes(draft.model)
         draft.conditions = [*draft.conditions, *draft.model.meta.get(CONDITIONS, ())]
         draft.rename(context.recipe.rename)
         if isinstance(source, CapturedSource):

@@ -11,7 +11,7 @@ from freezecli.core.steps import Condition
 from freezecli.formats.exported.conditions.emptiness import not_empty
 from freezecli.formats.onnx.passes.editing import Change, Edit, rewrite
 from freezecli.formats.onnx.passes.reading import operand
-from freezecli.formats.onnx.translating.guards import Checks, waiting_reshapes
+from freezecli.formats.onnx.translating.guards import Checks, waiting_nodes
 
 
 def add_safeguards(model: ir.Model, safeguards: Collection[Safeguard], free_axes: FreeAxes) -> list[Condition]:
@@ -52,6 +52,6 @@ def _spelt_out(sigmoid: ir.Node) -> Change | None:
 def remove_checks(model: ir.Model) -> None:
     """Once nothing waits for them, the checks are unused nodes."""
     for graph in [model.graph, *(function.graph for function in model.functions.values())]:
-        for reshape in waiting_reshapes(graph):
-            Edit(model, reshape).replace(reshape.outputs[0], operand(reshape))
+        for node in waiting_nodes(graph):
+            Edit(model, node).replace(node.outputs[0], operand(node))
     common.RemoveUnusedNodesPass()(model)

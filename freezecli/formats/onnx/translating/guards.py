@@ -6,6 +6,7 @@ ONNX has no assertion, but an index out of range fails, and the runtime's error 
     x = Reshape(x, [0, 0, ...] + zero)        0 keeps an axis, and the result is a view
 
 Everything else reads the reshaped inputs, so no optimizer can drop a check and no other node can fail first.
+`portable/checks.py` makes them hold in other runtimes too.
 """
 
 import itertools
@@ -20,6 +21,7 @@ from freezecli.core.safeguards import NOT_FINITE, Special
 from freezecli.formats.exported.conditions.formulas import Formula, Operation
 from freezecli.formats.onnx.copying import constant_node
 from freezecli.formats.onnx.tensors import as_onnx_tensor
+from freezecli.formats.onnx.translating.whole_numbers import in_whole_numbers
 
 BOOL, INT, FLOAT = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.DOUBLE
 SINGLE = ir.DataType.FLOAT
@@ -32,6 +34,8 @@ LOGIC = {"and": "And", "or": "Or", "not": "Not"}
 ROUNDINGS = {"math.floor": "Floor", "math.ceil": "Ceil", "round": "Round"}
 # Begins the name of each node that fails on a broken condition.
 REQUIRES = "requires "
+# The name of each node that hands a value on once the checks have run, in a portable file.
+PASSES_ON = "after the checks"
 
 
 def _failing_nodes(graph: ir.Graph) -> list[ir.Node]:
@@ -41,7 +45,14 @@ def _failing_nodes(graph: ir.Graph) -> list[ir.Node]:
 def waiting_reshapes(graph: ir.Graph) -> list[ir.Node]:
     """The reshapes through which the model's own nodes wait for the checks."""
     targets = [reader for node in _failing_nodes(graph) for reader in node.successors() if reader.op_type == "Add"]
-    return [reader for node in targets for reader in node.successors() if reader.op_type == "Reshape"]
+    uses = [use for node in targets for use in node.outputs[0].uses()]
+    return [reader for reader, position in uses if reader.op_type == "Reshape" and position == 1]
+
+
+def waiting_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """Those reshapes, and what a portable file has in their place. Each hands on its first operand."""
+    portable = [node for node in graph.all_nodes() if (node.name or "").startswith(PASSES_ON)]
+    return [*waiting_reshapes(graph), *(node for node in portable if node.op_type in ("Add", "Sub", "Or"))]
 
 
 def nodes_of_checks(graph: ir.Graph) -> set[ir.Node]:
@@ -70,7 +81,8 @@ class Checks:
         self._zero: ir.Value | None = None
 
     def require(self, formula: Formula, text: str) -> None:
-        self.require_value(self._compute(formula), text)
+        floats = frozenset(name for name, (value, axis) in self._places.items() if _is_float_number(value, axis))
+        self.require_value(self._compute(in_whole_numbers(formula, floats)), text)
 
     def require_equal(self, axes: Sequence[str], size: Formula, text: str) -> None:
         """Many axes in one check, with few nodes for each: a decoder's cache has hundreds, and runs for every token."""
@@ -88,11 +100,15 @@ class Checks:
         if specials == NOT_FINITE:
             # A finite number less itself is zero. Any other gives NaN, and so does the sum.
             zeros = self._emit("Sub", value.dtype, value, value, shape=shape)
-            is_found = self._emit("IsNaN", BOOL, self._emit("ReduceSum", value.dtype, zeros, keepdims=0))
+            total = self._cast(self._emit("ReduceSum", value.dtype, zeros, keepdims=0), SINGLE)
+            # OpenCV's IsNaN overlooks a tensor without axes.
+            is_found = self._emit("Not", BOOL, self._emit("Equal", BOOL, total, self._constant(torch.tensor(0.0))))
         else:
             places = [self._places_of(special, value, shape) for special in Special if special in specials]
             counts = [self._emit("Cast", SINGLE, place, shape=shape, to=int(SINGLE)) for place in places]
-            total = self._emit("Sum", SINGLE, *counts, shape=shape)
+            total = counts[0]
+            for count in counts[1:]:
+                total = self._emit("Add", SINGLE, total, count, shape=shape)
             is_found = self._cast(self._emit("ReduceSum", SINGLE, total, keepdims=0), BOOL)
         self._fail_if(is_found, text)
 
@@ -210,14 +226,27 @@ class Checks:
         if name == "math.log2":
             logarithms = (self._emit("Log", FLOAT, each) for each in (*operands, self._compute(2.0)))
             return self._emit("Div", FLOAT, *logarithms)
-        # In floats: integer division rounds towards zero, and by zero it ends the process. Sizes fit a double.
-        quotient = self._emit("Div", FLOAT, *(self._cast(each, FLOAT) for each in operands))
+        if dtype is INT:
+            return self._divided(name, *operands)
+        quotient = self._emit("Div", FLOAT, *operands)
         if name == "truediv":
             return quotient
-        whole = self._cast(self._emit("Floor", FLOAT, quotient), dtype)
+        whole = self._emit("Floor", FLOAT, quotient)
         if name == "floordiv":
             return whole
         return self._emit("Sub", dtype, operands[0], self._emit("Mul", dtype, whole, operands[1]))
+
+    def _divided(self, name: str, dividend: ir.Value, divisor: ir.Value) -> ir.Value:
+        """Python's `floordiv` or `mod` of integers. `Mod` has Python's sign, but `Div` rounds towards zero."""
+        known = ir.convenience.get_const_tensor(divisor)
+        if known is None or not known.numpy().all():
+            # Dividing by zero would end the process. The source fails there, so any answer will do.
+            is_zero = self._emit("Equal", BOOL, divisor, self._compute(0))
+            divisor = self._emit("Add", INT, divisor, self._cast(is_zero, INT))
+        remainder = self._emit("Mod", INT, dividend, divisor)
+        if name == "mod":
+            return remainder
+        return self._emit("Div", INT, self._emit("Sub", INT, dividend, remainder), divisor)
 
     def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if value.dtype is dtype else self._emit("Cast", dtype, value, to=int(dtype))
@@ -246,6 +275,10 @@ class Checks:
             value.dtype = dtype
         self.nodes.append(node)
         return value
+
+
+def _is_float_number(value: ir.Value, axis: int | None) -> bool:
+    return axis is None and isinstance(value, ir.Value) and value.dtype not in (INT, BOOL)
 
 
 def _bulk(value: ir.Value) -> tuple[int, int]:
