@@ -26,6 +26,7 @@ setup(
         "onnx-ir>=1.2",
         f"{runtime()}>=1.30",
         "onnxscript>=0.7.2",
+        "platformdirs>=4",
         "pydantic>=2.7",
         "pyyaml>=6",
         "rich>=14.3",

@@ -10,6 +10,13 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FREEZECLI_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

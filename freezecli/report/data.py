@@ -134,6 +134,7 @@ class OperatorCheck:
     calls: int = 0
     runs: int = 0
     unchecked: list[str] = field(default_factory=list)  # operators for which a call could not be run alone
+    remembered: int = 0  # calls whose runs an earlier job made
 
 
 @dataclass

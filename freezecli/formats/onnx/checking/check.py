@@ -2,12 +2,14 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
+from freezecli.base.counting import with_progress
 from freezecli.base.errors import VerificationError, is_out_of_memory
 from freezecli.base.names import listing
 from freezecli.core.safeguards import CheckedOperands
@@ -16,7 +18,8 @@ from freezecli.formats.exported.graph.nodes import is_random, module_path, opera
 from freezecli.formats.onnx import _torch
 from freezecli.formats.onnx.checking import judge, sizes, values
 from freezecli.formats.onnx.checking.operands import Filler, Operands, probes_for, takes_any_float
-from freezecli.formats.onnx.checking.running import OnnxForm, as_tensors, in_torch
+from freezecli.formats.onnx.checking.passed import PassedCalls
+from freezecli.formats.onnx.checking.running import OnnxForm, as_tensors, in_torch, model_of
 from freezecli.formats.onnx.checking.sizes import Assignment
 from freezecli.formats.onnx.checking.values import Probe
 from freezecli.formats.onnx.translating.calls import call_key
@@ -54,10 +57,15 @@ class _Subject:
     original: fx.Node
     form: OnnxForm
     filler: Filler
+    # Those with finite values.
+    probes: Sequence[Probe]
 
 
 class Checker:
-    def __init__(self, lowering: Lowering) -> None:
+    def __init__(self, lowering: Lowering, passed: PassedCalls | None = None) -> None:
+        """Calls that have `passed` in an earlier job are not run again."""
+        self._passed = passed
+        self._finding_count = 0
         self.record = OperatorCheck()
         self._lowering = lowering
         self._assignments = sizes.Assignments(lowering.mode)
@@ -67,11 +75,13 @@ class Checker:
         # The operators that fail on each kind of operand.
         self._failing: dict[str, set[str]] = defaultdict(set)
 
-    def check_all(self) -> None:
+    def check_all(self, progress: Callable[[str], None] = lambda _: None) -> None:
         """Raises WrongForm at the first difference."""
         with repeatable(0), _torch.assuming_nothing(self._lowering.mode):
-            for node in list(self._lowering.calls.values()):
+            for node in with_progress(list(self._lowering.calls.values()), "verifying each operator: call", progress):
                 self.check(node)
+        if self._passed is not None:
+            self._passed.save()
 
     def conditions(self) -> list[Condition]:
         conditions = []
@@ -95,27 +105,54 @@ class Checker:
 
     def _check_as(self, call: fx.Node, original: fx.Node) -> bool:
         """Check a call in the original's stead. Returns whether it could be run at all."""
-        if call_key(call) in self._seen:
+        key = call_key(call)
+        if key in self._seen:
             return True
         assignments = self._assignments.for_call(call)
         if not assignments:
             return False
         try:
-            form = OnnxForm(call, self._lowering)
+            model = model_of(original, self._lowering)
+            # The nodes that the file has stand for all that translation depends on.
+            description = repr((key, assignments)).encode() + ir.to_proto(model).SerializeToString()
+            if self._recall(description):
+                self._seen.add(key)
+                return True
+            if call is not original:
+                model = model_of(call, self._lowering)
+            form = OnnxForm(call, model)
         except Exception as error:  # translation and onnxruntime share no class of errors; the call is listed unchecked
             if is_out_of_memory(error):
                 raise
             return False
-        subject = _Subject(call, original, form, Filler(call))
+        findings_before = self._finding_count
+        runs = self._run_probes(_Subject(call, original, form, Filler(call), probes_for(call)), assignments)
+        if not runs:
+            return False
+        self._seen.add(key)
+        if self._passed is not None and self._finding_count == findings_before:
+            self._passed.add(description, runs)
+        return True
+
+    def _recall(self, description: bytes) -> bool:
+        """Whether the call has passed in an earlier job. Its runs then count for this one."""
+        if self._passed is None:
+            return False
+        runs = self._passed.runs_of(description)
+        if runs is None:
+            return False
+        self.record.runs += runs
+        self.record.remembered += 1
+        return True
+
+    def _run_probes(self, subject: _Subject, assignments: Sequence[Assignment]) -> int:
+        """Returns how many runs were compared."""
         runs_before = self.record.runs
         for assignment in assignments:
             has_run = self.record.runs > runs_before
             for probe in _probes(subject, has_run=has_run):
                 self._probe(subject, probe, assignment)
-        if self.record.runs == runs_before:
-            return False
-        self._seen.add(call_key(call))
-        return True
+        return self.record.runs - runs_before
 
     def _probe(self, subject: _Subject, probe: Probe, assignment: Assignment) -> None:
         """Compare the form with torch on one probe's values, drawn several times if the operands are small."""
@@ -133,6 +170,7 @@ class Checker:
                 actual = subject.form.run(operands)
             except Exception:  # onnxruntime's errors share no class; the report states the failure as a condition
                 self._failing[_kind_of(tensors, probe)].add(name)
+                self._finding_count += 1
                 return
             difference = _difference(call, subject.form, operands, expected, actual)
             if difference and probe.special is not None:
@@ -143,10 +181,11 @@ class Checker:
                 raise WrongForm(subject.original, f"{probe.label} as {described}", difference)
             largest = max((tensor.numel() for tensor in tensors), default=0)
             values_seen += largest
-            if not largest or values_seen >= ENOUGH_VALUES or len(probes_for(call)) == 1:
+            if not largest or values_seen >= ENOUGH_VALUES or len(subject.probes) == 1:
                 return
 
     def _need(self, safeguard: CheckedOperands) -> None:
+        self._finding_count += 1
         if safeguard not in self.safeguards:
             self.safeguards.append(safeguard)
 
@@ -154,7 +193,7 @@ class Checker:
 def _probes(subject: _Subject, *, has_run: bool) -> list[Probe]:
     """All the probes for a call's first sizes, and two of them for each further size."""
     call = subject.call
-    probes = probes_for(call)
+    probes = list(subject.probes)
     if has_run:
         return [probe for probe in probes if probe in (probes[0], values.REPEATS)]
     if takes_any_float(call) and not is_random(call):

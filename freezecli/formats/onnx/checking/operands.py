@@ -86,7 +86,10 @@ class Filler:
         self._node = node
         # For each operand, the name of its argument in torch's schema.
         self._roles = {}
-        for name, value in arguments_of(node).items():
+        self._name = operator_name(node)
+        self._arguments = arguments_of(node)
+        self._is_elementwise = is_elementwise(node)
+        for name, value in self._arguments.items():
             for operand in nodes_in(value):
                 self._roles[operand] = name
         numbers = [leaf for leaf in pytree.tree_leaves((node.args, node.kwargs)) if type(leaf) in (int, float)]
@@ -94,6 +97,8 @@ class Filler:
         # These operators do not check their indices, and a negative one is no position to them.
         is_unchecked = any(word in operator_name(node) for word in ("unsafe", "backward"))
         self._counts_back = not is_unchecked and "target" not in self._roles.values()
+        tensors = [operand for operand in node.all_input_nodes if isinstance(operand.meta["val"], Tensor)]
+        self._indices = set(filter(self._holds_indices, tensors))
 
     def attempts(self, probe: Probe, assignment: Assignment) -> Iterator[Operands]:
         """Operands to try until torch accepts some. They differ in how far the indices reach."""
@@ -105,20 +110,20 @@ class Filler:
                 shapes[operand] = [evaluated(size, assignment) for size in fake.shape]
             else:
                 numbers[operand] = evaluated(fake, assignment)
-        arguments = arguments_of(self._node)
+        arguments = self._arguments
         if arguments.get("include_last_offset") and shapes[arguments["offsets"]][0] < 2:
             return  # no bag at all, on which torch's kernel crashes
         for bound in self._index_bounds(shapes):
             operands = dict(numbers)
             for operand in shapes:
                 operands[operand] = self._filled(operand, shapes, probe, bound)
-            repairs = repaired(operator_name(self._node), fx.node.map_arg(arguments, operands.get))
+            repairs = repaired(self._name, fx.node.map_arg(arguments, operands.get))
             if repairs is not None:
                 yield operands | {arguments[name]: value for name, value in repairs.items()}
 
     def _index_bounds(self, shapes: dict[fx.Node, list[int]]) -> list[int]:
         """The sizes that indices may have to stay below, the largest first."""
-        if not any(self._holds_indices(operand) for operand in shapes):
+        if not self._indices:
             return [1]
         bounds = {1, 2}
         for shape in shapes.values():
@@ -131,7 +136,7 @@ class Filler:
             return False
         # Large integers would make a huge result of `bincount` or `one_hot`.
         sets_the_size = torch.Tag.dynamic_output_shape in getattr(self._node.target, "tags", ())
-        is_data = operator_name(self._node) in ("aten::index", "aten::masked_select", "aten::nonzero")
+        is_data = self._name in ("aten::index", "aten::masked_select", "aten::nonzero")
         return self._roles.get(operand) in INDICES or (sets_the_size and not is_data)
 
     def _filled(self, operand: fx.Node, shapes: dict[fx.Node, list[int]], probe: Probe, bound: int) -> Tensor:
@@ -143,7 +148,7 @@ class Filler:
             return self._offsets(shape, shapes).to(dtype)
         if dtype is torch.bool:
             return probe.booleans(self._draw, shape)
-        if self._holds_indices(operand):
+        if operand in self._indices:
             lowest = 0
             if probe.has_negative_indices and self._counts_back:
                 lowest = -bound
@@ -167,7 +172,7 @@ class Filler:
         role = self._roles.get(operand)
         if role == "running_var" or (probe in values.NOT_FINITE and role in PARAMETERS):
             return values.FRACTIONS
-        if probe is values.MASKED and role != MASKED_OPERANDS[operator_name(self._node)]:
+        if probe is values.MASKED and role != MASKED_OPERANDS[self._name]:
             return values.ORDINARY
         if probe.is_for_first_operand and operand is not self._node.all_input_nodes[0]:
             return values.ORDINARY
@@ -175,7 +180,7 @@ class Filler:
 
     def _within_range(self, filled: Tensor, largest: float, probe: Probe) -> Tensor:
         """Leave room for sums of products, which in float16 would overflow or not by the order of their terms."""
-        if is_elementwise(self._node) or probe is values.MASKED or not filled.numel():
+        if self._is_elementwise or probe is values.MASKED or not filled.numel():
             return filled.clamp(-largest, largest)
         excess: Tensor = filled.abs().max() / (largest**0.5 / 4)
         if excess > 1:
@@ -184,7 +189,7 @@ class Filler:
 
     def _offsets(self, shape: list[int], shapes: dict[fx.Node, list[int]]) -> Tensor:
         """Where each bag of an `embedding_bag` starts. torch does not check that they are in order."""
-        arguments = arguments_of(self._node)
+        arguments = self._arguments
         count = shapes[arguments["indices"]][0]
         offsets = self._draw.integers(shape, 0, count + 1).sort().values
         offsets[:1] = 0

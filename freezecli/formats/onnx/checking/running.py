@@ -60,26 +60,35 @@ def _as_tensor(value: Any) -> Tensor:
     return value
 
 
-class OnnxForm:
+def model_of(node: fx.Node, lowering: Lowering) -> ir.Model:
     """A model of just one call, with the very nodes that translation gives it."""
+    translator = Translator(lowering, _fixed_size)
+    inputs = {}
+    for operand, name in _operand_names(node).items():
+        inputs[operand] = translator.describe(ir.Value(name=name), operand.meta["val"])
+    result = translator.call(node, dict(inputs))
+    outputs = [translator.own_copy(part) for part in _used_parts(node, result)]
+    for index, value in enumerate(outputs):
+        value.name = f"result_{index}"
+        value.shape = None
+    graph = ir.Graph(
+        list(inputs.values()), outputs, nodes=translator.nodes, opset_imports=lowering.opset_imports, name="call"
+    )
+    model = ir.Model(graph, ir_version=IR_VERSION)
+    compute_in_float32(model)
+    tidy(model)
+    return model
 
-    def __init__(self, node: fx.Node, lowering: Lowering) -> None:
-        translator = Translator(lowering, _fixed_size)
-        self._names = {operand: f"operand_{index}" for index, operand in enumerate(node.all_input_nodes)}
-        inputs = {}
-        for operand, name in self._names.items():
-            inputs[operand] = translator.describe(ir.Value(name=name), operand.meta["val"])
-        result = translator.call(node, dict(inputs))
-        outputs = [translator.own_copy(part) for part in _used_parts(node, result)]
-        for index, value in enumerate(outputs):
-            value.name = f"result_{index}"
-            value.shape = None
-        graph = ir.Graph(
-            list(inputs.values()), outputs, nodes=translator.nodes, opset_imports=lowering.opset_imports, name="call"
-        )
-        model = ir.Model(graph, ir_version=IR_VERSION)
-        compute_in_float32(model)
-        tidy(model)
+
+def _operand_names(node: fx.Node) -> dict[fx.Node, str]:
+    return {operand: f"operand_{index}" for index, operand in enumerate(node.all_input_nodes)}
+
+
+class OnnxForm:
+    """Runs the model of one call."""
+
+    def __init__(self, node: fx.Node, model: ir.Model) -> None:
+        self._names = _operand_names(node)
         self._session = small_session(model)
 
     def run(self, operands: Operands) -> Sequence[Tensor]:

@@ -111,6 +111,8 @@ class Assignments:
         rows.append(range(3, 3 + len(ordered)))
         rows.append([max((example or 3) // 4, 2) for example in examples])
         rows.append([example or 3 for example in examples])
+        # Cheap where a batch of 2 is special and the other sizes may not be small.
+        rows.append([max((example or 3) // 4, 3) + index for index, example in enumerate(examples)])
         for row in dict.fromkeys(map(tuple, rows)):
             yield {symbol: _as_value_of(symbol, value) for symbol, value in zip(ordered, row, strict=True)}
 

@@ -57,7 +57,7 @@ class Draw:
         return values >> shifts
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Probe:
     label: str
     floats: Callable[[Draw, Shape], Tensor]

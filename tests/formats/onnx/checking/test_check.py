@@ -75,6 +75,39 @@ def test_a_difference_that_only_nan_shows_is_a_condition(replace_forms):
     assert any(text.startswith("no NaN reaches amax") for text in report.output.conditions)
 
 
+def test_a_call_that_passed_is_remembered_until_its_nodes_change(replace_forms, monkeypatch):
+    monkeypatch.setenv("FREEZECLI_CACHE_DIR", "cache")
+    function, example = HIDDEN_FAULTS["log1p"]
+    path = save(Function(function), "export", [example])
+
+    first = freezecli.export_onnx(path).verification.operators
+    [cache] = Path("cache").iterdir()
+    cache.write_bytes(b"\xff" + cache.read_bytes() + b"a line cut sh")
+    second = freezecli.export_onnx(path).verification.operators
+
+    assert (first.remembered, second.remembered, second.runs) == (0, first.calls, first.runs)
+    replace_forms("log1p")
+    for _ in range(2):
+        with pytest.raises(VerificationError, match=r"log1p` .* is wrong in ONNX"):
+            freezecli.export_onnx(path)
+
+
+def test_a_finding_is_never_remembered_as_a_pass(replace_forms):
+    replace_forms("amax")
+    path = save(Function(lambda x: x.amax(1)), "export", [X])
+
+    first, second = (freezecli.export_onnx(path).output for _ in range(2))
+
+    assert first.conditions and (second.conditions, second.sha256) == (first.conditions, first.sha256)
+
+
+def test_a_cache_that_cannot_be_used_stops_nothing(monkeypatch):
+    path = save(nn.Tanh(), "export", [X])
+    monkeypatch.setenv("FREEZECLI_CACHE_DIR", str(path))
+
+    assert freezecli.export_onnx(path).verification.operators.calls == 1
+
+
 def test_repeated_and_large_calls_are_checked_once_and_small():
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(3))).eval()
 
