@@ -83,6 +83,8 @@ class Hints:
     steps_after: Callable[[Sample], list[Sample]] | None = None
     # For a random model whose inputs set how much noise it adds: the sample with that at zero.
     without_noise: Callable[[Sample], Sample] | None = None
+    # The model is a library's own, which has answered `sample` already, and keeps nothing from call to call.
+    is_stock: bool = False
 
 
 @dataclass(frozen=True)

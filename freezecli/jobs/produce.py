@@ -72,7 +72,9 @@ def _find_inputs(job: Job, report: Report) -> Inputs | None:
     arguments = job.source.signature(job.methods[0])
     if arguments is None:
         raise UsageError(f"{job.source.path} has no `forward` method", "Name the one to write with --method.")
-    trial = Trial.of(job.source, job.methods, may_skip_running=not (recipe.verify or job.tunes))
+    has_own_inputs = bool(recipe.inputs or recipe.input_files or recipe.data)
+    has_answered = job.source.hints(job.methods[0]).is_stock and not has_own_inputs
+    trial = Trial.of(job.source, job.methods, may_skip_running=has_answered or not (recipe.verify or job.tunes))
     inputs = resolve_inputs(job.source, recipe, trial)
     if inputs is not None:
         raw_pictures(recipe.preprocess, inputs.samples[0])  # a mistake is named before anybody waits

@@ -24,13 +24,15 @@ def verifier_for(job: Job, context: Context, written: Written) -> Verifier:
     signatures = {method: source.signature(method) or [] for method in fed_methods}
     plan = plan_calls(inputs, signatures, written.editable)
     plan.unreached_methods += [method for method in job.methods if method not in fed_methods]
+    hints = source.hints(job.methods[0])
     scope = Scope(
         written.size_conditions,
         written.turning_points,
         is_for_half_precision=tolerance_for(job).is_widened,
         # Another tool's file has no forms of ours to keep onnxruntime's kernels from an empty tensor.
         tries_empty_axes=can_scout() or source.engine.has_torch_kernels,
-        without_noise=source.hints(job.methods[0]).without_noise,
+        without_noise=hints.without_noise,
+        may_have_state=not hints.is_stock,
         is_large=sum(source.weight_bytes().values()) >= LARGE_WEIGHT_BYTES,
     )
     engines = (source.engine, job.runtime.engine)

@@ -19,7 +19,7 @@ from freezecli.verify.shelf import Shelf
 from freezecli.verify.watching.chance import Chance
 from freezecli.verify.watching.guard import Budget, Guard
 from freezecli.verify.watching.operands import is_plain
-from freezecli.verify.watching.uses import Uses, observe_uses
+from freezecli.verify.watching.uses import Uses, UsesWatcher, observe_uses
 
 # A probe may make this many times the operator calls of the given input, plus the spare ones.
 MORE_CALLS = 20
@@ -59,9 +59,20 @@ class Recorder:
         self.shelf = shelf or Shelf()
         self.answers: dict[Call, Answer] = {}
         self.budget: Budget | None = None
+        self._uses: dict[Call, Uses] = {}
 
     def make(self, call: Call, mode: Interceptor | None = None) -> None:
         self._keep(call, make_call(self._runner, call, mode))
+
+    def make_watched(self, call: Call) -> None:
+        """Make a call of a model without state, and learn from that same run what `uses` is to return."""
+        watcher = UsesWatcher(call.sample)
+        try:
+            self._keep(call, try_call(self._runner, call, watcher))
+        except Rejection:  # it may be the watcher's
+            self.make(call)
+        else:
+            self._uses[call] = watcher.uses
 
     def attempt(self, call: Call) -> bool:
         """Make a call that the source may reject. Even a lack of memory only means that we asked for too much."""
@@ -88,16 +99,16 @@ class Recorder:
 
     def uses(self, call: Call) -> Uses:
         """Watch a call, and from then on guard the probes if values steer the model or a kernel trusts them."""
-        with repeatable(0):
-            uses = observe_uses(self._runner, call.method, call.sample)
+        uses = self._uses.get(call)
+        if uses is None:
+            with repeatable(0):
+                uses = observe_uses(self._runner, call.method, call.sample)
         if uses.reads_truths or uses.reads_numbers or uses.trusts_bounds or torch.cuda.is_initialized():
             self.budget = Budget(MORE_CALLS * uses.operator_calls + SPARE_CALLS, LARGER * uses.largest + SPARE_BYTES)
         return uses
 
     def shows_state(self) -> bool:
         """Whether equal calls gave other results, up to one more after all the others."""
-        if any(answer.drew_random_numbers for answer in self.answers.values()):
-            return True  # the draws would hide it
         given = [call for call in self.answers if not call.is_made_up]
         first_results: dict[tuple[str, int], Results] = {}
         for call in given:

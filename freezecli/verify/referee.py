@@ -1,7 +1,7 @@
 """After a mismatch, ask the source whether it is a fault. A rerun that cannot be made excuses nothing."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from freezecli.report.data import OutputRecord, RefereeRecord
 from freezecli.verify.compare import Tolerance, as_real, as_tensor, compare, is_inexact
 from freezecli.verify.distances import Errors, Precedent, Yardstick
 from freezecli.verify.plan import Call, Kind
+from freezecli.verify.recording import bytes_in
 from freezecli.verify.reruns import Approximated, InFloat64, Misrounded, NoResults, Nudged, Reruns, Shaken, Way
 
 # On a probe, the file may be this many times as far from the source as a disturbed run of the source is.
@@ -53,7 +54,7 @@ class Referee:
     def __init__(self, reruns: Reruns, *, has_other_kernels: bool, is_for_large_model: bool = False) -> None:
         self._reruns = reruns
         self._is_for_large_model = is_for_large_model
-        # For each call that was run in float64, the precedents that have been worked out so far, by output.
+        # For each call that is run in float64, the precedents that have been worked out so far, by output.
         self._precedents: dict[Call, dict[str, Precedent | None]] = {}
         self._approximated_runs: tuple[Way, ...] = ()
         self._misrounded_runs: tuple[Way, ...] = ()
@@ -65,11 +66,19 @@ class Referee:
     def rest(self) -> None:
         self._reruns.rest()
 
+    def begin_with_smallest(self, disputes: Sequence[Dispute]) -> None:
+        """Have the cheapest of a large model's calls in dispute be the first that is run in float64."""
+        calls = [dispute.call for dispute in disputes if dispute.call.kind in SETTING_PRECEDENTS]
+        if self._is_for_large_model and calls:
+            smallest = min(calls, key=lambda call: bytes_in(self._reruns.recorded(call).values))
+            self._precedents.setdefault(smallest, {})
+
     def by_precedent(self, dispute: Dispute) -> OutputRecord | None:
         """The file's record, if it lies no further from the source than rounding allowed this output before."""
         expected = as_tensor(dispute.expected, like=dispute.actual)
         earlier_calls = [call for call in self._precedents if call.method == dispute.call.method]
-        if not earlier_calls or not is_inexact(expected) or self._reruns.has_results(dispute.call, InFloat64()):
+        has_own_run = dispute.call in self._precedents or self._reruns.has_results(dispute.call, InFloat64())
+        if has_own_run or not earlier_calls or not is_inexact(expected):
             return None
         record = dispute.record
         distances = Yardstick(expected, record, dispute.floor).distances_of(as_tensor(dispute.actual, like=expected))

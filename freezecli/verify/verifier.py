@@ -166,6 +166,7 @@ class Verifier:
             self._reclaim_memory()
             replies = list(self._replies(load(), calls, recording, tolerance, evidence))
             scales = Scales(referee, tolerance, terms.can_add, evidence, rejected)
+            referee.begin_with_smallest([dispute for reply in replies for dispute in reply.disputes])
             in_turn = with_progress(replies, "verifying: judging call", self._progress)
             set_aside = scales.settle(in_turn, has_state=recording.has_state)
             referee.rest()
@@ -241,25 +242,36 @@ class Verifier:
         return Referee(reruns, has_other_kernels=self._has_other_kernels, is_for_large_model=self._is_large)
 
     def _record(self, scope: Scope | None) -> Recording:
-        calls = self.plan.calls
-        if self._spares_repeats:
-            # The first input's are enough to tell whether there is state.
-            calls = [call for call in calls if not call.is_repeat or call.sample is calls[0].sample]
+        is_stateless = scope is not None and self._spares_repeats and not scope.may_have_state
         recorder = self._recorder()
+        calls = self._given_calls(is_stateless=is_stateless)
         for call in with_progress(calls, "verifying: the source's call", self._progress):
-            recorder.make(call)
+            # A watcher may change how torch rounds, which two torch files would otherwise do alike.
+            if is_stateless and self._has_other_kernels and call is calls[0]:
+                recorder.make_watched(call)
+            else:
+                recorder.make(call)
         if scope is None or not calls:
             return Recording(recorder.answers, has_state=True)
         explore(self.plan, scope, recorder, self._progress)
         recording = Recording(recorder.answers, recorder.budget)
         probes = [call for call in recording.answers if call.is_made_up]
-        if recorder.shows_state():
+        if recording.is_random or (not is_stateless and recorder.shows_state()):  # draws would hide it
             del recorder
             return record_again(self._recorder, [*self.plan.calls, *probes], recording.budget)
         if self._spares_repeats and len(probes) >= CALLS_IN_A_ROW:
             # State that only a candidate has shows in the probes.
             recording.answers = {call: answer for call, answer in recording.answers.items() if not call.is_repeat}
         return recording
+
+    def _given_calls(self, *, is_stateless: bool) -> list[Call]:
+        calls = self.plan.calls
+        if is_stateless:
+            return [call for call in calls if not call.is_repeat]
+        if self._spares_repeats:
+            # The first input's repeats are enough to tell whether there is state.
+            return [call for call in calls if not call.is_repeat or call.sample is calls[0].sample]
+        return calls
 
     def _completed(self, recording: Recording) -> Recording:
         """Two torch files draw the same numbers from one seed, but onnxruntime has its own generator."""

@@ -9,6 +9,8 @@ from torch import Tensor
 # An additive mask hides a position with this or less.
 HIDDEN = -1e4
 MOST_VALUES_CONSULTED = 1 << 12
+# More values repeat these. Since it is a prime, the rows of a tensor still differ.
+MOST_VALUES_DRAWN = 524_287
 COMPARABLE_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -71,6 +73,10 @@ def _integers_like(tensor: Tensor, shape: Sequence[int], generator: torch.Genera
 
 def _floats_like(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """Points between neighbours among the sorted values, which gives their distribution without their ties."""
+    count = math.prod(shape)
+    if count > MOST_VALUES_DRAWN:
+        drawn = _floats_like(tensor, [MOST_VALUES_DRAWN], generator)
+        return drawn.repeat(count // MOST_VALUES_DRAWN + 1)[:count].reshape(tuple(shape))
     odd_step = max(1, tensor.numel() // MOST_VALUES_CONSULTED) | 1
     seen = tensor.detach().flatten()[::odd_step].double()
     seen = seen[seen.isfinite()].unique()

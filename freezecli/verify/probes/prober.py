@@ -45,6 +45,7 @@ class Scope:
     without_noise: Callable[[Sample], Sample] | None = None
     # Calls of the model are dear, so it gets none that would only repeat what another shows.
     is_large: bool = False
+    may_have_state: bool = True
     # Whether a large model's probes may start from smaller sizes than the given ones.
     may_shrink: bool = True
 
@@ -82,6 +83,11 @@ class Prober:
     def small_sample(self) -> Sample:
         """What the probes of values start from."""
         return self._small_sample or self.sample
+
+    @property
+    def has_one_row(self) -> bool:
+        """Whether the model is so heavy that its probes start from a batch of one."""
+        return self.small_sizes != self.shorter_sizes
 
     def start_from(self, small: Call, sizes: Sizes) -> None:
         self._small_sample = small.sample

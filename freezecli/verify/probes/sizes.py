@@ -78,7 +78,8 @@ class SizeProbes:
             return
         for group in self._groups(larger):
             changes = dict.fromkeys(group, 1)
-            if not self._try_beside_shorter_axes(changes):
+            is_tried = {**self._given, **prober.shorter_sizes, **changes} in self._tried
+            if not is_tried and not self._try_beside_shorter_axes(changes):
                 self._try_sizes(Kind.SIZES, changes)
 
     def probe_far(self) -> None:
@@ -230,8 +231,8 @@ class SizeProbes:
     def _is_only_more_rows(self, changes: Sizes) -> bool:
         """Whether a heavy model would get a batch that is hardly larger than that of the second size."""
         prober = self._prober
-        has_one_row = prober.small_sizes != prober.shorter_sizes
-        return has_one_row and changes.keys() <= set(self._batch_axes()) and prober.growth(changes) <= MODEST_GROWTH
+        is_batch = changes.keys() <= set(self._batch_axes())
+        return prober.has_one_row and is_batch and prober.growth(changes) <= MODEST_GROWTH
 
     def _note_unprobed(self, note: str) -> None:
         if note not in self._prober.plan.unprobed:

@@ -53,7 +53,9 @@ def probe_padding(prober: Prober, longest: Sizes | None) -> None:
 def probe_other_values(prober: Prober) -> None:
     start = prober.small_sample
     others = variations.other_values(start, prober.masks)
-    prober.try_values(Kind.VALUES, "other values", others)
+    # The rows that the second size adds have such values too.
+    if not (prober.has_one_row and prober.plan.second_sizes):
+        prober.try_values(Kind.VALUES, "other values", others)
     if not prober.ranges.hold(others):
         prober.try_values(Kind.VALUES, "other values within the range of each column", prober.ranges.clamped(others))
     prober.try_values(Kind.VALUES, "values of either sign", variations.other_signs(start, prober.masks))

@@ -74,7 +74,7 @@ class Uses:
 
 def observe_uses(runner: Runner, method: str, sample: Sample) -> Uses:
     """Watch a call. If it fails under the watcher, be it by the model's fault or ours, the worst is assumed."""
-    watcher = _Watcher(sample)
+    watcher = UsesWatcher(sample)
     try:
         with unoptimized(), torch.random.fork_rng([]), watcher, as_rejection():
             runner.call(method, sample)
@@ -93,7 +93,7 @@ class _Origin:
     sum_with: frozenset[str] = frozenset()  # inputs that were added to it
 
 
-class _Watcher(Interceptor):
+class UsesWatcher(Interceptor):
     def __init__(self, sample: Sample) -> None:
         super().__init__()
         self.uses = Uses()

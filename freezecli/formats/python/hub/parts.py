@@ -248,6 +248,7 @@ class _HubModel:
             samples[0],
             free_axes,
             further=samples[1:],
+            is_stock=not self._recipe.trust,
             origin=self._examples.origin,
             calibration=calibration,
             feeder=feeder,
