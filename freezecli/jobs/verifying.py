@@ -3,11 +3,12 @@
 import torch
 
 from freezecli.base.limits import MIB
+from freezecli.core.model import Inputs
 from freezecli.core.steps import Context, Written
 from freezecli.jobs.job import Job
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.inputs.samples import methods_that_suit
-from freezecli.verify.plan import plan_calls
+from freezecli.verify.plan import Plan, plan_calls
 from freezecli.verify.probes.explore import Scope
 from freezecli.verify.scouting import can_scout
 from freezecli.verify.verifier import Verifier
@@ -16,14 +17,19 @@ from freezecli.verify.verifier import Verifier
 LARGE_WEIGHT_BYTES = 8 * MIB
 
 
-def verifier_for(job: Job, context: Context, written: Written) -> Verifier:
+def plan_for(job: Job, inputs: Inputs, written: Written) -> Plan:
     source = job.source
-    inputs = context.inputs
-    assert inputs is not None
     fed_methods = methods_that_suit(source, job.methods, inputs.samples[0])
     signatures = {method: source.signature(method) or [] for method in fed_methods}
     plan = plan_calls(inputs, signatures, written.editable)
     plan.unreached_methods += [method for method in job.methods if method not in fed_methods]
+    return plan
+
+
+def verifier_for(job: Job, context: Context, written: Written) -> Verifier:
+    source = job.source
+    assert context.inputs is not None
+    plan = plan_for(job, context.inputs, written)
     hints = source.hints(job.methods[0])
     scope = Scope(
         written.size_conditions,

@@ -1,6 +1,7 @@
-"""Try each tuning pass on top of those kept so far. A candidate is written, reloaded, verified and then timed."""
+"""Try each tuning pass on top of those kept. A candidate is written, reloaded, timed, and verified if it wins."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,15 +14,17 @@ from freezecli.core.safeguards import Safeguard, implies
 from freezecli.core.steps import Context, Written
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.tuning import timing
-from freezecli.jobs.verifying import tolerance_for, verifier_for
+from freezecli.jobs.verifying import plan_for, tolerance_for, verifier_for
 from freezecli.recipe.pass_table import FUSION_PASSES, PASSES
 from freezecli.recipe.schema import PassStep
 from freezecli.report.data import Candidate, Report, Tuning
+from freezecli.verify.evidence import Evidence
 from freezecli.verify.inputs.samples import describe
+from freezecli.verify.verifier import Verifier
 
 
 class _Rejected(Exception):
-    """Why a candidate is out before it is timed."""
+    """Why a candidate is out, however fast it is."""
 
 
 def tune(job: Job, context: Context, scratch: Path, progress: Callable[[str], None]) -> tuple[Job, Tuning]:
@@ -56,11 +59,10 @@ class _Search:
         self._context = context
         self._scratch = scratch
         self._progress = progress
-        # Those that the untuned file needs, and that the job will add. A candidate may need no others.
-        self._safeguards: list[Safeguard] | None = None
-        written = self._write(job, Candidate([]))
-        self._verifier = verifier_for(job, context, written)
-        self._best_call = self._verified_call(written)
+        self._untuned = job
+        self._untuned_file = self._write(job, Candidate([]))
+        self._first_call = plan_for(job, context.inputs, self._untuned_file).calls[0]
+        self._best_call = self._timed_call(self._untuned_file)
 
     def run(self) -> list[Candidate]:
         candidates = []
@@ -81,8 +83,11 @@ class _Search:
         candidate = Candidate(names)
         job = _with_passes(self.best, names)
         try:
-            call = self._verified_call(self._write(job, candidate))
-            race = timing.race(self._best_call, call, job.source.device)
+            written = self._write(job, candidate)
+            call = self._timed_call(written)
+            race = timing.race(self._best_call, call, job.source.device, ends_once_decided=True)
+            if race.is_won:
+                self._verify(written)
         except _Rejected as rejection:
             candidate.reason = str(rejection)
             return candidate
@@ -114,24 +119,45 @@ class _Search:
             raise _Rejected("nothing to change")
         return drafts[-1].write(self._scratch)
 
-    def _will_have(self, safeguard: Safeguard) -> bool:
-        if self._safeguards is None:
-            return isinstance(safeguard, self.best.safeguard_kinds)
-        return any(implies(known, safeguard) for known in self._safeguards)
-
-    def _verified_call(self, written: Written) -> Callable[[], object]:
+    def _timed_call(self, written: Written) -> Callable[[], object]:
+        """The first call, in a load of its own: TorchScript specialises on the first sizes that it sees."""
         self.best.reclaim_memory()
-        evidence = self._verifier.check(
-            lambda: self.best.open(written), tolerance_for(self.best), can_add=self._will_have
+        call = self.best.open(written).prepare(self._first_call.method, self._first_call.sample)
+        try:
+            with torch.no_grad():
+                call()
+        except Exception as error:  # a file rejects an input with whatever its runtime raises
+            if is_out_of_memory(error):
+                raise
+            raise _Rejected(f"fails: {cause_of(error)}") from error
+        return call
+
+    @functools.cached_property
+    def _verifier(self) -> Verifier:
+        return verifier_for(self._untuned, self._context, self._untuned_file)
+
+    @functools.cached_property
+    def _safeguards(self) -> list[Safeguard]:
+        """Those that the untuned file needs, and that the job will add."""
+        return self._evidence(self._write(self._untuned, Candidate([]))).safeguards
+
+    def _evidence(self, written: Written) -> Evidence:
+        job = self._untuned
+        job.reclaim_memory()
+        return self._verifier.check(
+            lambda: job.open(written),
+            tolerance_for(job),
+            can_add=lambda safeguard: isinstance(safeguard, job.safeguard_kinds),
         )
-        if self._safeguards is None:
-            self._safeguards = evidence.safeguards
+
+    def _verify(self, written: Written) -> None:
+        evidence = self._evidence(written)
         if evidence.failed_call is not None:
             worst = max(evidence.outputs, key=lambda record: record.severity)
             raise _Rejected(f"does not verify: {worst.mismatch or f'{worst.severity:.1f} times the tolerance'}")
-        # A load of its own: TorchScript specialises on the first sizes that it sees.
-        first = self._verifier.plan.calls[0]
-        return self.best.open(written).prepare(first.method, first.sample)
+        for safeguard in evidence.safeguards:
+            if not any(implies(known, safeguard) for known in self._safeguards):
+                raise _Rejected("does not verify: it is wrong on inputs that the untuned file answers")
 
 
 def _without_default_fusions(job: Job) -> Job:

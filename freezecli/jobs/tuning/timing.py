@@ -17,6 +17,10 @@ SECONDS_FOR_ROUNDS = 12
 # The chance that a rewrite which changes nothing seems to win.
 FALSE_WIN = 0.01
 LEAST_GAIN = 1.01
+# A race for --tune ends after so many rounds if each was clearly lost.
+ROUNDS_TO_LOSE = 5
+CLEAR_LOSS = 0.95
+CLEAR_GAIN = 1.1
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,23 @@ class Race:
         return self.interval[0] > 1 and self.speedup >= LEAST_GAIN
 
     @property
+    def is_decided(self) -> bool:
+        """Whether further rounds would hardly change who wins."""
+        rounds = len(self.before)
+        if rounds < FEWEST_ROUNDS:
+            return rounds >= ROUNDS_TO_LOSE and self._ratios[-1] < CLEAR_LOSS
+        least, most = self.interval
+        shows_no_gain = rounds > MOST_ROUNDS // 2 and self.speedup <= 1
+        return most < LEAST_GAIN or least > CLEAR_GAIN or shows_no_gain
+
+    @property
     def _ratios(self) -> list[float]:
         return sorted(old / new for old, new in zip(self.before, self.after, strict=True))
 
 
-def race(before: Callable[[], object], after: Callable[[], object], device: torch.device) -> Race:
+def race(
+    before: Callable[[], object], after: Callable[[], object], device: torch.device, *, ends_once_decided: bool = False
+) -> Race:
     """The two take turns at going first, so that neither drift nor a warm cache favours one."""
     seconds_before: list[float] = []
     seconds_after: list[float] = []
@@ -70,6 +86,8 @@ def race(before: Callable[[], object], after: Callable[[], object], device: torc
             sides.reverse()
             for call, seconds in sides:
                 seconds.append(seconds_per_call(call, repeats, device))
+            if ends_once_decided and Race(seconds_before, seconds_after).is_decided:
+                break
     return Race(seconds_before, seconds_after)
 
 

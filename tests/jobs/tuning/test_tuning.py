@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import freezecli
-from freezecli.jobs.tuning import timing
+from freezecli.jobs.tuning import search, timing
 from freezecli.passes import fusion, linears, reuse
 from freezecli.recipe.pass_table import BUILT_IN_PASSES, TUNING_PASSES
 from tests.cli.test_errors import NeedsRate, refusal
@@ -166,11 +166,12 @@ def test_tuned_equals_eager(steps, kind, extra, in_half):
         with_passes(model, kind, IMAGE, extra=extra)
 
 
-def made_up_races(monkeypatch, *speedups):
+def made_up_races(monkeypatch, *speedups, are_right=True):
     remaining = iter(speedups)
 
-    def race(before, after, device):
-        torch.testing.assert_close(after(), before(), rtol=1e-3, atol=1e-4)
+    def race(before, after, device, **_):
+        if are_right:
+            torch.testing.assert_close(after(), before(), rtol=1e-3, atol=1e-4)
         speedup, noise = next(remaining), random.Random(0)
         return timing.Race([0.01 * speedup * noise.uniform(0.95, 1.05) for _ in range(15)], [0.01] * 15)
 
@@ -213,7 +214,7 @@ def test_a_candidate_that_is_wrong_or_breaks_is_dropped_however_fast(monkeypatch
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval()
     monkeypatch.setattr(reuse, "reuse_memory", drop_activations)
     monkeypatch.setattr(linears, "merge_linears", lambda editor: 1 // 0)
-    made_up_races(monkeypatch, 9.0, 9.0)
+    made_up_races(monkeypatch, 9.0, 9.0, are_right=False)
 
     report = run_job("freeze", model, "trace", X, tune=True)
 
@@ -229,6 +230,24 @@ def test_real_calls_are_warmed_up_and_take_turns(monkeypatch):
 
     assert "".join(order).startswith("aaaabbbb" + "baab" * 5)
     assert len(race.before) == len(race.after) >= timing.FEWEST_ROUNDS
+
+
+@pytest.mark.parametrize(("speedup", "rounds"), [(0.5, 5), (1.0, 11), (1.05, 41), (2.0, 11)])
+def test_a_race_ends_once_it_is_decided(speedup, rounds, monkeypatch):
+    monkeypatch.setattr(timing, "seconds_per_call", lambda call, *_: call())
+
+    race = timing.race(lambda: 0.02 * speedup, lambda: 0.02, torch.device("cpu"), ends_once_decided=True)
+
+    assert (len(race.before), race.is_won) == (rounds, speedup > 1)
+
+
+def test_no_loser_is_verified(monkeypatch):
+    made_up_races(monkeypatch, 0.8, 0.8)
+    monkeypatch.setattr(search, "verifier_for", None)
+
+    report = run_job("freeze", nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval(), "trace", X, tune=True)
+
+    assert {candidate.reason for candidate in report.tuning.candidates} == {"slower", "nothing to change"}
 
 
 def test_noise_alone_seldom_wins_and_a_clear_gain_does():
