@@ -1,5 +1,6 @@
 """Try each tuning pass on top of those kept. A candidate is written, reloaded, timed, and verified if it wins."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from freezecli.base.destination import companions
 from freezecli.base.errors import cause_of, is_out_of_memory
 from freezecli.base.file_formats import Format
 from freezecli.core.safeguards import Safeguard, implies
@@ -117,6 +119,7 @@ class _Search:
         candidate.nodes_changed = sum(record.nodes_changed for record in own_records)
         if candidate.passes and not candidate.nodes_changed:
             raise _Rejected("nothing to change")
+        _remove_file(self._scratch, job)
         return drafts[-1].write(self._scratch)
 
     def _timed_call(self, written: Written) -> Callable[[], object]:
@@ -158,6 +161,13 @@ class _Search:
         for safeguard in evidence.safeguards:
             if not any(implies(known, safeguard) for known in self._safeguards):
                 raise _Rejected("does not verify: it is wrong on inputs that the untuned file answers")
+
+
+def _remove_file(path: Path, job: Job) -> None:
+    """The best so far may still map its weights, which must therefore not be overwritten in place."""
+    for part in [path, *companions(path, job.output_format)]:
+        with contextlib.suppress(OSError):
+            part.unlink()
 
 
 def _without_default_fusions(job: Job) -> Job:

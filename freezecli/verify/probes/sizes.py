@@ -159,7 +159,8 @@ class SizeProbes:
         one_more = {symbol: size + 1 for symbol, size in self._given.items()}
         doubled = {symbol: 2 * size for symbol, size in self._given.items()}
         for together in (one_more, doubled):
-            if self._try_near(together):
+            moves_all = all(size != self._given[symbol] for symbol, size in together.items())
+            if (moves_all or not changes) and self._try_near(together):
                 return together
         return changes
 

@@ -12,6 +12,7 @@ from freezecli.base._torch import Interceptor, Operator, pytree
 from freezecli.verify.watching.operands import (
     Arguments,
     by_name,
+    is_plain,
     is_seeded,
     is_view,
     name_of,
@@ -27,6 +28,8 @@ WIDER = {
 }
 # These only pick elements, often a few from a large table.
 LOOKUPS = frozenset({"embedding", "index", "index_select", "gather"})
+BLOCK_ELEMENTS = 1 << 20
+FEWEST_BLOCK_ROWS = 256
 
 
 class Float64(Interceptor):
@@ -50,6 +53,8 @@ class Float64(Interceptor):
         self.has_computed |= name != "_to_copy"
         if name in LOOKUPS:
             return _widened(operator(*args, **kwargs))
+        if operator is torch.ops.aten.linear.default and _is_large_matrix(args[1]):
+            return _linear_in_blocks(*args, **kwargs)
         if is_seeded(operator) and not written_names(operator):
             # Dropout and recurrent layers only may draw numbers. Their parts tell.
             wide_args, wide_kwargs = pytree.tree_map(_widened, (args, kwargs))
@@ -68,6 +73,20 @@ class Float64(Interceptor):
             return pytree.tree_map(_widened, result)
         originals = _write_back(operator, by_name(operator, args, kwargs), by_name(operator, new_args, new_kwargs))
         return pytree.tree_map(lambda leaf: originals.get(id(leaf), leaf), result)
+
+
+def _is_large_matrix(weight: Tensor) -> bool:
+    return is_plain(weight) and weight.dim() == 2 and weight.is_floating_point() and weight.numel() > BLOCK_ELEMENTS
+
+
+def _linear_in_blocks(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A whole matrix in float64 takes longer to allocate than to multiply with, and a vocabulary's takes gigabytes."""
+    features = features.double()
+    blocks = weight.split(max(BLOCK_ELEMENTS // weight.shape[1], FEWEST_BLOCK_ROWS))
+    result = torch.cat([features @ block.double().T for block in blocks], -1)
+    if bias is None:
+        return result
+    return result + bias
 
 
 def _widened(value: object) -> object:

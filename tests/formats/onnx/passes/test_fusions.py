@@ -156,7 +156,7 @@ def test_packed_attention_takes_in_its_three_layers():
 
 def test_tuning_keeps_only_winners_and_its_lines_pin_them(monkeypatch):
     wins = iter([False, False, True, True])
-    monkeypatch.setattr(timing, "race", lambda *_: timing.Race([2.0] * 11, [1.0 if next(wins) else 3.0] * 11))
+    monkeypatch.setattr(timing, "race", lambda *_, **__: timing.Race([2.0] * 11, [1.0 if next(wins) else 3.0] * 11))
     save(encoder(), "export", [rand(2, 5, 16)])
 
     report = freezecli.export_onnx("model.pt2", tune=True, **RUNTIME)
