@@ -23,6 +23,7 @@ from freezecli.recipe import pass_table, schema
 from freezecli.recipe.reading import read_recipe
 from tests.formats.onnx.translating.test_faithful import Running
 from tests.formats.python.hub.test_sources import llama
+from tests.jobs.test_real_examples import write_photos
 from tests.support import IMAGE, Net, X, cli, rand, run_job, save, trained
 
 ROOT = Path(__file__).parent.parent
@@ -41,6 +42,7 @@ def recipes(page):
 def test_commands_and_recipes(page):
     save(trained(Net()), "script", [])
     numpy.savez("samples.npz", rand(16, 3, 32, 32) + rand(16, 3, 1, 1))
+    write_photos(40)
     commands = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
     for index, recipe in enumerate(recipes(page)):
         path = Path("freezecli.yaml" if "targets:" in recipe else f"{index}.yaml")
