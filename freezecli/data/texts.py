@@ -29,6 +29,7 @@ DELIMITERS = (",", ";", "\t", "|")
 NO_DELIMITER = "\x1f"
 # A spreadsheet may have a title above its header.
 MOST_LINES_ABOVE_HEADER = 20
+FEWEST_ROWS_OF_A_TABLE = 3
 MOST_CHARACTERS_IN_A_CELL = 1 << 24
 
 
@@ -173,8 +174,14 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
                 return position, delimiter
     filled = [position for position, line in enumerate(lines) if line.strip()]
     # Excel may state the delimiter in a line of its own.
-    position = next((position for position in filled if not lines[position].startswith("sep=")), filled[0])
-    return position, max(DELIMITERS, key=lambda delimiter: len(_names(lines[position], delimiter)))
+    first, *others = [position for position in filled if not lines[position].startswith("sep=")] or filled
+    widest = max(DELIMITERS, key=lambda delimiter: len(_names(lines[first], delimiter)))
+    if len(_names(lines[first], widest)) == 1 and len(others) >= FEWEST_ROWS_OF_A_TABLE:
+        for delimiter in DELIMITERS:
+            widths = {len(_names(lines[position], delimiter)) for position in others}
+            if len(widths) == 1 and widths != {1}:
+                return others[0], delimiter  # the first line is a title, and not the name of an only column
+    return first, widest
 
 
 def _names(line: str, delimiter: str) -> list[str]:

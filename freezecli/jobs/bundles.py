@@ -81,7 +81,9 @@ def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], rec
         own["baseline"] = _part_path(recipe.baseline, source.blueprint.part)
     if source is not sources[0]:
         # Inputs are the encoder's. A later part has its real examples made from them.
-        own |= {"inputs": [], "input_files": [], "preprocess": [], "data": recipe.data or recipe.input_files}
+        own |= {"inputs": [], "input_files": [], "preprocess": []}
+        if recipe.quantize or recipe.dtype:
+            own["data"] = recipe.data or recipe.input_files
     return recipe.model_copy(update=own)
 
 

@@ -25,8 +25,6 @@ CAPTURE_KEYS = {
     "task",
     "inputs",
     "input_files",
-    "data",
-    "dtype",
     "quantize",
     "runtime",
 }
@@ -70,6 +68,8 @@ def shared_sources(
     key: Hashable = path.resolve(), recipe.device, recipe.trust, *recipe.imports
     if source_format in CAPTURED:
         key = key, for_onnx, recipe.model_dump_json(include=CAPTURE_KEYS)
+        if source_format is Format.HUB:  # these decide whether examples are made from the built-in text
+            key = key, bool(recipe.data), recipe.dtype
     else:
         key = key, stamp_of(path)
     if key not in loaded:

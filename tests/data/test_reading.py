@@ -54,6 +54,7 @@ def test_pairs_and_chats():
         ("a.txt", "hello".encode("utf-16-le"), "as UTF-16 has"),
         ("a.csv", "hello".encode("utf-16"), "a.csv is not UTF-8 text: it is UTF-16"),
         ("a.csv", "id;review\n1;good", "no column `text`, but id, review"),
+        ("a.csv", "Shop\nid,review\n1,good\n2,bad", "no column `text`, but id, review"),
         ("a.csv", "text,label\nfine,1\ngood, really,1", "a.csv:3 has 3 cells"),
         ("a.csv", 'text,label\n"open,1\nfine,1', "a.csv:2 is not CSV"),
         ("a.jsonl", '"a"\n{"text": 3}', "a.jsonl:2 holds 3"),

@@ -106,9 +106,7 @@ def _answer(runner: Runner, call: Call, batch: Batch, *, is_source: bool) -> Res
 
 
 def _failure(worst: Reading, record: Quantization, is_quantized: bool) -> VerificationError:
-    if worst.lacks_examples:
-        hint = "The estimate is within the gate, but its bound is not. Give more examples with --data."
-    elif is_quantized:
+    if is_quantized:
         hint = "Exempt modules with --keep-float32, or ease the gate."
     else:
         hint = "Exempt modules with --keep-float32, choose another --dtype, or ease the gate."

@@ -51,7 +51,10 @@ class Reading:
         if self.bound >= HUGE:
             return f"NaN, infinity or a shape in '{self.output}' that the source does not have"
         figures = f"{self.value:.6g} in '{self.output}' ({self.bound:.6g} at the 95% bound)"
-        return f"{figures}, and the limit is {self.limit:.10g}"
+        text = f"{figures}, and the limit is {self.limit:.10g}"
+        if self.lacks_examples:
+            return f"{text}; more examples in --data would narrow the bound"
+        return text
 
 
 class Limits:

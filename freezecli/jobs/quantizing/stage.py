@@ -23,6 +23,7 @@ from freezecli.verify.inputs.holdout import Split, split_examples
 from freezecli.verify.plan import Call
 from freezecli.verify.rejection import Rejection
 
+NAN_EVERY = 7
 CACHE = "past_key_values."
 
 
@@ -72,11 +73,15 @@ def _reject_nan(draft: Draft, unquantized: Staged) -> list[Condition]:
 
 def _passes_nan_on(unquantized: Staged, name: str) -> bool:
     """A model that takes NaN for a missing value does not, and its file must go on accepting it."""
-    assert unquantized.context.inputs is not None
-    sample = unquantized.context.inputs.samples[0]
-    if sample[name].isnan().any():
+    inputs = unquantized.context.inputs
+    assert inputs is not None
+    examples = inputs.real if inputs.real and unquantized.job.recipe.input_files else inputs.samples
+    if any(torch.as_tensor(example.get(name, 0)).isnan().any() for example in examples):
         return False
-    call = Call("forward", sample | {name: torch.full_like(sample[name], torch.nan)}, "NaN")
+    sample = inputs.samples[0]
+    with_nan = sample[name].flatten().clone()
+    with_nan[::NAN_EVERY] = torch.nan
+    call = Call("forward", sample | {name: with_nan.view(sample[name].shape)}, "NaN")
     try:
         results = try_call(unquantized.open(), call).results
     except Rejection:
