@@ -10,7 +10,8 @@ from freezecli.base.origins import ENTRY_FILES, code_name, hub_name
 HOW_TO_EXPORT = """Load it where the model's code is, and save a model file:
   program = torch.export.export(model.eval(), (example_input,))
   torch.export.save(program, "model.pt2")
-Or name its class, as in: freezecli export-onnx net.py:Net --weights FILE --input x:batch=2,8"""
+Or name its class, as in: freezecli export-onnx net.py:Net --weights FILE --input x:batch=2,8
+If a whole module was saved in it, and you trust the file to run code, add --trust."""
 
 
 class Format(enum.StrEnum):
@@ -25,7 +26,8 @@ class Format(enum.StrEnum):
 CAPTURED = (Format.PYTHON, Format.HUB)
 
 
-def detect_format(path: Path) -> Format:
+def detect_format(path: Path, *, trust: bool = False) -> Format:
+    """With `trust`, a pickle is taken to hold a module, which is Python code like any other."""
     if hub_name(path) or any((path / name).is_file() for name in ENTRY_FILES):
         return Format.HUB
     if code_name(path):
@@ -34,7 +36,7 @@ def detect_format(path: Path) -> Format:
     if path.suffix == ".py":
         raise UsageError(f"{path} is Python code", f"Name the model in it, as in {path}:Net.")
     if head.startswith(b"PK"):
-        return _archive_format(path)
+        return _archive_format(path, trust)
     if head[4:8] == b"PTMF":
         hint = "Name the TorchScript file that it was made from, or save the module again with `module.save(...)`."
         raise UsageError(f"{path} is a flatbuffer for torch's mobile interpreter, with bytecode and no graph", hint)
@@ -43,6 +45,8 @@ def detect_format(path: Path) -> Format:
     if is_safetensors(head):
         raise UsageError(f"{path} is a safetensors file: a state_dict, with weights but no program", HOW_TO_EXPORT)
     if head.startswith(b"\x80"):
+        if trust:
+            return Format.PYTHON
         raise UsageError(f"{path} is a pickled checkpoint or state_dict, with no program in it", HOW_TO_EXPORT)
     # An ONNX model opens with its IR version: protobuf field 1, a small integer.
     if len(head) > 2 and head[0] == 0x08 and head[1] < 0x40:
@@ -76,7 +80,7 @@ def read_head(path: Path) -> bytes:
     return head
 
 
-def _archive_format(path: Path) -> Format:
+def _archive_format(path: Path, trust: bool) -> Format:
     archive = Records(path)
     records = archive.entries
     if "constants.pkl" in records and "data.pkl" in records:
@@ -89,5 +93,7 @@ def _archive_format(path: Path) -> Format:
             f'Export it again, or with torch 2.8: torch.export.save(torch.export.load("{path}"), "new.pt2")',
         )
     if "data.pkl" in records:
+        if trust:
+            return Format.PYTHON
         raise UsageError(f"{path} is a state_dict or checkpoint from torch.save, with no program in it", HOW_TO_EXPORT)
     raise UsageError(f"{path} is a zip archive that holds no TorchScript or torch.export program", HOW_TO_EXPORT)

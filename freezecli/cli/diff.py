@@ -54,7 +54,7 @@ def diff(
         if pages := [path for path in report if path.suffix.lower() == ".html"]:
             raise UsageError(f"`diff` writes no page such as {pages[0]}", "End its name with .json or .md.")
         for path in (a, b):
-            detect_format(path)
+            detect_format(path, trust=settings.trust)
         run.enter("importing torch")
         from freezecli.jobs.comparing.files import compare_files
 

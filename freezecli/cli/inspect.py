@@ -47,7 +47,7 @@ def inspect(
         flags = given({"model": model, **options})
         settings = gather_settings(recipe, {"functions": functions} | flags)
         path = find_model(settings)
-        source_format = detect_format(path)
+        source_format = detect_format(path, trust=settings.trust)
         run.enter(f"loading {path}")
         if source_format is Format.EXPORTED and not code:
             facts = exported_facts(path)

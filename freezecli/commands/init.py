@@ -48,7 +48,7 @@ class Starter:
 
 def plan_recipe(model: Path, given: Recipe, run: Run) -> Starter:
     run.enter(f"loading {model}")
-    source_format, stem = detect_format(model), default_stem(model).name
+    source_format, stem = detect_format(model, trust=given.trust), default_stem(model).name
     source = shared_sources(model, source_format, given, run.sources)[0]
     source.check_mode(lambda _: None)
     facts = gather_facts(source)
@@ -74,7 +74,8 @@ def plan_recipe(model: Path, given: Recipe, run: Run) -> Starter:
 
 def _try_onnx(name: str, inputs: Inputs, starter: Starter, run: Run) -> str | None:
     """Settle on the inputs with the most free axes that export. If none do, say why and keep every axis free."""
-    if starter.given.inputs or starter.given.input_files or detect_format(starter.model) is Format.HUB:
+    given = starter.given
+    if given.inputs or given.input_files or detect_format(starter.model, trust=given.trust) is Format.HUB:
         return _why_not("export-onnx", name, starter, run)
     for attempt in with_fewer_free_axes(inputs):
         starter.inputs = _specs(attempt)

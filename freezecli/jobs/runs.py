@@ -13,7 +13,7 @@ from freezecli.base.digests import forget_digests, stamp_of
 from freezecli.base.errors import FreezeError, UsageError
 from freezecli.base.file_formats import CAPTURED, Format, detect_format
 from freezecli.base.guard import collector_relaxed, explained, room_for_nesting
-from freezecli.base.origins import settings_in
+from freezecli.base.origins import code_name, settings_in
 from freezecli.base.reads import Reads
 from freezecli.base.staging import check_writable
 from freezecli.base.versions import library_versions
@@ -79,7 +79,7 @@ class Run:
 
     def job(self, recipe: "Recipe", model: Path, report: Report) -> None:
         self.reads = Reads()
-        source_format = detect_format(model)
+        source_format = detect_format(model, trust=recipe.trust)
         if source_format not in CAPTURED:
             report.source = FileRecord.of(model, source_format)
         output = output_path(report.command, model, source_format, recipe.output)
@@ -114,9 +114,10 @@ class Run:
 
 def _check_source_settings(recipe: "Recipe", model: Path, source_format: Format) -> None:
     """Going on without them would write another model than the user has in mind."""
-    if (recipe.args or recipe.weights) and source_format is not Format.PYTHON:
+    is_pickled = source_format is Format.PYTHON and not code_name(model)
+    if (recipe.args or recipe.weights) and (is_pickled or source_format is not Format.PYTHON):
         raise UsageError(f"--arg and --weights are for Python code, and {model} is none", "Leave them out.")
-    if recipe.weights_key and not recipe.weights_file:
+    if recipe.weights_key and not (recipe.weights_file or is_pickled):
         raise UsageError("--weights-key chooses within a checkpoint, and none was given", "Add --weights FILE.")
     if recipe.task and source_format is not Format.HUB:
         raise UsageError(f"--task is for a transformers model, and {model} is none", "Leave it out.")

@@ -304,7 +304,7 @@ def test_no_checks_lists_the_conditions_of_an_onnx_file_and_leaves_them_out():
 def test_no_checks_lists_the_conditions_of_a_program_and_leaves_them_out():
     report = run_job("convert", Halves(), "script", PICTURE, free={0: "batch"}, no_checks=True)
 
-    assert any("batch % 2" in text for text in report.output.conditions)
+    assert any("a multiple of 2" in text for text in report.output.conditions)
     assert load(report.output.path)(rand(3, 3, 8, 8)).shape == (3, 4, 2, 2)
 
 

@@ -30,7 +30,8 @@ class Target:
         return [self.output, *companions(self.output, OUTPUT_FORMATS[self.output.suffix.lower()])]
 
     def command(self) -> str:
-        source, output = detect_format(self.model), OUTPUT_FORMATS[self.output.suffix.lower()]
+        source = detect_format(self.model, trust=self.recipe.trust)
+        output = OUTPUT_FORMATS[self.output.suffix.lower()]
         if output is Format.ONNX:
             return "export-onnx"
         if source is output or (source in CAPTURED and output is Format.EXPORTED):

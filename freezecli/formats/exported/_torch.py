@@ -22,6 +22,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.sym_node import SymNode
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -34,6 +35,7 @@ COND = torch.ops.higher_order.cond
 WHILE_LOOP = torch.ops.higher_order.while_loop
 SCAN, MAP = scan_op, map_impl
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ITEMS = {torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default}
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 ASSERT_TENSOR = torch.ops.aten._assert_async.msg
@@ -157,6 +159,62 @@ def new_size(mode: FakeMode, name: str, example: int, least: int | None) -> torc
     if least is not None:
         mode.shape_env.constrain_symbol_range(symbol, compiler_min=least, compiler_max=int_oo)
     return mode.shape_env.create_symintnode(symbol, hint=hint)
+
+
+class Substitution:
+    """Puts numbers for some symbols in fake values."""
+
+    def __init__(self, mode: FakeMode, sizes: dict[sympy.Symbol, sympy.Integer]) -> None:
+        self._mode = mode
+        self.sizes: dict[sympy.Symbol, sympy.Expr] = dict(sizes)
+        self._numbers: dict[Any, Any] = {}
+
+    def learn(self, recorded: Any, found: Any) -> None:
+        """Where a recorded size is a symbol of its own, take it to be the size that has now been found."""
+        for old, new in zip(pytree.tree_leaves(recorded), pytree.tree_leaves(found), strict=True):
+            if not isinstance(old, torch.Tensor):
+                continue
+            for symbol, size in zip(map(expression_of, old.shape), map(expression_of, new.shape), strict=True):
+                is_its_own = isinstance(symbol, sympy.Symbol) and symbolic_shapes.free_unbacked_symbols(symbol)
+                if is_its_own and not symbolic_shapes.free_unbacked_symbols(sympy.sympify(size)):
+                    self.sizes[symbol] = sympy.sympify(size)
+                    self._numbers.clear()
+
+    def applied_to(self, values: Any) -> Any:
+        return pytree.tree_map(self._value, values)
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return self._number(value)
+        if not isinstance(value, FakeTensor) or value.layout is not torch.strided:
+            return value
+        if all(self._value(size) is size for size in (*value.shape, *value.stride())):
+            return value
+        sizes = list(map(self._value, value.shape))
+        strides = list(map(self._value, value.stride()))
+        with in_kernel_invocation_manager(self._mode), self._mode.shape_env.suppress_guards():
+            blank = torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
+            return FakeTensor(self._mode, blank, value.device)
+
+    def _number(self, number: Any) -> Any:
+        expression = number.node.expr
+        if not expression.free_symbols:
+            return number.node.pytype(expression)
+        if self.sizes.keys().isdisjoint(expression.free_symbols):
+            return number
+        if expression not in self._numbers:
+            self._numbers[expression] = self._replaced(number, expression.xreplace(self.sizes))
+        return self._numbers[expression]
+
+    def _replaced(self, number: Any, expression: sympy.Basic) -> Any:
+        kind = number.node.pytype
+        if not expression.free_symbols:
+            return kind(expression)
+        shape_env = self._mode.shape_env
+        # torch 2.11 has the older name.
+        example = expression.xreplace(getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val)
+        hint = None if example.free_symbols else kind(example)
+        return type(number)(SymNode(expression, shape_env, kind, hint))
 
 
 def new_data_dependent_size(mode: FakeMode) -> torch.SymInt:

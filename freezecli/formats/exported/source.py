@@ -18,6 +18,7 @@ from freezecli.base.file_formats import Format
 from freezecli.core.model import TORCH, Argument, Decoder, FreeAxes, Hints, Runner
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.calling import ExportedRunner, LiftedRunner, input_checker
+from freezecli.formats.exported.conditions.settled import reopen_assertions
 from freezecli.formats.exported.files.archive import Archive, OutsideWeights
 from freezecli.formats.exported.files.structure import leaf_names
 from freezecli.formats.exported.graph.nodes import (
@@ -98,6 +99,9 @@ class ExportedSource:
         names = list(self._inputs)
         return LiftedRunner(exported, names, input_checker(exported, names, self.device), self.device)
 
+    def output_names(self) -> list[str]:
+        return leaf_names(self.exported.call_spec.out_spec)
+
     def checker(self) -> ExportedRunner:
         return input_checker(self.exported, list(self._inputs), self.device)
 
@@ -135,6 +139,8 @@ class ExportedSource:
         module.meta[STAYS_IN_TORCH] = stays_in_torch
         inline_wrappers(module)
         stop_gradients(module)
+        if not stays_in_torch:
+            reopen_assertions(module)
         signature = self.exported.module_call_graph[0].signature
         assert signature is not None
         return Program(

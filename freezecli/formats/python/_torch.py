@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import importlib
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +57,18 @@ def buffer_set_aside(module: nn.Module, name: str) -> Iterator[Tensor]:
         later = dict(module._buffers)
         module._buffers.clear()
         module._buffers.update(buffers | later)
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run `torch.compile` and `torch.cond` as plain Python. Compiled code cannot be watched, nor run in float64."""
+
+    def branch(test: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any) -> Any:
+        return if_true(*operands) if test else if_false(*operands)
+
+    conditionals = importlib.import_module("torch._higher_order_ops.cond")
+    with torch.compiler.set_stance("force_eager"), mock.patch.object(conditionals, "cond_op", branch):
+        yield
 
 
 def write_count(tensor: Tensor) -> int:

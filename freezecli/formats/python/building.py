@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from freezecli.base.errors import FreezeError, UsageError, cause_of, is_out_of_memory
 from freezecli.base.names import did_you_mean
 from freezecli.base.origins import CodeName
-from freezecli.formats.python.capture import place_of
 from freezecli.formats.python.checkpoints import read_checkpoint
 from freezecli.formats.python.eager import copy_of
+from freezecli.formats.python.failures import place_of
 from freezecli.formats.python.untrained import Draws, random_weights, seeded
 from freezecli.formats.python.variables import Variables
 from freezecli.formats.python.weight_choice import TOP, choose_weights
@@ -32,6 +32,8 @@ from freezecli.report.data import WeightsRecord
 class Built:
     model: nn.Module
     code: types.ModuleType
+    # Those that the user named.
+    files: list[Path]
     origin: WeightsRecord | None = None
     random_weights: dict[str, Tensor] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -53,7 +55,7 @@ def build_model(name: Path, code: CodeName, recipe: Recipe) -> Built:
     else:
         with seeded(0), draws.followed():
             model = _construct(name, factory, recipe.args)
-    built = Built(model, module)
+    built = Built(model, module, [Path(file) for file in (module.__file__, recipe.weights_file) if file])
     if recipe.weights == RANDOM_WEIGHTS:
         built.origin = WeightsRecord("random")
         return built
@@ -75,6 +77,20 @@ def build_model(name: Path, code: CodeName, recipe: Recipe) -> Built:
         twins = _second_build(name, code, built, recipe, weights)
     built.random_weights = random_weights(tensors, twins)
     return built
+
+
+def unpickle_model(path: Path, recipe: Recipe) -> Built:
+    """The module that a checkpoint holds whole."""
+    with seeded(0):
+        contents = Contents(read_checkpoint(path, None, trust=recipe.trust))
+    if not contents.modules:
+        hint = f"Name the model's class, as in: freezecli export-onnx net.py:Net --weights {path} --input x:batch=2,8"
+        raise UsageError(f"{path} is a state_dict or checkpoint from torch.save, with no module in it", hint)
+    weights = choose_weights(contents, None, nn.Module, path, recipe.weights_key)
+    model = weights.module
+    assert model is not None
+    code = sys.modules.get(type(model).__module__, nn)
+    return Built(model, code, [path], WeightsRecord("module", str(path), weights.key or TOP))
 
 
 def _from_checkpoint(

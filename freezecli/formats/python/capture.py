@@ -1,11 +1,12 @@
-"""Record a module with torch.export, past its traps: axes that a size of 1 fixes, and axes that must agree."""
+"""Record a module with torch.export, past its traps: axes that a size of 1 fixes, and axes that must agree.
+
+Where that fails, or gives a program that takes fewer inputs than the model, the model is scripted and lifted.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import io
-import sysconfig
-import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from freezecli.base._torch import pytree
-from freezecli.base.errors import FreezeError, UnsupportedError, cause_of, is_out_of_memory
+from freezecli.base.errors import FreezeError, UnsupportedError, is_out_of_memory
 from freezecli.base.reads import Reads
 from freezecli.core.model import Decoder, FreeAxes, Hints, Sample
 from freezecli.formats.exported._torch import expression_of
@@ -25,21 +26,18 @@ from freezecli.formats.exported.conditions.formulas import is_long
 from freezecli.formats.python.asked_types import Deciders, watch_for_questions
 from freezecli.formats.python.eager import call_arguments
 from freezecli.formats.python.eager_path import EagerPath
+from freezecli.formats.python.failures import capture_error
 from freezecli.formats.python.grad_mode import noting_grad_mode
+from freezecli.formats.python.recording.conditions import branches_on_sizes
+from freezecli.formats.python.recording.recorder import Recorder
 from freezecli.formats.python.repeats._torch import shapes_remembered
+from freezecli.formats.python.scripting.compiling import CannotScript
+from freezecli.formats.python.scripting.lifting import Scripting
 from freezecli.formats.python.weight_file import WeightFile
 from freezecli.report.data import WeightsRecord
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
 
 Export = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], ExportedProgram]
-LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
-# By a word in the error's class or text.
-ADVICE = {
-    "DataDependent": "It lets a tensor's values steer Python there. Use torch.where or torch.cond.",
-    "numpy": "It leaves torch there. Write that step with torch's operators.",
-    "Constraint": "It allows only some sizes of a free axis. Give that axis a fixed size in --input.",
-}
-OTHER_ADVICE = "torch.export cannot record that step. Rewrite it, or save the model with torch.jit.script."
 
 
 def export_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> ExportedProgram:
@@ -56,6 +54,8 @@ class Blueprint:
     load: Callable[[], nn.Module]
     hints: Hints
     export: Export = export_module
+    # The way to a program where torch.export falls short.
+    scripting: Scripting | None = None
     # Which of a model's several files this is, as in model.encoder.onnx.
     part: str = ""
     decoder: Decoder | None = None
@@ -83,10 +83,44 @@ class Capture:
     # The inputs whose dtype or rank the code asked for.
     asked: Deciders
     warnings: list[str] = field(default_factory=list)
+    # Whether the model takes sizes that the program does not, since it branches on them or has fixed a free axis.
+    lacks_sizes: bool = False
 
 
 def capture(blueprint: Blueprint, *, for_onnx: bool) -> Capture:
     """An axis that the model fixes comes out fixed."""
+    if blueprint.scripting is None:
+        return _exported(blueprint, for_onnx)
+    try:
+        exported = _exported(blueprint, for_onnx)
+    except UnsupportedError as error:
+        try:
+            return _lifted(blueprint.scripting, for_onnx, may_trace=True)
+        except CannotScript as objection:
+            hint = f"{error.hint}\nTorchScript cannot take it either: {objection}"
+            raise UnsupportedError(error.message, hint) from error
+    if exported.lacks_sizes or _fixes_numbers(blueprint.hints.sample, for_onnx):
+        with contextlib.suppress(CannotScript):
+            return _lifted(blueprint.scripting, for_onnx, may_trace=exported.lacks_sizes)
+    return exported
+
+
+def _fixes_numbers(sample: Sample, for_onnx: bool) -> bool:
+    """torch.export keeps the example's value of each number among the inputs. Of those, a .pt2 can vary integers."""
+    kinds = (int, float, bool) if for_onnx else (int,)
+    return any(type(value) in kinds for value in sample.values())
+
+
+def _lifted(scripting: Scripting, for_onnx: bool, *, may_trace: bool) -> Capture:
+    lifted = scripting.lifted(for_onnx=for_onnx, may_trace=may_trace)
+    asked = Deciders()
+    if lifted.is_traced:
+        positions = range(len(lifted.input_names))
+        asked = Deciders(set(positions), set(positions))
+    return Capture(lifted.program, lifted.input_names, asked, lifted.warnings)
+
+
+def _exported(blueprint: Blueprint, for_onnx: bool) -> Capture:
     eager_path = EagerPath()
     while True:
         try:
@@ -106,8 +140,8 @@ def _capture_with_most_axes(blueprint: Blueprint, for_onnx: bool) -> Capture:
         needed[name] = {axis: label for axis, label in axes.items() if label not in blueprint.spare_axes}
     if needed != free_axes:
         with contextlib.suppress(UnsupportedError):
-            return _capture(blueprint, _stopping_at_long_sizes(blueprint.load()), free_axes, for_onnx)
-    return _capture(blueprint, blueprint.load(), needed, for_onnx)
+            return _capture(blueprint, lambda: _stopping_at_long_sizes(blueprint.load()), free_axes, for_onnx)
+    return _capture(blueprint, blueprint.load, needed, for_onnx)
 
 
 def _stopping_at_long_sizes(module: nn.Module) -> nn.Module:
@@ -124,7 +158,28 @@ def _stopping_at_long_sizes(module: nn.Module) -> nn.Module:
     return module
 
 
-def _capture(blueprint: Blueprint, module: nn.Module, free_axes: FreeAxes, for_onnx: bool) -> Capture:
+def _capture(blueprint: Blueprint, load: Callable[[], nn.Module], free_axes: FreeAxes, for_onnx: bool) -> Capture:
+    """`len`, `int` and `float` fix a free size. Code that is seen to use them is given others, and recorded again."""
+    scopes: dict[int, dict[str, Any]] = {}
+    captured = None
+    while True:
+        recorder = Recorder(scopes)
+        try:
+            captured = _record(blueprint, load(), free_axes, recorder, for_onnx)
+        except UnsupportedError:
+            if captured is not None:
+                return captured
+            if recorder.decisions.wanting_numbers.keys() <= scopes.keys():
+                raise
+        wanting = recorder.decisions.wanting_numbers
+        if captured is not None and (wanting.keys() <= scopes.keys() or blueprint.scripting is None):
+            return captured
+        scopes = scopes | wanting
+
+
+def _record(
+    blueprint: Blueprint, module: nn.Module, free_axes: FreeAxes, recorder: Recorder, for_onnx: bool
+) -> Capture:
     example = _general_example(blueprint.hints.sample, free_axes)
     names = pytree.tree_leaves(call_arguments(module, {name: name for name in example}))
     args, kwargs = call_arguments(module, example)
@@ -137,35 +192,30 @@ def _capture(blueprint: Blueprint, module: nn.Module, free_axes: FreeAxes, for_o
     _tie_axes(module, names, free_axes)
     try:
         # torch prints the graph so far when it fails.
-        with noting_grad_mode(module), shapes_remembered(), contextlib.redirect_stderr(io.StringIO()):
-            return Capture(blueprint.export(module, args, kwargs, shapes), names, asked)
+        with (
+            noting_grad_mode(module),
+            shapes_remembered(),
+            recorder.around(module),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            program = blueprint.export(module, args, kwargs, shapes)
     except Exception as error:  # torch.export has no class of its own for what it cannot record
         if isinstance(error, FreezeError) or is_out_of_memory(error):
             raise
-        message = f"cannot capture {blueprint.name}: {cause_of(error)}{place_of(error)}"
-        raise UnsupportedError(message, _advice_for(error)) from error
+        raise capture_error(blueprint.name, error, has_free_axes=any(free_axes.values())) from error
+    lacks_sizes = _has_fixed_an_axis(program, names, free_axes) or branches_on_sizes(program, recorder.decisions.made)
+    recorder.finish(program, for_onnx=for_onnx)
+    return Capture(program, names, asked, lacks_sizes=lacks_sizes)
 
 
-def place_of(error: BaseException) -> str:
-    """The last line of the model's own code on the way to an error, to follow a message."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not _is_library(frame.filename):
-            return f", at {Path(frame.filename).name}:{frame.lineno}: `{frame.line}`"
-    return ""
-
-
-def _is_library(filename: str) -> bool:
-    # Installed packages, which may hold the model, can lie inside the standard library's folder.
-    is_standard = filename.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in filename
-    return is_standard or filename.startswith(LIBRARIES)
-
-
-def _advice_for(error: Exception) -> str:
-    described = f"{type(error)} {error}"
-    for word, advice in ADVICE.items():
-        if word in described:
-            return advice
-    return OTHER_ADVICE
+def _has_fixed_an_axis(program: ExportedProgram, names: list[str], free_axes: FreeAxes) -> bool:
+    # The weights come first.
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = dict(zip(reversed(names), reversed(placeholders), strict=False))
+    for name, axes in free_axes.items():
+        if any(isinstance(expression_of(inputs[name].meta["val"].shape[axis]), int) for axis in axes):
+            return True
+    return False
 
 
 def _general_example(sample: Sample, free_axes: FreeAxes) -> Sample:

@@ -18,8 +18,8 @@ NEED_TRUST = {
 }
 
 
-def read_checkpoint(path: Path, code: types.ModuleType, *, trust: bool) -> object:
-    """`code` is the module that the user named. It may be the script that saved the file."""
+def read_checkpoint(path: Path, code: types.ModuleType | None, *, trust: bool) -> object:
+    """`code` is the module that the user named, if any. It may be the script that saved the file."""
     head = read_head(path)
     if head.startswith(b"PK"):
         Records(path).check_sums()
@@ -45,16 +45,19 @@ def _explained(error: Exception, path: Path, trust: bool) -> UsageError:
                 return UsageError(f"{path} {cause}", hint)
     hint = FETCH_AGAIN
     if trust and isinstance(error, ImportError | AttributeError):
-        hint = "It needs the code that saved it. Define that class in the file that you name, or make it importable."
+        hint = (
+            "It needs the code that saved it. Make that importable, "
+            f"or name the file that defines the class, as in net.py:Net --weights {path}."
+        )
     return UsageError(f"cannot read the weights in {path}: {cause_of(error)}", hint)
 
 
-def _pickle_module_for(code: types.ModuleType) -> types.ModuleType:
+def _pickle_module_for(code: types.ModuleType | None) -> types.ModuleType:
     """A stand-in for `pickle` that looks for the classes of a training script in the named code."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if module in ("__main__", code.__name__) and hasattr(code, name):
+            if code and module in ("__main__", code.__name__) and hasattr(code, name):
                 return getattr(code, name)
             return super().find_class(module, name)
 

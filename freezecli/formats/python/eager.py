@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from freezecli.base.names import join
 from freezecli.core.model import Results, Sample
 from freezecli.core.results import fresh_copy
 from freezecli.formats.exported._torch import own_tensors
+from freezecli.formats.python import _torch
 
 
 def copy_of(module: nn.Module, twins: Mapping[int, torch.Tensor] | None = None) -> nn.Module:
@@ -83,13 +84,24 @@ def in_plain_containers(value: Any, *, keeps_fields: bool) -> Any:
 
 
 class EagerRunner:
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, device: torch.device, numbers: Collection[str] = ()) -> None:
+        """`numbers` are inputs that the model takes as Python numbers, though a sample may have them as tensors."""
         self._module = module.to(device)
+        self._numbers = numbers
         self._device = device
 
     def bind(self, method: str, arguments: Sample) -> Callable[[], Any]:
+        arguments = dict(arguments)
+        for name in self._numbers:
+            if isinstance(arguments.get(name), torch.Tensor):
+                arguments[name] = arguments[name].item()
         args, kwargs = call_arguments(self._module, arguments)
-        return lambda: self._module(*args, **kwargs)
+
+        def call() -> Any:
+            with _torch.uncompiled():
+                return self._module(*args, **kwargs)
+
+        return call
 
     def prepare(self, method: str, sample: Sample) -> Callable[[], Any]:
         return self.bind(method, fresh_copy(sample, self._device))

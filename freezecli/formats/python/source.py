@@ -92,7 +92,8 @@ class CapturedSource(ExportedSource):
 
     def reference(self) -> Runner:
         """The eager model, so that a faulty capture is caught too."""
-        return EagerRunner(self.blueprint.load(), self.device)
+        numbers = [name for name, value in self.blueprint.hints.sample.items() if isinstance(value, int | float)]
+        return EagerRunner(self.blueprint.load(), self.device, numbers)
 
     def check_mode(self, warn: Callable[[str], None]) -> None:
         super().check_mode(warn)

@@ -32,13 +32,15 @@ from freezecli.verify.inputs.values import drawn_like
 CACHE_TOLERANCE = 1e-5
 
 
-def _refusal(name: Path, labels: Sequence[str]) -> UnsupportedError:
-    return UnsupportedError(
-        f"{name} keeps state in Python that a file cannot carry: calls change {listing(labels)}, "
-        "and later results may depend on that",
-        "Keep it in a tensor of one shape that exists from the start, and branch on it with torch.where. "
-        "Or make it an input and a result.",
-    )
+class UncarriedState(UnsupportedError):
+    def __init__(self, name: Path, labels: Sequence[str]) -> None:
+        super().__init__(
+            f"{name} keeps state in Python that a file cannot carry: calls change {listing(labels)}, "
+            "and later results may depend on that",
+            "Keep it in a tensor of one shape that exists from the start, and branch on it with torch.where. "
+            "Or make it an input and a result.",
+        )
+        self.labels = list(labels)
 
 
 @dataclass
@@ -112,10 +114,10 @@ class StateFinder:
         state = [label for label in state if not self._are_overwritten([label], repeated)]
         fixed = [label for label in state if not _can_be_carried(label, repeated, other)]
         if fixed:
-            raise _refusal(self._name, fixed)
+            raise UncarriedState(self._name, fixed)
         caches = [label for label in suspects if label not in state]
         if caches and not self._forgets_all_but([*state, *buffers]):
-            raise _refusal(self._name, caches)
+            raise UncarriedState(self._name, caches)
         return [*assigned, *state]
 
     def _after(self, *samples: Sample) -> _History:

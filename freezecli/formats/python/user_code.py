@@ -1,4 +1,4 @@
-"""`net.py:Net` and `pkg.mod:factory` as a blueprint: the model, its inputs and its state."""
+"""`net.py:Net`, `pkg.mod:factory` or a pickled module as a blueprint: the model, its inputs and its state."""
 
 import dataclasses
 import functools
@@ -18,11 +18,12 @@ from freezecli.base.origins import CodeName
 from freezecli.base.reads import noting_reads
 from freezecli.base.user_modules import importable, with_earlier_reads
 from freezecli.core.model import Argument, Hints, Source
-from freezecli.formats.python.building import Built, blaming, build_model
+from freezecli.formats.python.building import Built, blaming, build_model, unpickle_model
 from freezecli.formats.python.capture import Blueprint, export_module
 from freezecli.formats.python.carrying import carry_as_buffers
 from freezecli.formats.python.eager import EagerRunner, copy_of, in_plain_containers
-from freezecli.formats.python.state import StateFinder
+from freezecli.formats.python.scripting.lifting import Scripting
+from freezecli.formats.python.state import StateFinder, UncarriedState
 from freezecli.formats.python.untrained import refuse_random_weights
 from freezecli.formats.python.variables import Variables
 from freezecli.recipe.schema import Recipe
@@ -33,14 +34,17 @@ SCALAR_KINDS = ("int", "float", "bool", "str")
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-def code_blueprint(name: Path, code: CodeName, recipe: Recipe, *, for_onnx: bool) -> Blueprint:
-    folder = code.file.parent if code.file else recipe.folder
+def code_blueprint(name: Path, code: CodeName | None, recipe: Recipe, *, for_onnx: bool) -> Blueprint:
+    """Without `code`, `name` is a file that holds a pickled module."""
+    file = code.file if code else None
+    folder = file.parent if file else recipe.folder
     with importable(folder), noting_reads() as reads:
-        blueprint = _blueprint(name, build_model(name, code, recipe), recipe, for_onnx)
+        built = build_model(name, code, recipe) if code else unpickle_model(name, recipe)
+        blueprint = _blueprint(name, built, recipe, for_onnx)
     # The recipe's own files are known, and are this job's alone.
-    for path in filter(None, [recipe.weights_file, *recipe.input_files]):
+    for path in filter(None, [name, recipe.weights_file, *recipe.input_files]):
         reads.files.pop(path.absolute(), None)
-    reads = with_earlier_reads(reads, but=code.file.resolve() if code.file else None)
+    reads = with_earlier_reads(reads, but=file.resolve() if file else None)
     # Native code may open these unheard.
     for value in pytree.tree_leaves(recipe.args):
         if isinstance(value, str | Path) and os.path.isfile(value):  # noqa: PTH113 (Path's raises on a long text)
@@ -52,11 +56,14 @@ def _blueprint(name: Path, built: Built, recipe: Recipe, for_onnx: bool) -> Blue
     built.model.eval()
     at_start = Variables(built.model, built.package)
 
-    def load() -> nn.Module:
+    def load_as_built() -> nn.Module:
         # Copies share their classes and globals.
         at_start.restore()
         with blaming(f"cannot copy {name}"):
-            model = copy_of(built.model)
+            return copy_of(built.model)
+
+    def load() -> nn.Module:
+        model = load_as_built()
         forward = model.forward
         model.forward = functools.wraps(forward)(
             lambda *args, **kwargs: in_plain_containers(forward(*args, **kwargs), keeps_fields=for_onnx)
@@ -70,15 +77,22 @@ def _blueprint(name: Path, built: Built, recipe: Recipe, for_onnx: bool) -> Blue
             raise
         built.model.float()
         at_start = Variables(built.model, built.package)
-        built.warnings.append(f"the module in {recipe.weights} was cast to float32, as its inputs need")
+        built.warnings.append(f"the module in {built.files[-1]} was cast to float32, as its inputs need")
         hints = _find_inputs(name, load(), recipe)
-    files = [Path(file) for file in (built.code.__file__, recipe.weights_file) if file]
     check = functools.partial(
         refuse_random_weights, weights=built.random_weights, has_checkpoint=bool(recipe.weights_file)
     )
-    state = StateFinder(name, load, built.package, hints).state_to_carry()
+    uncarried = None
+    try:
+        state = StateFinder(name, load, built.package, hints).state_to_carry()
+    except UncarriedState as error:
+        # TorchScript may yet carry it, as it does a counter.
+        uncarried = error
+        state = error.labels
 
     def export(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> ExportedProgram:
+        if uncarried:
+            raise uncarried
         try:
             if state:
                 carry_as_buffers(module, built.package, state)
@@ -88,7 +102,15 @@ def _blueprint(name: Path, built: Built, recipe: Recipe, for_onnx: bool) -> Blue
             at_start.restore()
 
     return Blueprint(
-        name, files, load, hints, export, warnings=built.warnings, weights=built.origin, check_weights=check
+        name,
+        built.files,
+        load,
+        hints,
+        export,
+        Scripting(load_as_built, load, hints, state),
+        warnings=built.warnings,
+        weights=built.origin,
+        check_weights=check,
     )
 
 

@@ -42,6 +42,8 @@ def _choices(contents: Contents, sets: list[WeightSet], cls: type) -> list[Weigh
             module_keys.append(key)
     if not (module_keys or fitting):
         module_keys = [key for key in contents.modules if not _holders(contents, key)]
+    # One without weights, such as a loss, is no rival to one with them.
+    module_keys = [key for key in module_keys if contents.modules[key].state_dict()] or module_keys
     module_keys = [key for key in module_keys if not set(_holders(contents, key)) & set(module_keys)]
     # A module around the model may be a part of it, such as one that scales its input.
     for key in list(module_keys):

@@ -31,7 +31,7 @@ def check_baseline(staged: Staged) -> Finding | None:
 def _compare(staged: Staged) -> Difference:
     recipe = staged.job.recipe
     assert recipe.baseline is not None
-    baseline = load_source(recipe.baseline, detect_format(recipe.baseline), recipe)
+    baseline = load_source(recipe.baseline, detect_format(recipe.baseline, trust=recipe.trust), recipe)
     own = load_source(staged.written.path, staged.job.output_format, recipe)
     difference = compare_sources(baseline, own, recipe, staged.context.progress, staged.context.inputs)
     for record in (difference.b.file, *difference.b.file.companions):

@@ -20,7 +20,7 @@ def compare_files(a: Path, b: Path, recipe: Recipe, progress: Callable[[str], No
     sources = []
     for path in (a, b):
         progress(f"loading {path}")
-        sources.append(load_source(path, detect_format(path), recipe))
+        sources.append(load_source(path, detect_format(path, trust=recipe.trust), recipe))
     return compare_sources(sources[0], sources[1], recipe, progress)
 
 

@@ -15,7 +15,7 @@ from freezecli.recipe.schema import Recipe
 from tests.support import X, assert_behaves_like, load, rand
 
 CODE = """
-import collections, itertools, logging, time, torch
+import collections, itertools, logging, numpy, time, torch
 from torch import nn
 from torch.compiler import is_exporting
 
@@ -105,7 +105,7 @@ def test_state_that_cannot_be_carried_is_refused_by_name(name):
     write(*STATE[name])
 
     with pytest.raises(freezecli.UnsupportedError, match=f"calls change {name},"):
-        blueprint()
+        capture(blueprint(), for_onnx=True)
 
 
 @pytest.mark.parametrize("case", NO_STATE)
@@ -189,7 +189,7 @@ def test_the_path_of_eager_mode_is_captured(flag):
 @pytest.mark.parametrize(
     "around",
     [
-        "if not is_exporting() and x.isnan().any():\n  raise ValueError",
+        "if not is_exporting() and numpy.isnan(x.numpy()).any():\n  raise ValueError",
         "if is_exporting():\n  x = x.nan_to_num()\nelif x.isnan().any():\n  x = x.nan_to_num()",
     ],
 )

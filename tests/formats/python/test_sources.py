@@ -39,7 +39,7 @@ class Wrapped(Net):
 class Steered(Net):
     def forward(self, x):
         if x.sum() > 0:
-            return x
+            return {'up': x}
         return -x
 
 class Misleading(Net):

@@ -15,7 +15,9 @@ from freezecli.formats.exported.conditions.assumptions import new_counterexample
 from freezecli.formats.exported.conditions.formulas import Formula, Inexpressible, Operation, apply
 from freezecli.formats.exported.conditions.input_types import checks_of
 from freezecli.formats.exported.conditions.replay import size_test
+from freezecli.formats.exported.conditions.settled import reads_data
 from freezecli.formats.exported.conditions.variables import Variables
+from freezecli.formats.exported.conditions.wording import worded
 from freezecli.formats.exported.graph.nodes import (
     all_calls,
     arguments_of,
@@ -50,7 +52,8 @@ def listed(program: Program, free_axes: FreeAxes) -> list[Condition]:
 
 
 def as_condition(formula: Formula, variables: Variables) -> Condition:
-    return Condition(formulas.as_text(formula), variables.relation(formula))
+    is_on_axes = all(variables.by_name[label].axis is not None for label in formulas.variables(formula))
+    return Condition(worded(formula, is_on_axes=is_on_axes), variables.relation(formula))
 
 
 def on_sizes_of(program: Program, variables: Variables, unread: Callable[[str], None]) -> list[Formula]:
@@ -122,7 +125,7 @@ def _test_of(assertion: fx.Node, variables: Variables) -> Formula | None:
     if test.target is torch.ops.aten.scalar_tensor.default and test.all_input_nodes:
         test = test.all_input_nodes[0]  # as a body asserts a number
     value = test.meta["val"]
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) or reads_data(test):
         return None
     return value if isinstance(value, bool) else variables.formula(_torch.recorded_expression(value))
 
@@ -160,11 +163,16 @@ def _text_of(assertion: fx.Node) -> str:
 
 
 def _counts(module: fx.GraphModule) -> dict[Any, Any]:
-    """The sizes that count elements, as that of `nonzero` does, each with the number of elements counted."""
+    """The sizes that count elements, as that of `nonzero` does, each with the number of elements counted.
+
+    A boolean that is read from a tensor counts one element.
+    """
     counts: dict[Any, Any] = {}
     for node in module.graph.nodes:
         tensors = [each.meta["val"] for each in node.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor)]
         results = node.meta.get("val")
+        if isinstance(results, torch.SymBool) and tensors:
+            counts.update(dict.fromkeys(_torch.recorded_expression(results).free_symbols, sympy.Integer(1)))
         for result in results if isinstance(results, list | tuple) else [results]:
             for size in map(_torch.expression_of, result.shape if isinstance(result, torch.Tensor) else ()):
                 if isinstance(size, sympy.Symbol) and size not in counts:

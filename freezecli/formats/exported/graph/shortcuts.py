@@ -94,6 +94,24 @@ def _convolution(
     return [x.shape[0], weight.shape[0], *sizes] if fits and min(map(on_example, sizes)) > 0 else None
 
 
+def _plain_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    strides: Shape = (1,),
+    paddings: Shape = (0,),
+    dilations: Shape = (1,),
+    groups: int = 1,
+) -> Shape | None:
+    """`conv1d`, `conv2d` and `conv3d`, which take one setting for all axes too."""
+    settings = []
+    for setting in (strides, paddings, dilations):
+        if len(setting) == 1:
+            setting = list(setting) * (weight.dim() - 2)
+        settings.append(setting)
+    return _convolution(x, weight, bias, *settings, False, (), groups)
+
+
 def _pad(x: Tensor, widths: Shape, mode: str = "constant", _: Any = None) -> Shape | None:
     if mode != "constant" or len(widths) % 2 or len(widths) > 2 * x.dim():
         return None
@@ -118,5 +136,6 @@ RULES: dict[Any, Callable[..., Shape | None]] = {
     aten.layer_norm.default: _layer_norm,
     aten.linear.default: _linear,
     aten.convolution.default: _convolution,
+    **dict.fromkeys((aten.conv1d.default, aten.conv2d.default, aten.conv3d.default), _plain_convolution),
     aten.pad.default: _pad,
 }

@@ -17,9 +17,9 @@ from freezecli.formats.exported.conditions import formulas
 from freezecli.formats.exported.conditions.variables import Variables
 from freezecli.formats.exported.graph.aliasing import written_by
 from freezecli.formats.exported.graph.nodes import is_random, nodes_in, operator_name
+from freezecli.formats.exported.graph.plain_sizes import PlainSizes
 from freezecli.formats.exported.graph.weights import add_constant
 from freezecli.formats.exported.passes.gradients import note_grad_mode
-from freezecli.formats.torchscript.lift.plain_sizes import PlainSizes
 from freezecli.formats.torchscript.lift.values import AxisFixed, CannotLift, fake_of, is_tensor, number_type
 from freezecli.passes.effects import is_uninitialised
 

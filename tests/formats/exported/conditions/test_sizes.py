@@ -253,9 +253,9 @@ class FlipsOddLengths(nn.Module):
 def test_the_error_of_an_onnx_file_names_the_condition(opset):
     output = write("onnx", FlipsOddLengths(), "export", rand(2, 9), opset=opset)
 
-    assert output.conditions == ["x_dim1 % 2 != 0"]
+    assert output.conditions == ["x_dim1 is not a multiple of 2"]
     assert answered(FlipsOddLengths(), output.path) == set(range(1, 21, 2))
-    with pytest.raises(Exception, match="requires x_dim1 % 2 != 0"):
+    with pytest.raises(Exception, match="requires x_dim1 is not a multiple of 2"):
         load(output.path)(rand(2, 12))
 
 
@@ -309,7 +309,7 @@ def test_checks_stay_outside_functions():
     report = run_job("onnx", TwoLayers(), "script", rand(2, 10), free=LENGTH, functions=["Blocks"], unseen=[])
 
     [function] = functions_in(report).values()
-    assert report.output.conditions == ["(length + 3) // 4 == 3"]
+    assert report.output.conditions == ["9 <= length <= 12"]
     assert not [node for node in function.node if node.name.startswith("requires")]
     assert [node for node in onnx.load(report.output.path).graph.node if node.name.startswith("requires")]
 

@@ -150,7 +150,7 @@ def test_unbind_removes_an_axis_whose_size_is_a_quotient():
 
     report = freezecli.export_onnx(save(model, "script", []))
 
-    assert report.output.conditions[0] == "(input_dim2 + 31) // 32 == 7"
+    assert report.output.conditions[0] == "193 <= input_dim2 <= 224"
     assert_behaves_like(model, "model.onnx", [(rand(17, 3, 200, 64),)])
 
 

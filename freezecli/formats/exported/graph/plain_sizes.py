@@ -30,8 +30,9 @@ ON_ARRAYS: dict[str, Callable[..., Any]] = {
 
 
 class PlainSizes:
-    def __init__(self, mode: _torch.FakeMode) -> None:
+    def __init__(self, mode: _torch.FakeMode, *, makes_symbols: bool = True) -> None:
         self._mode = mode
+        self._makes_symbols = makes_symbols
         self._known: dict[sympy.Expr, Any] = {}
 
     def of_result(self, value: Any, variables: Variables, *, is_view: bool) -> Any:
@@ -54,7 +55,7 @@ class PlainSizes:
             return number
         if expression not in self._known:
             self._known[expression] = _as_staircase(expression, variables)
-        if self._known[expression] is None and is_size and formulas.is_long(expression):
+        if self._known[expression] is None and is_size and self._makes_symbols and formulas.is_long(expression):
             self._known[expression] = _torch.new_data_dependent_size(self._mode)
             if _torch.is_known(number > 0):
                 _torch.assume(self._known[expression] > 0)
