@@ -1,10 +1,14 @@
 """Arguments on their way into a model, and results on their way out."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+
+from freezecli.base.errors import UsageError
+from freezecli.base.names import did_you_mean, lies_in, listing
 
 # The arguments of one call by name. Parts of a nested argument are named `state.0` or `features.image`.
 Sample: TypeAlias = dict[str, Any]
@@ -92,3 +96,34 @@ def without_fields(structure: Any) -> Any:
     if isinstance(structure, list):
         return [without_fields(part) for part in structure]
     return structure
+
+
+def is_chosen(name: str, patterns: Sequence[str]) -> bool:
+    """Whether --keep-output names a result, or a container that holds it, as `output_1` holds `output_1_0`."""
+    return lies_in(name, patterns) or any(re.match(rf"{re.escape(pattern)}_\d+(_|\.|$)", name) for pattern in patterns)
+
+
+def choose_results(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    for pattern in patterns:
+        if not any(is_chosen(name, [pattern]) for name in names):
+            hint = f"{did_you_mean(pattern, names)}Its results: {listing(names, 12)}."
+            raise UsageError(f"--keep-output: the model has no result '{pattern}'", hint)
+    return [name for name in names if is_chosen(name, patterns)]
+
+
+def only(value: Any, is_kept: Callable[[Any], bool]) -> Any:
+    """Nested results without some. A dictionary loses the key. A sequence has None there, so that no name changes."""
+    if isinstance(value, Fields):
+        return Fields({key: only(part, is_kept) for key, part in value.items()})
+    if isinstance(value, dict):
+        parts = {key: only(part, is_kept) for key, part in value.items()}
+        return {key: part for key, part in parts.items() if _holds_something(part)}
+    if isinstance(value, list | tuple):
+        return type(value)(only(part, is_kept) for part in value)
+    if value is not None and is_kept(value):
+        return value
+    return None
+
+
+def _holds_something(value: Any) -> bool:
+    return any(leaf is not None for _, leaf in named_leaves(value))

@@ -12,6 +12,7 @@ from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import listing, matching
 from freezecli.base.staging import is_same_file, publish, staged
+from freezecli.core.results import is_chosen
 from freezecli.formats.python.source import CapturedSource
 from freezecli.jobs.choose import new_job
 from freezecli.jobs.produce import produce
@@ -75,6 +76,7 @@ def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], rec
 
     own: dict[str, object] = {
         "rename": {old: new for old, new in recipe.rename.items() if is_for_it(old, _has_input_or_output)},
+        "keep_outputs": [name for name in recipe.keep_outputs if is_for_it(name, _has_output)],
         "functions": [rule for rule in recipe.functions if is_for_it(rule.module, _calls_module)],
     }
     if recipe.baseline:
@@ -89,6 +91,10 @@ def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], rec
 
 def _has_input_or_output(source: CapturedSource, name: str) -> bool:
     return name in source.interface()
+
+
+def _has_output(source: CapturedSource, pattern: str) -> bool:
+    return any(is_chosen(name, [pattern]) for name in source.output_names())
 
 
 def _calls_module(source: CapturedSource, selector: str) -> bool:

@@ -14,6 +14,7 @@ from freezecli.base.operator_libraries import import_requested
 from freezecli.base.origins import code_name
 from freezecli.core.model import Source
 from freezecli.jobs.job import Job
+from freezecli.jobs.outputs import with_only
 from freezecli.recipe.schema import Recipe
 from freezecli.recipe.values import RANDOM_WEIGHTS
 
@@ -86,10 +87,10 @@ def _captured(path: Path, recipe: Recipe, for_onnx: bool, output: Path | None = 
 
     device = device_named(recipe.device)
     import_requested(recipe.imports, recipe.folder)
-    if code := code_name(path):
+    if code_name(path) or path.is_file():
         from freezecli.formats.python.user_code import code_blueprint
 
-        blueprint = code_blueprint(path, code, recipe, for_onnx=for_onnx)
+        blueprint = code_blueprint(path, code_name(path), recipe, for_onnx=for_onnx)
         return [CapturedSource(blueprint, device, for_onnx=for_onnx, output=output)]
     try:
         from freezecli.formats.python.hub.parts import hub_blueprints
@@ -134,5 +135,7 @@ def new_job(command: str, source: Source, recipe: Recipe) -> Job:
     module, function = JOBS[command, source.format]
     if recipe.method and command != "freeze":
         source = _entered_at(recipe.method, source)
+    if recipe.keep_outputs and (command, source.format) != ("freeze", Format.TORCHSCRIPT):
+        source = with_only(source, recipe.keep_outputs)
     job: Job = getattr(importlib.import_module(f"freezecli.jobs.{module}"), function)(source, recipe)
     return job

@@ -21,7 +21,7 @@ from freezecli.formats.exported.functional.strides import flatten_strided_operan
 from freezecli.formats.exported.graph.nodes import all_calls, graph_modules, scope_of
 from freezecli.formats.exported.source import ExportedSource
 from freezecli.formats.exported.wrappers import marked_classes
-from freezecli.formats.onnx import flat
+from freezecli.formats.onnx import flat, shaping
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.functions.attributes import attached_values
 from freezecli.formats.onnx.functions.extract import extract_functions
@@ -136,6 +136,10 @@ def _check_quantizing(recipe: Recipe, opset: int) -> None:
 def _read_onnx(selection: Selection, source: flat.OnnxSource, context: Context) -> OnnxDraft:
     model = source.load()
     recipe = context.recipe
+    if recipe.keep_outputs:
+        shaping.keep_outputs(model, recipe.keep_outputs, may_lose_checks=recipe.no_checks)
+    if recipe.inputs and context.inputs:
+        shaping.fix_axes(model, context.inputs.samples[0], context.inputs.free_axes)
     flat.prepare(model)
     for name, value in model.graph.initializers.items():
         is_preserved = recipe.preserve_parameters or lies_in(name, recipe.preserve)

@@ -7,6 +7,7 @@ from pathlib import Path
 from freezecli.base.destination import companions, refuse_overwriting
 from freezecli.base.digests import stamp_of
 from freezecli.base.errors import UnsupportedError, UsageError, VerificationError
+from freezecli.base.file_formats import Format
 from freezecli.base.ownership import is_part_of
 from freezecli.base.staging import publish, staged
 from freezecli.core.model import Inputs
@@ -67,7 +68,8 @@ def _find_inputs(job: Job, report: Report) -> Inputs | None:
     recipe = job.recipe
     is_timed = job.tunes or recipe.bench or bool(recipe.gates.max_slowdown)
     is_required = job.records_on_inputs or job.quantizes or is_timed or bool(recipe.data or recipe.preprocess)
-    if not (is_required or recipe.verify):
+    fixes_axes = bool(recipe.inputs) and job.output_format is not Format.TORCHSCRIPT
+    if not (is_required or fixes_axes or recipe.verify):
         return None
     arguments = job.source.signature(job.methods[0])
     if arguments is None:

@@ -17,8 +17,10 @@ from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.graph.nodes import STAYS_IN_TORCH
 from freezecli.formats.exported.graph.quantized import unify_quantization
 from freezecli.formats.exported.graph.weights import weights_of
+from freezecli.formats.exported.passes.fixing import fix_axes
 from freezecli.formats.exported.passes.freeze import freeze_weights
 from freezecli.formats.exported.passes.gradients import stop_gradients
+from freezecli.formats.exported.passes.outputs import keep_outputs
 from freezecli.formats.exported.program import Program
 from freezecli.formats.exported.safeguards import add_safeguards
 from freezecli.formats.exported.source import ExportedSource
@@ -63,6 +65,8 @@ def lifting(*, for_onnx: bool) -> Step:
         if _would_hold_real_inputs(context, for_onnx):
             program = _lifted_without_real_inputs(program, own, context)
         program.module.meta[STAYS_IN_TORCH] = not for_onnx
+        if context.recipe.keep_outputs:
+            keep_outputs(program, context.recipe.keep_outputs)
         stop_gradients(program.module)
         if for_onnx:
             unify_quantization(program.module)
@@ -106,6 +110,10 @@ def reading(source: Source, *, for_onnx: bool) -> Step:
             drop_checks_before_casts(program.module)  # the eager model has none
             if _would_hold_real_inputs(context, for_onnx):
                 set_example(program, make_up_example(program, context))
+        if context.recipe.inputs and context.inputs:
+            fix_axes(program, context.inputs.samples[0], context.inputs.free_axes)
+        if context.recipe.keep_outputs:
+            keep_outputs(program, context.recipe.keep_outputs)
         take_guards(program.fake_mode)  # those of loading, which assume nothing
         if for_onnx:
             unify_quantization(program.module)

@@ -25,6 +25,14 @@ class Keys:
     method: values.Text | None = setting(
         None, "The TorchScript method to write.", (*ONNX, "convert"), metavar="NAME", shown_default="forward"
     )
+    keep_outputs: values.Several[str] = setting(
+        [],
+        "Write only this result, and what it needs. Globs allowed.",
+        JOBS,
+        flags=("--keep-output",),
+        metavar="NAME",
+        is_models_own=True,
+    )
 
     # ONNX
     functions: values.Several[values.FunctionRule] = setting(

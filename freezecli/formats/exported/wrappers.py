@@ -5,6 +5,7 @@ The calls of a `no_grad` region keep a note of it, for `gradients.stop_gradients
 
 import collections
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -52,29 +53,40 @@ def inline_wrappers(module: fx.GraphModule) -> None:
 
 def _inline(owner: fx.GraphModule, node: fx.Node) -> None:
     [body] = bodies_of(node)
-    settings = SETTINGS[operator_name(node)]
-    reference = next(operand for operand in node.all_input_nodes if operand.op == "get_attr")
-    copies: dict[fx.Node, Any] = dict(zip(body.graph.find_nodes(op="placeholder"), node.args[settings:], strict=True))
-    operands = set(copies)
+    name = operator_name(node)
+    is_enabled = bool(node.args[0])
+    stack = node.meta.get("nn_module_stack", {})
+    for copied in inline_call(owner, node, body, node.args[SETTINGS[name] :]):
+        if name == NO_GRAD:
+            note_grad_mode(copied, is_enabled=is_enabled)
+        if name == MARKED:
+            # One body serves several modules, so only its call says which this is.
+            copied.meta["nn_module_stack"] = stack
+
+
+def inline_call(owner: fx.GraphModule, node: fx.Node, body: fx.GraphModule, operands: Sequence[Any]) -> list[fx.Node]:
+    """Put one of a call's bodies in its place. Returns the new nodes."""
+    references = [operand for operand in node.all_input_nodes if _is_a_body(owner, operand)]
+    copies: dict[fx.Node, Any] = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
     with owner.graph.inserting_before(node):
         results: Any = owner.graph.graph_copy(body.graph, copies)
-    for inner in copies:
-        if inner in operands:
-            continue
+    new_nodes = {inner: copied for inner, copied in copies.items() if inner.op != "placeholder"}
+    for inner, copied in new_nodes.items():
         if inner.op == "get_attr":
-            copies[inner].target = unused(str(inner.target), dir(owner))
-            setattr(owner, copies[inner].target, copy.deepcopy(fetch(body, inner.target)))
-        if operator_name(node) == NO_GRAD:
-            note_grad_mode(copies[inner], is_enabled=bool(node.args[0]))
-        if operator_name(node) == MARKED:
-            # One body serves several modules, so only its call says which this is.
-            copies[inner].meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
+            copied.target = unused(str(inner.target), dir(owner))
+            setattr(owner, copied.target, copy.deepcopy(fetch(body, inner.target)))
     for user in list(node.users):
         position: Any = user.args[-1]
         result = results[position] if isinstance(results, list | tuple) else results
         replace(user, result)
     owner.graph.erase_node(node)
-    if not reference.users:
-        owner.graph.erase_node(reference)
-    if all(other.target != reference.target for other in owner.graph.find_nodes(op="get_attr")):
-        delattr(owner, str(reference.target))
+    for reference in references:
+        if not reference.users:
+            owner.graph.erase_node(reference)
+        if all(other.target != reference.target for other in owner.graph.find_nodes(op="get_attr")):
+            delattr(owner, str(reference.target))
+    return list(new_nodes.values())
+
+
+def _is_a_body(owner: fx.GraphModule, node: fx.Node) -> bool:
+    return node.op == "get_attr" and isinstance(fetch(owner, node.target), fx.GraphModule)

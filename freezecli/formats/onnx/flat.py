@@ -141,15 +141,11 @@ def prepare(model: ir.Model) -> None:
     common.IdentityEliminationPass()(model)
     common.LiftSubgraphInitializersToMainGraphPass()(model)
     common.RemoveUnusedNodesPass()(model)
-    # Shapes that a file notes for its inner values are often stale, as after its batch axis was freed by hand.
-    for value in (value for node in model.graph.all_nodes() for value in node.outputs if not value.is_graph_output()):
-        value.shape = None
-    infer_shapes(model)
+    infer_shapes_anew(model)
     model.meta[OWN_IR_VERSION] = model.ir_version
     model.ir_version = max(model.ir_version, IR_VERSION)
     for value in model.graph.initializers.values():
-        is_small = value.const_value is not None and value.const_value.size <= LARGEST_LITERAL
-        value.meta["is_literal"] = is_small and "." not in str(value.name) and not value.is_graph_input()
+        value.meta["is_literal"] = looks_literal(value)
     sizes: set[ir.Value | None] = set()
     for node, scope in scopes_in(model):
         operands = [value for value in node.inputs if value is not None and not is_literal(value)]
@@ -162,6 +158,13 @@ def prepare(model: ir.Model) -> None:
             del node.metadata_props[key]
 
 
+def infer_shapes_anew(model: ir.Model) -> None:
+    """Shapes that a file notes for its inner values are often stale, as after its batch axis was freed by hand."""
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs if not value.is_graph_output()):
+        value.shape = None
+    infer_shapes(model)
+
+
 def infer_shapes(model: ir.Model) -> None:
     tidy(model)  # the library finds values by name
     common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
@@ -169,6 +172,12 @@ def infer_shapes(model: ir.Model) -> None:
 
 
 SIZE_OPERATORS = {"Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Concat", "Cast", "Add", "Sub", "Mul", "Div"}
+
+
+def looks_literal(initializer: ir.Value) -> bool:
+    """Whether it is a small constant rather than a weight, which has a module's path in its name."""
+    is_small = initializer.const_value is not None and initializer.const_value.size <= LARGEST_LITERAL
+    return is_small and "." not in str(initializer.name) and not initializer.is_graph_input()
 
 
 def is_literal(value: ir.Value) -> bool:

@@ -12,7 +12,16 @@ from freezecli.core.model import Argument, FreeAxes, Hints, Inputs, Sample, Sour
 from freezecli.recipe.input_spec import ScalarSpec, TensorSpec, parse_input_spec
 from freezecli.recipe.schema import Recipe
 from freezecli.verify.inputs import given, guess
-from freezecli.verify.inputs.samples import Trial, axis_symbol, describe, dtype_name, missing_arguments
+from freezecli.verify.inputs.samples import (
+    Trial,
+    at_sizes,
+    axis_symbol,
+    describe,
+    dtype_name,
+    fits,
+    missing_arguments,
+    solved,
+)
 
 Spec = TensorSpec | ScalarSpec
 
@@ -106,7 +115,7 @@ def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs
         own = from_specs | from_file
         if hints.complete:
             own = hints.complete(own)
-        sample = hints.sample | own
+        sample = _at_sizes_of(own, hints) | own
         given.check_against_file(sample, arguments)
         sample = _accepted(sample, hints, trial, entry)
         generated = [name for name in made_up if name not in from_file]
@@ -121,8 +130,19 @@ def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs
         inputs = Inputs(samples, free_axes, "generated from --input")
     if hints.steps_after and recipe.verify:
         # Each step holds a whole cache, so a hundred files are not all followed.
-        return dataclasses.replace(inputs, steps=hints.steps_after(samples[0]))
+        steps = [step for step in hints.steps_after(samples[0]) if fits(step, samples[0], free_axes)]
+        return dataclasses.replace(inputs, steps=steps)
     return inputs
+
+
+def _at_sizes_of(own: Sample, hints: Hints) -> Sample:
+    """The file's example, with the sizes that the user's inputs give to its free axes."""
+    axes = []
+    for name, free in (hints.free_axes or {}).items():
+        shape = getattr(own.get(name), "shape", ())
+        axes += [(size, shape[axis]) for axis, size in free.items() if axis < len(shape)]
+    left = {name: value for name, value in hints.sample.items() if name not in own}
+    return hints.sample | at_sizes(left, hints.free_axes or {}, solved(axes))
 
 
 def _read_files(paths: Sequence[Path], specs: dict[str, Spec], arguments: Sequence[Argument]) -> Iterator[Sample]:
@@ -182,7 +202,7 @@ def _free_axes(specs: dict[str, Spec], samples: list[Sample], hints: Hints) -> F
         if isinstance(spec, TensorSpec) and spec.free_axes:
             declared[name] = {axis: sympy.Symbol(label) for axis, label in spec.free_axes.items()}
     if hints.free_axes is not None:
-        return _renamed(hints.free_axes, declared)
+        return _renamed(_without_fixed(hints.free_axes, specs), declared)
     # An axis whose size differs between input files is free too, and axes that always agree are one.
     symbols: dict[tuple[int, ...], sympy.Symbol] = {}
     for name in samples[0]:
@@ -194,8 +214,36 @@ def _free_axes(specs: dict[str, Spec], samples: list[Sample], hints: Hints) -> F
     return declared
 
 
+def _without_fixed(recorded: FreeAxes, specs: dict[str, Spec]) -> FreeAxes:
+    """A plain number in --input fixes an axis, and with it those that the file ties to it."""
+    plain: list[tuple[sympy.Expr, int]] = []
+    named: dict[str, sympy.Expr] = {}
+    for name, spec in specs.items():
+        if not isinstance(spec, TensorSpec):
+            continue
+        for axis, expression in recorded.get(name, {}).items():
+            if axis in spec.free_axes:
+                named[f"axis {axis} ('{spec.free_axes[axis]}') of input '{name}'"] = expression
+            else:
+                plain.append((expression, spec.sizes[axis]))
+    sizes = solved(plain)
+    hint = "Give such axes all a name, or all a plain number."
+    for axis_label, expression in named.items():
+        if expression.free_symbols <= sizes.keys():
+            raise UsageError(f"{axis_label} is to be free, but follows from an axis that --input fixes", hint)
+    for expression, size in plain:
+        if not expression.free_symbols <= sizes.keys():
+            raise UsageError(f"--input fixes an axis at {size} that is {expression}, and not its parts", hint)
+    still_free: FreeAxes = {}
+    for name, axes in recorded.items():
+        left = {axis: size.subs(sizes) for axis, size in axes.items() if not size.free_symbols <= sizes.keys()}
+        if left:
+            still_free[name] = left
+    return still_free
+
+
 def _renamed(recorded: FreeAxes, declared: FreeAxes) -> FreeAxes:
-    """The file's free axes under the user's names. The file decides which are free; --input can only name them."""
+    """The file's free axes under the user's names. --input cannot free any other."""
     names = {}
     for name, axes in declared.items():
         for axis, symbol in axes.items():

@@ -93,6 +93,17 @@ def symbol_sizes(sample: Sample, free_axes: FreeAxes) -> dict[sympy.Symbol, int]
     return sizes
 
 
+def solved(axes: Iterable[tuple[sympy.Expr, int]]) -> dict[sympy.Symbol, int]:
+    """The symbols that follow from the sizes of some axes, also one from another, as `past` from `past + length`."""
+    sizes: dict[sympy.Symbol, int] = {}
+    for expression, size in sorted(axes, key=lambda axis: len(axis[0].free_symbols)):
+        rest = expression.subs(sizes)
+        if len(rest.free_symbols) == 1 and (root := _solved(rest, size)) is not None:
+            [symbol] = rest.free_symbols
+            sizes[symbol] = root
+    return sizes
+
+
 def _solved(expression: sympy.Expr, size: int) -> int | None:
     """The whole value of its one symbol at which an expression has this size."""
     if expression.is_Symbol:
@@ -116,6 +127,17 @@ def at_sizes(sample: Sample, free_axes: FreeAxes, sizes: Mapping[sympy.Symbol, i
         if axis_sizes:
             result[name] = resized(name, value, axis_sizes)
     return result
+
+
+def fits(sample: Sample, example: Sample, free_axes: FreeAxes) -> bool:
+    """Whether its tensors have the example's sizes on all axes that are not free."""
+    for name, value in sample.items():
+        if not (isinstance(value, torch.Tensor) and isinstance(example.get(name), torch.Tensor)):
+            continue
+        for axis, (size, wanted) in enumerate(zip(value.shape, example[name].shape, strict=False)):
+            if size != wanted and axis not in free_axes.get(name, {}):
+                return False
+    return True
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -70,9 +70,11 @@ def leaf_names(spec: TreeSpec) -> list[str]:
 
 
 def in_containers(spec: TreeSpec, leaves: Iterator[Any]) -> Any:
-    """Put flat values in lists and dictionaries that stand for the program's own containers."""
+    """Put flat values in lists, tuples and dictionaries that stand for the program's own containers."""
     if spec.is_leaf():
         return next(leaves)
     children = [in_containers(child, leaves) for child in spec.children()]
     names = _field_names(spec.context, len(children))
-    return children if names is None else dict(zip(names, children, strict=True))
+    if names is not None:
+        return dict(zip(names, children, strict=True))
+    return tuple(children) if spec.type is tuple else children
