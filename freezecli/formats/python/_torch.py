@@ -97,3 +97,10 @@ def _answer(truth: Callable[[], bool], hides: Callable[[], bool]) -> bool:
 
 def is_hiding(frame: types.FrameType) -> bool:
     return frame.f_code is _answer.__code__
+
+
+def exchange_memory(first: Tensor, second: Tensor) -> None:
+    """For two whole buffers of one size. Every view of one then reads what was the other's. Older torch cannot."""
+    storage = first.untyped_storage()
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(second.untyped_storage())

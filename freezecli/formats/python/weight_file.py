@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from freezecli.base.errors import UsageError
 from freezecli.base.limits import MIB
 from freezecli.base.mapping import map_open_file, trim_heap
-from freezecli.formats.python._torch import write_count
+from freezecli.formats.python._torch import exchange_memory, write_count
 
 # As torch's allocator aligns, since kernels may sum in another order on memory that is aligned otherwise.
 ALIGNMENT = 64
@@ -54,7 +54,13 @@ class WeightFile:
         if view not in moved:
             if self._end + parameter.nbytes > len(self._shared):
                 return
-            moved[view] = self._mapped(self._shared, self._append(parameter.detach()))
+            storage = parameter.untyped_storage()
+            owns_its_memory = storage.resizable() and storage.nbytes() == parameter.nbytes and parameter.is_contiguous()
+            place = self._append(parameter.detach())
+            moved[view] = self._mapped(self._shared, place)
+            if owns_its_memory:
+                # A loader may hold on to the tensor that it made the parameter of, while it makes the next.
+                exchange_memory(parameter, self._mapped(self._shared, place))
         parameter.data = moved[view]
         if parameter.nbytes >= MIB:
             trim_heap()

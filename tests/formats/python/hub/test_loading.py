@@ -58,6 +58,17 @@ def test_weights_are_mapped_as_they_arrive_whatever_transformers_joins(layout, m
     torch.testing.assert_close(again.state_dict(), model.float().state_dict(), rtol=0, atol=0)
 
 
+def test_a_weight_leaves_memory_though_its_loader_still_holds_it(tmp_path):
+    held = torch.arange(12.0).view(3, 4).clone()
+    parameter = torch.nn.Parameter(held)
+
+    WeightFile(tmp_path, capacity=100).take(parameter)
+
+    assert parameter.flatten().tolist() == held.flatten().tolist() == list(range(12))
+    if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        assert held.data_ptr() == parameter.data_ptr()
+
+
 def with_free_bytes(monkeypatch, free):
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=free(Path(folder))))
