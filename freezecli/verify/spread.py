@@ -19,7 +19,8 @@ class Estimate:
 
 
 def sum_of_squares(values: Tensor) -> float:
-    return float(values.square().sum())
+    numbers = values.reshape(-1)
+    return float(numbers @ numbers)
 
 
 class _Variance:
