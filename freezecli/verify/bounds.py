@@ -42,8 +42,8 @@ class Mean:
 
     def influences(self) -> numpy.ndarray:
         """How far each example pulls the mean, as a share of it."""
-        residuals: numpy.ndarray = numpy.array(self.sums) - self.value * numpy.array(self.weights)
-        return residuals / sum(self.sums)
+        residuals = numpy.array(self.sums) - self.value * numpy.array(self.weights)
+        return numpy.asarray(residuals / sum(self.sums))
 
 
 def headroom(mean: Mean, divisor: Mean | None = None) -> float:
