@@ -112,7 +112,7 @@ def fake_call(mode: FakeMode, target: Callable[..., Any], args: Any, kwargs: Any
     if (shape := shortcuts.quick_shape(target, args, kwargs)) is not None:
         return args[0] if target in shortcuts.IN_PLACE else new_fake(mode, shape, args[0].dtype, args[0].device), None
     with faking(mode):
-        value = BLANK_RESULTS.get(target, target)(*args, **kwargs)
+        value = BLANK_RESULTS.get(target, shapes.rule_for(target, args))(*args, **kwargs)
     _ledger_of(mode).of_shape_rules.update(range(earlier, len(mode.shape_env.guards)))
     try:
         return value, symbolic_shapes.compute_unbacked_bindings(mode.shape_env, value)

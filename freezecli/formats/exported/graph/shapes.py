@@ -112,6 +112,18 @@ def _istft(
     return spectrum.new_empty(*spectrum.shape[:-2], length, dtype=None if return_complex else spectrum.dtype.to_real())
 
 
+def _like_input(x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def rule_for(operator: Any, args: Any) -> Callable[..., Any]:
+    """The operator itself, but for a norm of sizes that data decides: torch would ask whether it has any elements."""
+    if operator in NORMS and any(isinstance(size, torch.SymInt) and size.node.hint is None for size in args[0].shape):
+        return _like_input
+    return operator  # type: ignore[no-any-return]
+
+
+NORMS = {aten.batch_norm.default, aten.group_norm.default, aten.instance_norm.default}
 # These are first handed a function that makes a size which the data decides.
 SIZED_BY_DATA: dict[Any, Callable[..., Any]] = {
     aten._pack_padded_sequence.default: _packed,

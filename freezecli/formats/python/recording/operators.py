@@ -78,7 +78,8 @@ class Operators:
 
 def _by_our_rules(call: _torch.Call, mode: fakes.FakeMode) -> Any:
     """The fake result, or None if torch has to work it out."""
-    if call.operator not in shortcuts.RULES and call.operator not in OWN_RULES:
+    rule = OWN_RULES.get(call.operator) or shapes.rule_for(call.operator, call.args)
+    if call.operator not in shortcuts.RULES and rule is call.operator:
         return None
     with _torch.unrecorded():
         shape = shortcuts.quick_shape(call.operator, call.args, call.kwargs)
@@ -87,6 +88,6 @@ def _by_our_rules(call: _torch.Call, mode: fakes.FakeMode) -> Any:
             if call.operator in shortcuts.IN_PLACE:
                 return first
             return fakes.new_fake(mode, shape, first.dtype, first.device)
-        if call.operator in OWN_RULES:
-            return OWN_RULES[call.operator](*call.args, **call.kwargs)
+        if rule is not call.operator:
+            return rule(*call.args, **call.kwargs)
     return None
