@@ -1,5 +1,6 @@
 """Weights mapped from a file, which take memory only from when they are read until their pages are released."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -18,17 +19,56 @@ NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _UNCHANGED: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
+class TemporaryFiles:
+    """Removes files once it is no longer used and none of them is mapped. Windows cannot remove a mapped file."""
+
+    def __init__(self) -> None:
+        self.cleanup = contextlib.ExitStack()
+        self.mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        weakref.finalize(self, _remove, self.mappings, self.cleanup)
+
+    def add(self, making: contextlib.AbstractContextManager[Path]) -> Path:
+        """`making` yields the file's path, and removes it on leaving."""
+        path = self.cleanup.enter_context(making)
+        _TEMPORARY[path] = self
+        return path
+
+
+_TEMPORARY: weakref.WeakValueDictionary[Path, TemporaryFiles] = weakref.WeakValueDictionary()
+
+
+def _remove(mappings: weakref.WeakSet[mmap.mmap], cleanup: contextlib.ExitStack) -> None:
+    """Mappings are left only if the process is ending."""
+    for mapping in list(mappings):
+        with contextlib.suppress(BufferError):
+            mapping.close()
+    cleanup.close()
+
+
+class _Mapping(mmap.mmap):
+    # What it keeps from being removed.
+    files: TemporaryFiles | None = None
+
+    def __del__(self) -> None:
+        """Python would let go of `files` first."""
+        self.close()
+
+
 def map_privately(path: Path, *, stays_unchanged: bool) -> mmap.mmap:
     """Map a file so that writes stay in this mapping. Releasing pages would undo them, hence `stays_unchanged`."""
     with path.open("rb") as file:
-        return map_open_file(file, stays_unchanged=stays_unchanged)
+        mapping = map_open_file(file, stays_unchanged=stays_unchanged)
+    mapping.files = _TEMPORARY.get(path)
+    if mapping.files:
+        mapping.files.mappings.add(mapping)
+    return mapping
 
 
-def map_open_file(file: IO[bytes], *, stays_unchanged: bool) -> mmap.mmap:
+def map_open_file(file: IO[bytes], *, stays_unchanged: bool) -> _Mapping:
     if sys.platform == "linux":
-        mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE)
+        mapping = _Mapping(file.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE)
     else:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_COPY)
     if stays_unchanged and hasattr(mmap, "MADV_DONTNEED"):
         _UNCHANGED.add(mapping)
     return mapping
@@ -37,7 +77,8 @@ def map_open_file(file: IO[bytes], *, stays_unchanged: bool) -> mmap.mmap:
 def release_pages() -> None:
     """Give back the memory of the weights that have been read. They are read from the file again if needed."""
     for mapping in list(_UNCHANGED):
-        mapping.madvise(mmap.MADV_DONTNEED)
+        if not mapping.closed:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def trim_heap() -> None:

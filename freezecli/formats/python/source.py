@@ -1,10 +1,8 @@
 """A captured model as the source of a job."""
 
-import contextlib
 import dataclasses
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from freezecli.base.errors import UnsupportedError, cause_of
-from freezecli.base.mapping import LARGE_MODEL_BYTES
+from freezecli.base.mapping import LARGE_MODEL_BYTES, TemporaryFiles
 from freezecli.base.room import scratch_folder
 from freezecli.base.staging import staged
 from freezecli.core.model import Hints, Runner
@@ -42,12 +40,11 @@ class CapturedSource(ExportedSource):
         names = captured.input_names
         self._asked = captured.asked
         self._warnings = [*blueprint.warnings, *captured.warnings]
-        cleanup = contextlib.ExitStack()
-        weakref.finalize(self, cleanup.close)
+        self._temporary_files = TemporaryFiles()
         program, outside = _without_mapped_weights(captured.program, blueprint.weight_file)
         stored = _stored_bytes(program)
         folder = scratch_folder(blueprint.name, stored, output)
-        path = cleanup.enter_context(staged(folder / "captured.pt2"))
+        path = self._temporary_files.add(staged(folder / "captured.pt2"))
         try:
             save_program(program, path)
         except Exception as error:  # pickle's and torch's, for a class that cannot be saved

@@ -1,5 +1,6 @@
 """What a program asks of its inputs, and the sizes at which it changes course."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -35,6 +36,14 @@ LEAST_CHECKED_BOUND = 3
 LARGEST_SEARCHED = 64
 # A slice that ends here or later is open.
 OPEN_END = 2**31 - 1
+BOUNDS: dict[Any, str] = {
+    operator.eq: "",
+    operator.ne: "not ",
+    operator.ge: "at least ",
+    operator.le: "at most ",
+    operator.gt: "above ",
+    operator.lt: "below ",
+}
 
 
 def variables_of(program: Program, free_axes: FreeAxes) -> Variables:
@@ -153,26 +162,31 @@ def on_data(program: Program, variables: Variables) -> dict[fx.Node, str]:
     """The assertions that depend on the values in a tensor, each with its text."""
     nodes = [node for node in _assertions(program.module) if _test_of(node, variables) is None]
     counts = _counts(program.module) if nodes else {}
-    return {node: _text_of(node) for node in nodes if not _restates_a_count(node, counts)}
+    return {node: _text_of(node) for node in nodes if not (_restates_a_count(node, counts) or _bounds_a_boolean(node))}
 
 
 def _text_of(assertion: fx.Node) -> str:
     if text := assertion.meta.get("custom", {}).get("condition"):
         return str(text)
+    if bound := _bound_in(assertion):
+        return f"a number that the data decides in {place_of(assertion)} is {bound}"
     return f"the assertion `{assertion.args[0]}` in {place_of(assertion)} holds"
 
 
-def _counts(module: fx.GraphModule) -> dict[Any, Any]:
-    """The sizes that count elements, as that of `nonzero` does, each with the number of elements counted.
+def _bound_in(assertion: fx.Node) -> str:
+    """Such as `at least 1`. torch asserts what it has taken for granted of such a number."""
+    test = assertion.all_input_nodes[0]
+    if test.target in BOUNDS and type(test.args[1]) is int:
+        return f"{BOUNDS[test.target]}{test.args[1]}"
+    return ""
 
-    A boolean that is read from a tensor counts one element.
-    """
+
+def _counts(module: fx.GraphModule) -> dict[Any, Any]:
+    """The sizes that count elements, as that of `nonzero` does, each with the number of elements counted."""
     counts: dict[Any, Any] = {}
     for node in module.graph.nodes:
         tensors = [each.meta["val"] for each in node.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor)]
         results = node.meta.get("val")
-        if isinstance(results, torch.SymBool) and tensors:
-            counts.update(dict.fromkeys(_torch.recorded_expression(results).free_symbols, sympy.Integer(1)))
         for result in results if isinstance(results, list | tuple) else [results]:
             for size in map(_torch.expression_of, result.shape if isinstance(result, torch.Tensor) else ()):
                 if isinstance(size, sympy.Symbol) and size not in counts:
@@ -190,6 +204,15 @@ def _restates_a_count(assertion: fx.Node, counts: dict[Any, Any]) -> bool:
         return True
     most = counts.get(test.lts)
     return most is not None and bool((test.gts - most).is_nonnegative)
+
+
+def _bounds_a_boolean(assertion: fx.Node) -> bool:
+    """torch also asserts that a boolean which was read from a tensor lies between 0 and 1."""
+    test = assertion.all_input_nodes[0]
+    if (test.target, test.args[1:]) not in ((operator.ge, (0,)), (operator.le, (1,))):
+        return False
+    number = test.all_input_nodes[0]
+    return number.target is torch.sym_ite and number.args[1:] == (1, 0)
 
 
 def fixed_values(program: Program) -> dict[fx.Node, str]:

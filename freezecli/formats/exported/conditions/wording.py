@@ -11,8 +11,8 @@ from freezecli.formats.exported.conditions.formulas import Formula, Operation
 TRIED_SIZES = 2048
 LONGEST_PATTERN = TRIED_SIZES // 4
 MOST_REACH = TRIED_SIZES // 2
-DIVISIONS = {"mod", "floordiv"}
-PLAIN = {*DIVISIONS, *formulas.PROVABLE, *formulas.COMPARISONS, *formulas.CONNECTIVES, "not"}
+HARD_TO_READ = {"mod", "floordiv", "min", "max"}
+PLAIN = {*HARD_TO_READ, *formulas.PROVABLE, *formulas.COMPARISONS, *formulas.CONNECTIVES, "not"}
 
 
 def worded(formula: Formula, *, is_on_axes: bool) -> str:
@@ -29,8 +29,8 @@ def worded(formula: Formula, *, is_on_axes: bool) -> str:
 
 
 def _has_a_short_pattern(formula: Formula) -> bool:
-    """Whether it divides, and no constant leads beyond the sizes that are tried, even behind its divisions."""
-    if not formulas.operations(formula) & DIVISIONS or not formulas.operations(formula) <= PLAIN:
+    """Whether it needs wording, and no constant leads beyond the sizes that are tried, even behind its divisions."""
+    if not formulas.operations(formula) & HARD_TO_READ or not formulas.operations(formula) <= PLAIN:
         return False
     constants = [abs(part) for part in formulas.parts(formula) if isinstance(part, int | float)]
     return max(constants, default=0) * _stretch(formula) <= MOST_REACH

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -48,7 +49,16 @@ def _roi_pool(x: Tensor, regions: Tensor, spatial_scale: float, height: int, wid
 def _suppress(boxes: Tensor, scores: Tensor, threshold: float) -> Any:
     """For torchvision a box that ends before it starts overlaps nothing. ONNX would swap its corners."""
     starts, ends = boxes[:, :2], boxes[:, 2:]
-    return torch.ops.torchvision.nms(torch.cat([starts, torch.maximum(starts, ends)], 1), scores, threshold)
+    ordered = torch.cat([starts, torch.maximum(starts, ends)], 1)
+    return torch.ops.torchvision.nms(ordered, scores, _float32_at_or_below(threshold))
+
+
+def _float32_at_or_below(threshold: float) -> float:
+    """torchvision compares with a double. The nearest float32 may lie above it, and keep an overlap of just 3 / 5."""
+    nearest = numpy.float32(threshold)
+    if float(nearest) > threshold:
+        return float(numpy.nextafter(nearest, numpy.float32(-numpy.inf)))
+    return float(nearest)
 
 
 FORMS = {

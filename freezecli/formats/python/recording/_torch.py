@@ -136,6 +136,27 @@ def asserting_plainly() -> Iterator[None]:
         yield
 
 
+def handling_checks(handle: Callable[[torch.SymBool, Any], bool]) -> contextlib.AbstractContextManager[Any]:
+    """Offer each `torch._check` of a boolean that was read from a tensor to `handle`, with its message's function.
+
+    torch would make three assertions of it, none with the message. `handle` returns False to leave it at that.
+    """
+    check = torch._check_with
+
+    def check_with(error_type: type[Exception], condition: Any, message: Any = None) -> None:
+        if not (_is_read_from_a_tensor(condition) and handle(condition, message)):
+            check(error_type, condition, message)
+
+    return mock.patch.object(torch, "_check_with", check_with)
+
+
+def _is_read_from_a_tensor(truth: Any) -> bool:
+    if not isinstance(truth, torch.SymBool) or truth.node.hint is not None:
+        return False
+    spans = [truth.node.shape_env.var_to_range.get(symbol) for symbol in truth.node.expr.free_symbols]
+    return bool(spans) and all(span == ValueRanges(0, 1) for span in spans)
+
+
 def guards_in(mode: FakeMode) -> list[sympy.Basic]:
     return [mode.shape_env.replace(guard.expr) for guard in mode.shape_env.guards]
 

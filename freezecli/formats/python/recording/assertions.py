@@ -5,6 +5,7 @@ if (scale <= 0).any():                assert_async(logical_not(any(le(scale, 0))
 """
 
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ def checks_recorded(operators: Operators) -> Iterator[None]:
             for owner in (torch, _torch.FakeTensor):
                 stack.enter_context(mock.patch.object(owner, name, _on_fakes(getattr(owner, name), as_tensor)))
         stack.enter_context(_torch.asserting_plainly())
+        stack.enter_context(_torch.handling_checks(functools.partial(_record_torchs_check, operators)))
         yield
 
 
@@ -45,7 +47,7 @@ def _answering_checks(truth_of: Callable[[Any], bool], operators: Operators) -> 
             return truth_of(value)
         frame = _caller()
         if check := check_at(frame):
-            _require(value, check, frame)
+            _require(value, check.passes_on, _message(check, frame))
             return check.passes_on
         skipping = answer_that_skips_a_report(frame)
         if skipping is None:
@@ -63,16 +65,31 @@ def _caller() -> types.FrameType:
     return frame
 
 
-def _require(value: Any, check: Check, frame: types.FrameType) -> None:
+def _record_torchs_check(operators: Operators, truth: torch.SymBool, message: Any) -> bool:
+    if operators.is_inside_one:
+        return False
+    _require(truth, True, _fixed_text_of(message))
+    return True
+
+
+def _fixed_text_of(message: Any) -> str:
+    """The text that a function would give, without calling it: what it fills in has no values yet."""
+    if not isinstance(message, types.FunctionType):
+        return ""
+    candidates = [*inspect.getclosurevars(message).nonlocals.values(), *message.__code__.co_consts]
+    return next((text for text in candidates if isinstance(text, str)), "")
+
+
+def _require(value: Any, passes_on: bool, message: str) -> None:
     if isinstance(value, torch.SymBool):
         value = torch.scalar_tensor(value, dtype=torch.bool)
     if value.dtype is not torch.bool:
         value = value != 0
     if value.dim():
         value = value.reshape(())
-    if not check.passes_on:
+    if not passes_on:
         value = value.logical_not()
-    ASSERT_TENSOR(value, MARK + _message(check, frame))
+    ASSERT_TENSOR(value, MARK + message)
 
 
 def _message(check: Check, frame: types.FrameType) -> str:

@@ -114,3 +114,11 @@ def test_a_process_that_has_not_imported_it_does_so_itself():
 
     assert code == 0, printed
     assert_close(load("model.onnx")(example), model(example))
+
+
+def test_an_overlap_of_just_the_threshold_is_judged_as_in_torchvision():
+    class SuppressAtThreeFifths(nn.Module):
+        def forward(self, boxes: Tensor):
+            return ops.nms(boxes, boxes.sum(1), 0.6)
+
+    run_job("onnx", SuppressAtThreeFifths(), "script", torch.tensor([[0.0, 0, 5, 1], [0, 0, 3, 1]]))
