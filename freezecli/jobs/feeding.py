@@ -16,6 +16,7 @@ from freezecli.core.examples import Batch, Batches, Example, Feeder, Medium, row
 from freezecli.core.model import Argument, Hints, Inputs, Sample
 from freezecli.core.raw_pictures import RawPicture
 from freezecli.data import batching, finding, media
+from freezecli.jobs.fitting import fitted, fitted_batches, fixed_batch
 from freezecli.jobs.job import Job
 from freezecli.jobs.preprocessing import raw_pictures
 from freezecli.recipe.schema import Recipe
@@ -56,7 +57,9 @@ def with_real_examples(job: Job, inputs: Inputs, trial: Trial, report: Report) -
     if recipe.input_files:
         return dataclasses.replace(inputs, real=Batches.of(inputs.samples), real_origin=inputs.origin)
     if hints.calibration:
-        return dataclasses.replace(inputs, real=Batches.of(hints.calibration), real_origin="of the built-in text")
+        return dataclasses.replace(
+            inputs, real=fitted_batches(hints.calibration, inputs), real_origin="of the built-in text"
+        )
     if _has_own_example(job, hints, report) and not job.quantizes:
         return dataclasses.replace(inputs, real=Batches.of([hints.sample]), real_origin="from the file")
     if recipe.verify or (job.quantizes and recipe.quantize == "int8-static"):
@@ -111,7 +114,9 @@ class _Data:
             raise self._unfit([medium for medium, _ in counts.most_common()], missing)
         self._refuse_other_media(list(feeder.encoders))
         rows = batching.rows_of({medium: self._drawn(medium) for medium in feeder.encoders})
-        fixed_size = self._fixed_batch()
+        fixed_size = fixed_batch(self._inputs)
+        finish = feeder.finish
+        feeder = dataclasses.replace(feeder, finish=lambda own: fitted(finish(own), self._inputs))
         verified = self._accepted(batching.to_verify(rows, feeder, fixed_size))
         return dataclasses.replace(
             self._inputs,
@@ -163,12 +168,6 @@ class _Data:
         medium = next((medium for medium in found if medium in CHECKS), Medium.TEXT)
         hint = f"{HOW_TO_FEED[medium]} Or save the model's inputs as .npz files, and give those."
         return UsageError(f"cannot turn the {medium} in {paths} into inputs of {self._job.source.path}", hint)
-
-    def _fixed_batch(self) -> int | None:
-        sample = self._inputs.samples[0]
-        if any(0 in axes for axes in self._inputs.free_axes.values()):
-            return None
-        return rows_in(sample) or None
 
     def _accepted(self, batch: Batch) -> Sample:
         sample = batch.load()

@@ -1,11 +1,14 @@
 """A plain number in --input fixes an axis, and --keep-output drops results, whatever the source."""
 
+from pathlib import Path
+
 import onnx
 import pytest
 import torch
 from torch import nn
 
 import freezecli
+from tests.formats.python.hub.test_sources import WORDS, bert, llama
 from tests.support import JOBS, assert_behaves_like, assert_close, load, rand, save
 
 PICTURE = rand(2, 2, 6, 8)
@@ -109,3 +112,31 @@ def test_a_tuple_keeps_its_places_and_a_wrong_name_gets_the_nearest():
     freezecli.freeze(path, keep_outputs="output_1")
 
     assert load("model.frozen.pt2")(PICTURE) == (None, PICTURE.sum())
+
+
+@pytest.mark.slow
+def test_a_hub_model_with_fixed_sizes_is_measured_on_texts_of_those_sizes():
+    bert("BertModel")
+    Path("texts.txt").write_text("\n".join(" ".join(WORDS[3:] * 2)[n : 9 + 4 * n] for n in range(40)))
+
+    for examples in ({}, {"data": "texts.txt"}):
+        report = freezecli.export_onnx(
+            "tiny", inputs="input_ids:1,16", keep_outputs="last_hidden_state", dtype="float16", **examples
+        )
+
+        assert report.verification.status == "passed"
+        assert [value.shape for value in report.output.signature.outputs] == [[1, 16, 32]]
+        assert "Shape" not in report.after.operators
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"inputs": "input_ids:1,length=5"}, {"inputs": "input_ids:1,1"}, {"keep_outputs": "logits"}]
+)
+def test_a_decoder_with_fixed_sizes_or_without_its_cache(options):
+    llama()
+
+    report = freezecli.export_onnx("tiny", runtime="onnxruntime", **options)
+
+    assert report.verification.status == "passed"
+    assert not Path("tiny-exported/genai_config.json").exists()

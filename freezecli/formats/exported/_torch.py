@@ -192,9 +192,10 @@ class Substitution:
             return value
         sizes = list(map(self._value, value.shape))
         strides = list(map(self._value, value.stride()))
+        device = value.device  # which reads as meta below
         with in_kernel_invocation_manager(self._mode), self._mode.shape_env.suppress_guards():
             blank = torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
-            return FakeTensor(self._mode, blank, value.device)
+            return FakeTensor(self._mode, blank, device)
 
     def _number(self, number: Any) -> Any:
         expression = number.node.expr

@@ -30,6 +30,7 @@ from freezecli.formats.python.hub.genai import GENAI_CONFIG, Generating
 from freezecli.formats.python.hub.loading import load_model
 from freezecli.formats.python.hub.sizing import Destination
 from freezecli.formats.python.hub.stages import PROMPT_LENGTH
+from freezecli.recipe.input_spec import TensorSpec, parse_input_spec
 from freezecli.recipe.schema import Recipe
 
 LENGTH, PAST, ENCODER_LENGTH = sympy.symbols("length past encoder_length")
@@ -273,6 +274,8 @@ class _HubModel:
         warnings = [*checkpoint.warnings, *self._loaded.warnings]
         if examples.main_input == "input_ids" and not examples.is_real:
             warnings.insert(0, f"{checkpoint.name} has no tokenizer, so its tokens were made up")
+        if _narrows_the_interface(self._recipe):
+            generating = None
         if generating and self._recipe.is_for_onnxruntime_alone:
             warnings += generating.warnings()
         if generating and (generating.objection() or not self._recipe.is_for_onnxruntime_alone):
@@ -324,6 +327,14 @@ def _first_call(adapt: Adapt, main_input: str, model: Any, source: Sample) -> tu
     cache = caching.emptied(caching.as_past(step(**nested(first | crossing))), len(first["input_ids"])) | crossing
     first |= {name: cache[name] for name in sorted(cache, key=lambda name: int(name.split(".")[1]))}
     return step, first
+
+
+def _narrows_the_interface(recipe: Recipe) -> bool:
+    """onnxruntime-genai needs all results, and tokens of any batch and length."""
+    for spec in map(parse_input_spec, recipe.inputs):
+        if isinstance(spec, TensorSpec) and spec.name == "input_ids" and len(spec.free_axes) < len(spec.sizes):
+            return True
+    return bool(recipe.keep_outputs)
 
 
 def _without_cache(examples: Examples) -> dict[str, bool]:

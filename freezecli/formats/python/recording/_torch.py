@@ -165,6 +165,6 @@ def set_conditions(program: ExportedProgram, guards: list[str], sizes: list[symp
     """Replace the guards, and open the ranges of these sizes, which torch has narrowed by the old ones."""
     program._guards_code = guards
     for size in sizes:
-        if size.is_Symbol and size in program.range_constraints:
+        if size in program.range_constraints:
             least = min(program.range_constraints[size].lower, LEAST_RECORDED_SIZE)
             program.range_constraints[size] = ValueRanges(least, int_oo)

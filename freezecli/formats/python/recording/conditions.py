@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import sympy
 from torch.export import ExportedProgram
 
 from freezecli.base.installed import is_installed
@@ -58,7 +57,7 @@ def settle_conditions(exported: ExportedProgram, decisions: Collection[Decision]
     ties = [apply("eq", label, size) for label, size in variables.ties().items() if not isinstance(size, int)]
     found = gathering.without_implied(models_own, variables)
     found += needed_guards(program.module, variables, guards, found, for_onnx=for_onnx)
-    sizes: list[sympy.Expr] = [fakes.recorded_expression(variable.size) for variable in variables.by_name.values()]
+    sizes = [fakes.expression_of(variable.size) for variable in variables.by_name.values()]
     _torch.set_conditions(exported, guard_text.write_guards([*ties, *found], program, variables), sizes)
 
 
