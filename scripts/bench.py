@@ -1,6 +1,6 @@
 """Run freezecli and torch's own tools side by side, check that both results are right, and print the ratios.
 
-It builds its models from configurations, with no download, and exits 1 if a figure misses its target.
+The `published` section downloads its models, and the others build theirs. It exits 1 if a figure misses its target.
 docs/performance.md has the method.
 """
 
@@ -12,12 +12,13 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import growth, onnx_files, sections
+from benchmarks import growth, onnx_files, published, sections
 
 SECTIONS = {
     each.__name__: each
     for each in (
         sections.startup,
+        published.published,
         sections.export,
         growth.growth,
         growth.traced,
@@ -47,7 +48,7 @@ def main() -> int:
             for row in SECTIONS[name](folder, arguments.device):
                 limit = f"at least {row.least:g}" if row.least else f"at most {row.most:.3g}" if row.most else ""
                 verdict = f"{'ok' if row.is_met else 'MISSED'}: {limit}" if limit else ""
-                print(f"  {row.what:32}{f'{row.figure:.2f}{row.unit}':>9}  {verdict:22}{row.measured}", flush=True)
+                print(f"  {row.what:34}{f'{row.figure:.2f}{row.unit}':>9}  {verdict:22}{row.measured}", flush=True)
                 missed += not row.is_met
     return int(missed > 0)
 

@@ -19,6 +19,8 @@ class Measurement:
     seconds: float
     peak_gigabytes: float
     output: str
+    # With those of its children.
+    cpu_seconds: float
 
 
 def measure(*command: object, folder: Path | None = None) -> Measurement:
@@ -26,7 +28,12 @@ def measure(*command: object, folder: Path | None = None) -> Measurement:
     search = [str(SCRIPTS), str(SCRIPTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)}
     words = list(map(str, command))
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+    with (
+        tempfile.TemporaryFile("w+") as output,
+        tempfile.TemporaryFile("w+") as errors,
+        tempfile.TemporaryDirectory() as cache,
+    ):
+        environment["FREEZECLI_CACHE_DIR"] = cache  # no run gains from an earlier one
         started = time.perf_counter()
         with subprocess.Popen(words, cwd=folder, env=environment, stdout=output, stderr=errors) as process:
             _, status, usage = os.wait4(process.pid, 0)
@@ -35,7 +42,8 @@ def measure(*command: object, folder: Path | None = None) -> Measurement:
         errors.seek(0)
         if status:
             raise SystemExit(f"{' '.join(words)} failed:\n{errors.read()[-2000:]}")
-        return Measurement(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, output.read())
+        peak_gigabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        return Measurement(seconds, peak_gigabytes, output.read(), usage.ru_utime + usage.ru_stime)
 
 
 def part(module: str, *arguments: object) -> Measurement:
