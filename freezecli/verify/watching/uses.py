@@ -43,6 +43,7 @@ CARRIERS = frozenset(
     }
     | {"index_select", "eq", "ne", "logical_not", "logical_and", "logical_or", "bitwise_not", "bitwise_and"}
     | {"bitwise_or", "neg", "rsub"}
+    | {"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"}
 )
 ORDERINGS = frozenset({"gt", "ge", "lt", "le"})
 ARITHMETIC = frozenset({"add", "sub", "mul", "div"})

@@ -104,6 +104,11 @@ MASKS = {
     "ones keep": (KEEP, lambda x, mask: x * mask, lambda mask: mask[0, 0] == 0),
     "true hides": (KEEP == 0, lambda x, mask: x.masked_fill(mask, 0), lambda mask: mask[0, 0]),
     "float": (KEEP.float(), lambda x, mask: (x + (1 - mask) * -1e9).softmax(1), lambda mask: mask[0, 0] < mask[0, 3]),
+    "resampled": (
+        KEEP,
+        lambda x, mask: x * nn.functional.interpolate(mask[None].float(), 4)[0],
+        lambda mask: mask[0, 0] == 0,
+    ),
     "additive": (KEEP * 0.0, lambda x, mask: (x + mask).softmax(1), lambda mask: mask[0, 0] < -1e9),
 }
 
