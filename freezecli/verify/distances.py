@@ -17,6 +17,8 @@ MOST_ELEMENTS = 0.75
 # Another call's rounding excuses no more than this share of the elements, and no more than this many units.
 PRECEDENT_SHARE = 0.1
 PRECEDENT_AT_MOST = 30
+# The few largest errors vary much from call to call, so each of a precedent's allowances serves this many ranks.
+RANKS_IN_ONE = 4
 
 
 class Yardstick:
@@ -117,12 +119,12 @@ class Precedent:
         return cls(allowed[: int(PRECEDENT_SHARE * len(noise))].copy(), len(noise))
 
     def covers(self, distances: Array) -> bool:
-        """Whether a file's distances from the source in another call are within these, at each relative rank."""
+        """Whether a file's distances from the source in another call are within these, paired by relative rank."""
         errors = _misses(distances)
         ranks = numpy.arange(len(errors)) * self.element_count // len(distances)
         if not len(ranks) or ranks[-1] >= len(self.allowed):
             return False
-        return bool((errors <= self.allowed[ranks]).all())
+        return bool((errors <= self.allowed[ranks // RANKS_IN_ONE]).all())
 
 
 def _allowed_misses(noise: Array, most_noise: float) -> Array:
