@@ -131,6 +131,8 @@ class Job:
     def _passes(self) -> list[PassStep]:
         """The recipe's passes that apply. A change of precision goes after the folds and before the tuning."""
         passes = [wanted for wanted in self.recipe.passes if wanted.name not in self.idle_passes]
+        if self.quantizes:
+            passes = [wanted for wanted in passes if wanted.is_custom or not PASSES[wanted.name].hides_layers]
         if not self.dtype:
             return passes
         # In ONNX, attention is spelt out, and its softmax would be in half precision too.

@@ -58,11 +58,12 @@ def _quantized(job: Job, context: Context, path: Path, output: Path) -> Staged:
     del earlier_drafts
     run_checks(Subject.UNQUANTIZED, unquantized)
     unquantized.verifier = None  # its answers are large, and of no further use
-    quantized = write_quantized(draft, unquantized, path)
-    del draft
-    _describe(quantized)
-    run_checks(Subject.QUANTIZED, quantized)
-    return quantized
+    return write_quantized(draft, unquantized, path, _check_quantized)
+
+
+def _check_quantized(staged: Staged) -> None:
+    _describe(staged)
+    run_checks(Subject.QUANTIZED, staged)
 
 
 def _drafts(job: Job, context: Context) -> list[Draft]:

@@ -104,6 +104,8 @@ _ROWS = [
     Pass("fuse_rms_norm", Kind.FUSION, _onnx("norms"), "Compute an RMS norm in one operator."),
     Pass("fuse_skip_norm", Kind.FUSION, _onnx("norms"), "Compute a residual sum and its norm in one operator."),
     Pass("fuse_gelu", Kind.FUSION, _onnx("gelu"), "Compute GELU in one operator."),
+    Pass("fuse_experts", Kind.FUSION, _onnx("experts"), "With --runtime: compute a mixture's experts in one operator.",
+         hides_layers=True),
     Pass("set_precision", Kind.LOSSY, _shared("precision"),
          "With --dtype: compute convolutions and matrix products in that precision.", PrecisionOptions),
     Pass("fold_padding", Kind.TUNING, _shared("convolutions"),

@@ -256,6 +256,14 @@ class OwnMetric:
 
 
 @dataclass
+class FloatWeight:
+    weight: str
+    module: str  # of its first reader
+    bytes: int
+    reason: str
+
+
+@dataclass
 class Quantization:
     """Of --quantize, or of a narrower --dtype.
 
@@ -268,6 +276,7 @@ class Quantization:
     outputs: list[OutputMetrics] = field(default_factory=list)
     layers: dict[str, int] = field(default_factory=dict)  # how many have each form
     wider: list[WiderLayer] = field(default_factory=list)
+    left_in_float: list[FloatWeight] = field(default_factory=list)  # the large weights, from the largest
     blamed: list[str] = field(default_factory=list)  # if a gate cannot hold
     float_bytes: int | None = None
     bytes: int | None = None

@@ -74,6 +74,8 @@ def _details(report: Report) -> Iterator[tuple[str, str]]:
     if report.quantization:
         wider = [(each.module or each.weight, each.form, f"{each.harm:.1e}") for each in report.quantization.wider]
         yield "Layers left wider", table(["layer", "form", "harm when narrowest"], wider)
+        floats = [(left.weight, f"{left.bytes:,}", left.reason) for left in report.quantization.left_in_float]
+        yield "Weights left in float", table(["weight", "bytes", "why"], floats)
     passes = [(step.name, step.skipped or step.nodes_changed, f"{step.seconds:.2f}") for step in report.passes]
     yield "Passes", table(["pass", "nodes changed", "seconds"], passes)
     if report.tuning:

@@ -219,6 +219,11 @@ def quantization(report: Report) -> list[str]:
     ]
 
 
+def left_in_float(report: Report) -> list[str]:
+    weights = report.quantization.left_in_float if report.quantization else []
+    return list(map(": ".join, with_layers_joined((left.weight, left.reason) for left in weights)))
+
+
 def _error_of(output: OutputRecord) -> str:
     return output.mismatch or f"worst error {output.error:.1e} of {output.allowed:.1e} allowed"
 

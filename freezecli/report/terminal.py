@@ -107,6 +107,7 @@ def _answers(report: Report) -> Iterator[Section]:
     yield "quantized", "bold", phrases.quantization(report)
     if report.quantization and report.quantization.wider:
         yield "left wider", "bold", [listing([each.module or each.weight for each in report.quantization.wider], 3)]
+    yield "in float", "bold", _cut(phrases.left_in_float(report), MOST_REASONS)
 
 
 def _details(report: Report) -> Iterator[Section]:

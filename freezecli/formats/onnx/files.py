@@ -31,7 +31,7 @@ OWN_IR_VERSION = "own_ir_version"
 
 
 def write_model(model: ir.Model, state: Mapping[str, Any], path: Path) -> None:
-    model.ir_version = _lowest_ir_version(model)
+    model.ir_version = lowest_ir_version(model)
     weights = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
     if sum(tensor.nbytes for tensor in weights) > MOST_INLINE_BYTES:
         layout = {"size_threshold_bytes": SMALLEST_EXTERNAL_BYTES, "alignment": PAGE_BYTES, "align_threshold": 0}
@@ -42,7 +42,7 @@ def write_model(model: ir.Model, state: Mapping[str, Any], path: Path) -> None:
         _write_arrays(state, state_path(path))
 
 
-def _lowest_ir_version(model: ir.Model) -> int:
+def lowest_ir_version(model: ir.Model) -> int:
     """A runtime refuses a newer one than it knows, whatever the opset."""
     opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
     features = FUNCTIONS_IR_VERSION if model.functions else OLDEST_IR_VERSION
@@ -111,8 +111,9 @@ def _parameters_in(weight: ir.Value) -> int:
         return 0
     if tensor.dtype.is_floating_point() or tensor.dtype in (ir.DataType.INT8, ir.DataType.INT4, ir.DataType.UINT4):
         return tensor.size
-    is_packed = tensor.dtype is ir.DataType.UINT8 and str(weight.name).endswith("_int4")
-    return 2 * tensor.size * is_packed
+    if tensor.dtype is not ir.DataType.UINT8:
+        return 0
+    return tensor.size * {"int4": 2, "int8": 1}.get(str(weight.name).rpartition("_")[2], 0)
 
 
 def read_state(path: Path, inputs: Iterable[str | None]) -> dict[str, Any]:

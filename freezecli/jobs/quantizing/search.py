@@ -1,166 +1,222 @@
 """The step that quantizes. Every layer starts in its narrowest form, and the most harmful are widened in turn."""
 
-from collections.abc import Iterator, Sequence
+import copy
+import dataclasses
+import functools
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-
-import torch
+from pathlib import Path
 
 from freezecli.base.errors import UnsupportedError, UsageError, VerificationError
 from freezecli.base.names import listing, module_label
-from freezecli.core.model import Sample
+from freezecli.core.examples import Batches, real_tokens
 from freezecli.core.results import Results
-from freezecli.core.steps import Context
+from freezecli.core.steps import Context, Draft, Step
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.quantizing.layers import Layer, find_layers
-from freezecli.formats.onnx.quantizing.quantizer import SWITCH, Quantizer
+from freezecli.formats.onnx.quantizing.leftovers import left_in_float
+from freezecli.formats.onnx.quantizing.pieces import MOST_ROWS
+from freezecli.formats.onnx.quantizing.quantizer import Choice, Quantizer
 from freezecli.formats.onnx.quantizing.schemes import Form
 from freezecli.formats.onnx.running.runner import OnnxRunner
+from freezecli.jobs.quantizing.harms import estimate_harms
 from freezecli.jobs.quantizing.limits import Limits, Reading
-from freezecli.report.data import LayerError, Quantization, WiderLayer
+from freezecli.jobs.quantizing.widening import Widening
+from freezecli.report.data import LayerError, OutputMetrics, Quantization, WiderLayer
 from freezecli.verify.inputs.holdout import Split
-from freezecli.verify.metrics import measure
+from freezecli.verify.metrics import Meter
 
 # The held-out inputs are few, so the search goes on a little past the gate, to this share of the loss that it allows.
 MARGIN = 0.8
 MOST_ROUNDS_FOR_MARGIN = 2
-# A file with more of its weights in float32 is not what was asked for.
-MOST_FLOAT_SHARE = 0.5
-MOST_CALLS_TO_JUDGE = 4
-# What a step to each form costs in time or size, for each weight, relative to going from integers to floats.
-STEP_COSTS = {Form.INT8_BY_ROW: 0.15, Form.WEIGHTS: 1.0, Form.FLOAT: 2.0}
 MOST_BLAMED = 3
+# Text calibrates until its tokens times the model's parameters come to this, if that is more than the rows kept.
+CALIBRATION_WORK = 2e11
+# Fixed ranges must have seen the rare large values too.
+STATIC_TOKENS_FACTOR = 4
+# Of max_size, for what later stages add: checks for NaN, and --preprocess.
+RESERVED_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    choice: dict[Layer, Form]
-    held_out: Reading
-    # The worse of the calibration inputs and the held-out ones.
-    severity: float
+    choice: Choice
+    reading: Reading
 
 
-def quantize(split: Split, draft: OnnxDraft, context: Context) -> OnnxDraft:
+def enough_to_calibrate(batches: Batches, mode: str | None, parameters: int) -> Batches:
+    """Of text, the first batches. They are in no order, and more would only take longer."""
+    wanted = max(MOST_ROWS, CALIBRATION_WORK / max(parameters, 1))
+    if mode == "int8-static":
+        wanted *= STATIC_TOKENS_FACTOR
+    for count, sample in enumerate(batches, start=1):
+        mask = real_tokens(sample)
+        if mask is None:
+            break
+        wanted -= int(mask.sum())
+        if wanted <= 0:
+            return batches[:count]
+    return batches
+
+
+class Search:
+    """The first file is not measured here. Mostly it holds the gates, which its own checks then show."""
+
+    def __init__(self, split: Split, finishing: Sequence[Step], context: Context) -> None:
+        """`finishing` are the steps after this one, which count towards the size."""
+        self._split = split
+        self._finishing = finishing
+        self._context = context
+        self._limits = Limits(context.recipe)
+        decoder = context.source.decoder
+        self._left_out = {*context.report.verification.random_outputs, *(decoder.cache_outputs if decoder else ())}
+
+    def start(self, draft: OnnxDraft, context: Context) -> OnnxDraft:
+        """Fit the layers. They stay in their narrowest forms, unless max_size leaves bytes to spend."""
+        recipe = context.recipe
+        assert recipe.quantize is not None
+        self._model = draft.model
+        layers = _layers_of(draft, context)
+        self._quantizer = Quantizer(draft, layers, recipe.quantize, self._split.calibration, context.progress)
+        self._narrowest: Choice = {layer: forms[0] for layer, forms in self._quantizer.ladders.items()}
+        self._choice: Choice = self._narrowest
+        if recipe.gates.max_size is not None and Form.INT4 in self._choice.values():
+            self._choice = self._within_size(self._choice, functools.partial(self._widening.spending, self._choice))
+        return self.chosen(draft, context)
+
+    def chosen(self, _: OnnxDraft, context: Context) -> OnnxDraft:
+        """The graph as it is chosen now, which is also put in the report."""
+        choice = self._choice
+        record = Quantization(str(context.recipe.quantize), "", self._limits.by_gate)
+        record.layers = {str(form): count for form in Form if (count := list(choice.values()).count(form))}
+        record.left_in_float = left_in_float(self._model, choice, context.recipe.keep_float32)
+        context.report.quantization = record
+        context.report.layer_errors = []
+        for layer, form in choice.items():
+            context.report.layer_errors.append(LayerError(layer.name, self._quantizer.error(layer, form) ** 0.5))
+            if form is not self._narrowest[layer]:
+                record.wider.append(
+                    WiderLayer(layer.module, str(layer.weight.name), str(form), self._widening.harms[layer])
+                )
+        return self._quantizer.quantized(choice)
+
+    def widen(self, measured: Sequence[OutputMetrics]) -> bool:
+        """Go on until the gates hold, from the first file's metrics if any. Returns whether the choice changed."""
+        first = self._choice
+        reading = self._limits.worst(measured)
+        outcome = self._judge(first, 1) if reading is None else _Outcome(first, reading)
+        outcomes = []
+        while outcome is not None:
+            outcomes.append(outcome)
+            self._choice = outcome.choice
+            severity = outcome.reading.severity
+            if severity <= MARGIN:
+                break
+            passing = [earlier for earlier in outcomes if earlier.reading.severity <= 1]
+            # Doubling the least number of steps bounds the rounds, where the estimates are poor.
+            widen = functools.partial(self._widening.widened, self._choice, MARGIN / severity, 2 ** len(outcomes) // 4)
+            wider = self._choice if len(passing) > MOST_ROUNDS_FOR_MARGIN else self._within_size(self._choice, widen)
+            if wider == self._choice:
+                if not passing:
+                    raise self._failure(min(outcomes, key=lambda earlier: earlier.reading.severity))
+                self._choice = passing[0].choice
+                break
+            outcome = self._judge(wider, len(outcomes) + 1)
+        return self._choice != first
+
+    @functools.cached_property
+    def _widening(self) -> Widening:
+        errors = {layer: self._quantizer.error(layer, form) for layer, form in self._narrowest.items()}
+        return Widening(self._quantizer, estimate_harms(errors, self._losses))
+
+    def _losses(self, groups: Sequence[Sequence[Layer]]) -> list[float]:
+        """On examples that calibration saw, a range that is too narrow would do no harm."""
+        batches = _fullest(self._split.held_out or self._split.calibration)
+        expected, *found = self._quantizer.answers(batches, groups, self._left_out, "measuring each layer's harm")
+        return [self._limits.loss(self._metrics(batches, expected, actual)) for actual in found]
+
+    @functools.cached_property
+    def _expected(self) -> list[Results]:
+        return self._quantizer.answers(self._split.held_out, [], self._left_out, "running the float graph")[0]
+
+    def _judge(self, choice: Choice, number: int) -> _Outcome | None:
+        """None if there is nothing to measure."""
+        held_out = self._split.held_out
+        if not held_out:
+            return None
+        expected = self._expected
+        actual = self._results(self._quantizer.quantized(choice).runner(), f"measuring attempt {number}")
+        reading = self._limits.worst(self._metrics(held_out, expected, actual))
+        return None if reading is None else _Outcome(choice, reading)
+
+    def _results(self, runner: OnnxRunner, label: str) -> Iterator[Results]:
+        for number, sample in enumerate(self._split.held_out, start=1):
+            self._context.progress(f"quantizing: {label}: {number} of {len(self._split.held_out)}")
+            values = runner.call("forward", sample).values
+            yield Results({name: value for name, value in values.items() if name not in self._left_out})
+
+    def _metrics(self, batches: Batches, expected: Iterable[Results], actual: Iterable[Results]) -> list[OutputMetrics]:
+        meter = Meter()
+        for batch, wanted, found in zip(batches.parts, expected, actual, strict=True):
+            meter.add(batch.load(), wanted, found, batch.count)
+        return meter.outputs()
+
+    def _within_size(self, start: Choice, widen: Callable[[float], Choice]) -> Choice:
+        """`widen` is told how many bytes it may add. Its estimates are checked against the written file."""
+        limit = self._context.recipe.gates.max_size
+        if limit is None:
+            return widen(math.inf)
+        budget = float(limit - RESERVED_BYTES)
+        room = budget - self._file_bytes(start)
+        while room > 0:
+            choice = widen(room)
+            excess = self._file_bytes(choice) - budget
+            if excess <= 0:
+                return choice
+            room -= max(excess, room / 100)
+        return widen(0)
+
+    def _file_bytes(self, choice: Choice) -> int:
+        aside = dataclasses.replace(self._context, report=copy.deepcopy(self._context.report))
+        draft: Draft = self._quantizer.quantized(choice)
+        for step in self._finishing:
+            draft = step.run(draft, aside)
+        with tempfile.TemporaryDirectory(dir=self._context.scratch) as folder:
+            draft.write(Path(folder, "draft.onnx"))
+            return sum(path.stat().st_size for path in Path(folder).iterdir())
+
+    def _failure(self, best: _Outcome) -> VerificationError:
+        quantized = {layer: form for layer, form in best.choice.items() if form is not Form.FLOAT}
+        blamed = sorted(quantized, key=lambda layer: -self._widening.harm(layer, quantized[layer]))[:MOST_BLAMED]
+        names = dict.fromkeys(module_label(layer.module) if layer.module else f"'{layer.name}'" for layer in blamed)
+        record = self._context.report.quantization
+        assert record is not None
+        record.blamed = [layer.name for layer in blamed]
+        effort = "with up to half the weights in float32"
+        remedy = "Exempt them with --keep-float32, or ease the gate."
+        if self._widening.widened(best.choice, 0, 1, math.inf) != best.choice and self._context.recipe.gates.max_size:
+            effort = "within max_size"
+            remedy = "Raise max_size, or ease the gate."
+        if best.reading.lacks_examples:
+            remedy = "The estimate is within the gate, but its bound is not. Give more examples with --data."
+        return VerificationError(
+            f"gate {best.reading.gate} failed: {effort}, the best is {best.reading}",
+            f"Most of the loss is in {listing(list(names))}.\n{remedy}",
+        )
+
+
+def _layers_of(draft: OnnxDraft, context: Context) -> list[Layer]:
     recipe = context.recipe
-    assert recipe.quantize is not None
     layers = find_layers(draft.model, recipe.keep_float32)
     if not layers:
         hint = "It takes the constant float32 weights of linear, convolution, recurrent and embedding layers."
         error = UsageError if recipe.keep_float32 or recipe.preserve or recipe.preserve_parameters else UnsupportedError
         raise error(f"--quantize finds no layer to quantize in {context.source.path}", hint)
-    quantizer = Quantizer(draft, layers, recipe.quantize, split.calibration, context.progress)
-    record = Quantization(recipe.quantize, "", Limits(recipe).by_gate)
-    context.report.quantization = record
-    search = _Search(quantizer, draft, split, context)
-    choice = search.run()
-    record.layers = {str(form): count for form in Form if (count := list(choice.values()).count(form))}
-    context.report.layer_errors = [
-        LayerError(layer.module or str(layer.weight.name), quantizer.error(layer, form) ** 0.5)
-        for layer, form in choice.items()
-    ]
-    record.wider = [
-        WiderLayer(layer.module, str(layer.weight.name), str(form), search.harms[layer])
-        for layer, form in choice.items()
-        if form is not quantizer.ladders[layer][0]
-    ]
-    return quantizer.quantized(choice)
+    return layers
 
 
-class _Search:
-    def __init__(self, quantizer: Quantizer, draft: OnnxDraft, split: Split, context: Context) -> None:
-        self._quantizer = quantizer
-        self._context = context
-        self._limits = Limits(context.recipe)
-        self._samples = split.calibration[:MOST_CALLS_TO_JUDGE] or split.held_out, split.held_out
-        self._expected = self._results(draft) if self._limits.by_gate else []
-        self._narrowest = {layer: forms[0] for layer, forms in quantizer.ladders.items()}
-        # The loss when only that layer is quantized, in its narrowest form.
-        self.harms: dict[Layer, float] = {}
-
-    def run(self) -> dict[Layer, Form]:
-        choice, outcomes = self._narrowest, list[_Outcome]()
-        while self._limits.by_gate and (outcome := self._judge(choice, len(outcomes) + 1)):
-            outcomes.append(outcome)
-            passing = [each for each in outcomes if each.held_out.severity <= 1]
-            if outcome in passing and outcome.severity <= MARGIN:
-                break
-            # Doubling the least number of steps bounds the rounds, where the estimates are poor.
-            wider = self._widened(choice, MARGIN / outcome.severity, least_steps=2 ** len(outcomes) // 4)
-            if len(passing) > MOST_ROUNDS_FOR_MARGIN or wider == choice:
-                if not passing:
-                    raise self._failure(min(outcomes, key=lambda each: each.held_out.severity))
-                return passing[0].choice
-            choice = wider
-        return choice
-
-    def _results(self, draft: OnnxDraft) -> list[list[Results]]:
-        runner = draft.runner()
-        return [list(_run(runner, samples)) for samples in self._samples]
-
-    def _judge(self, choice: dict[Layer, Form], number: int) -> _Outcome | None:
-        """None if every output is empty."""
-        draft = self._quantizer.quantized(choice)
-        self._context.progress(f"quantizing: measuring attempt {number}")
-        runner = draft.runner()
-        seen, held_out = (
-            self._limits.worst(measure(samples, expected, _run(runner, samples), self._context.source.decoder))
-            for samples, expected in zip(self._samples, self._expected, strict=True)
-        )
-        if held_out is None:
-            return None
-        return _Outcome(choice, held_out, max(held_out.severity, seen.severity if seen else 0))
-
-    def _measure_harms(self) -> None:
-        layers, sample = self._quantizer.layers, self._samples[0][0]
-        runner = self._quantizer.switchable(self._narrowest).runner()
-        for index, layer in enumerate(layers):
-            self._context.progress(f"quantizing: the harm of layer {index + 1} of {len(layers)}")
-            results = _run(runner, [sample | {SWITCH: torch.tensor(index)}])
-            metrics = measure(self._samples[0][:1], self._expected[0][:1], results, self._context.source.decoder)
-            self.harms[layer] = self._limits.loss(metrics)
-
-    def _harm(self, layer: Layer, form: Form) -> float:
-        """Estimated from the harm that was measured, and the error that each form leaves in the layer's own result."""
-        error, measured = (self._quantizer.error(layer, each) for each in (form, self._narrowest[layer]))
-        return self.harms[layer] * min(error / measured if measured else 0, 1)
-
-    def _widened(self, start: dict[Layer, Form], share: float, least_steps: int) -> dict[Layer, Form]:
-        """Widen where it buys most for its cost, until the harms add up to this share of what they were."""
-        if not self.harms:
-            self._measure_harms()
-        choice = dict(start)
-        harms = {layer: self._harm(layer, form) for layer, form in choice.items()}
-        wanted, steps = sum(harms.values()) * max(share * 0.95, 0.25), 0
-        while (sum(harms.values()) > wanted or steps < max(least_steps, 1)) and (options := self._next_forms(choice)):
-            layer = max(options, key=lambda each: harms[each] / (STEP_COSTS[options[each]] * each.size**0.5))
-            choice[layer], steps = options[layer], steps + 1
-            harms[layer] = self._harm(layer, choice[layer])
-        return choice
-
-    def _next_forms(self, choice: dict[Layer, Form]) -> dict[Layer, Form]:
-        room = MOST_FLOAT_SHARE * sum(layer.size for layer in choice)
-        room -= sum(layer.size for layer, form in choice.items() if form is Form.FLOAT)
-        options = {}
-        for layer, form in choice.items():
-            ladder = self._quantizer.ladders[layer]
-            for wider in ladder[ladder.index(form) + 1 :][:1]:
-                if wider is not Form.FLOAT or layer.size <= room:
-                    options[layer] = wider
-        return options
-
-    def _failure(self, best: _Outcome) -> VerificationError:
-        harms = {layer: self._harm(layer, form) for layer, form in best.choice.items() if form is not Form.FLOAT}
-        blamed = sorted(harms, key=lambda layer: -harms[layer])[:MOST_BLAMED]
-        names = dict.fromkeys(module_label(each.module) if each.module else f"'{each.weight.name}'" for each in blamed)
-        record = self._context.report.quantization
-        assert record is not None
-        record.blamed = [each.module or str(each.weight.name) for each in blamed]
-        return VerificationError(
-            f"gate {best.held_out.gate} failed: with up to half the weights in float32, the best is {best.held_out}",
-            f"Most of the loss is in {listing(list(names))}.\nExempt them with --keep-float32, or ease the gate.",
-        )
-
-
-def _run(runner: OnnxRunner, samples: Sequence[Sample]) -> Iterator[Results]:
-    runner.reset()
-    for sample in samples:
-        yield runner.call("forward", sample)
+def _fullest(batches: Batches) -> Batches:
+    """The one batch that harms are measured on: the first with the most examples."""
+    return Batches([max(batches.parts, key=lambda part: part.count)])

@@ -1,13 +1,14 @@
 """A job's second stage under `--quantize`. It is handed the draft whose float file has been verified."""
 
+import copy
 import dataclasses
-import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from freezecli.base.errors import UsageError, is_out_of_memory
+from freezecli.base.errors import UsageError, VerificationError, is_out_of_memory
 from freezecli.core.examples import Batches
 from freezecli.core.model import Sample
 from freezecli.core.safeguards import NoNanInInput
@@ -16,7 +17,7 @@ from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.job import run_steps
-from freezecli.jobs.quantizing.search import quantize
+from freezecli.jobs.quantizing.search import Search, enough_to_calibrate
 from freezecli.runtimes.onnxruntime import OnnxRuntime
 from freezecli.verify.calling import try_call
 from freezecli.verify.inputs.holdout import Split, split_examples
@@ -33,13 +34,38 @@ def copy_of(draft: Draft) -> Draft:
     return draft.copy()
 
 
-def write_quantized(draft: Draft, unquantized: Staged, path: Path) -> Staged:
+def write_quantized(draft: Draft, unquantized: Staged, path: Path, check: Callable[[Staged], None]) -> Staged:
+    """`check` raises if a file fails. One that misses a gate, or nearly, is written again with wider layers."""
+    context = unquantized.context
+    report = context.report
+    split = _split(unquantized)
+    unquantized.job.reclaim_memory()
+    search = Search(split, unquantized.job.finishing_steps(), context)
+    quantized = run_steps([Step("quantize", "quantizing", search.start)], context, context.progress, start=draft)[-1]
+    unchecked = copy.deepcopy(report)
+    staged = _write(quantized, unquantized, split, path)
+    failure = None
+    try:
+        check(staged)
+    except VerificationError as error:
+        failure = error.with_traceback(None)  # its frames hold the sessions
+    assert report.quantization is not None
+    if not search.widen(report.quantization.outputs):
+        if failure:
+            raise failure
+        return staged
+    for file in staged.files:
+        file.unlink()
+    report.restore(unchecked)
+    quantized = run_steps([Step("widen", "widening layers", search.chosen)], context, context.progress, start=draft)[-1]
+    staged = _write(quantized, unquantized, split, path)
+    check(staged)
+    return staged
+
+
+def _write(quantized: Draft, unquantized: Staged, split: Split, path: Path) -> Staged:
     job = unquantized.job
     context = unquantized.context
-    split = _split(unquantized)
-    job.reclaim_memory()
-    steps = [Step("quantize", "quantizing", functools.partial(quantize, split))]
-    quantized = run_steps(steps, context, context.progress, start=draft)[-1]
     new_conditions = _reject_nan(quantized, unquantized)
     finished = run_steps(job.finishing_steps(), context, context.progress, start=quantized)[-1]
     written = dataclasses.replace(finished.write(path), conditions=[*unquantized.written.conditions, *new_conditions])
@@ -113,4 +139,6 @@ def _split(unquantized: Staged) -> Split:
     if split.is_calibration_made_up and unquantized.job.recipe.quantize == "int8-static":
         hint = "Some calibrate the file and others judge it. Give more with --data."
         raise UsageError("--quantize int8-static needs at least two real examples", hint)
-    return split
+    parameters = unquantized.written.summary.parameters
+    calibration = enough_to_calibrate(split.calibration, unquantized.job.recipe.quantize, parameters)
+    return dataclasses.replace(split, calibration=calibration)

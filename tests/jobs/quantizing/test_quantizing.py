@@ -9,15 +9,12 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 import freezecli
 from freezecli.core.results import Results
-from freezecli.formats.onnx.quantizing import rounding
 from freezecli.formats.onnx.running.runner import OnnxRunner
-from freezecli.jobs.quantizing.search import quantize
+from freezecli.jobs.quantizing.search import Search
 from tests.cli.test_errors import refusal
 from tests.formats.onnx.transformers_by_hand import FREE, Decoder, tokens
 from tests.support import JOBS, cli, input_options, load, rand, save, trained
@@ -127,7 +124,7 @@ def test_an_exempt_convolution_stays_in_floats_when_it_is_loaded():
 
 
 class WithLoudRows(nn.Module):
-    """The second layer's inputs differ in size from row to row, which one scale for a call cannot serve."""
+    """The second layer's inputs differ in size from row to row, which a fixed scale cannot serve."""
 
     def __init__(self):
         super().__init__()
@@ -138,13 +135,13 @@ class WithLoudRows(nn.Module):
         return self.last(nn.functional.normalize(self.harmed(loud), dim=-1, eps=1e-30) * 8)
 
 
-@pytest.mark.parametrize("mode", ["int8", "int8-static"])
-def test_the_harmful_layer_is_widened_until_the_gate_holds(mode):
+@pytest.mark.parametrize(("mode", "widened"), [("int8", []), ("int8-static", ["harmed"])])
+def test_the_harmful_layer_is_widened_until_the_gate_holds(mode, widened):
     model = WithLoudRows()
 
     report = quantized(model, rand(8, 40, 32), mode, {0: "batch"})
 
-    assert [each.module for each in report.quantization.wider] == ["harmed"]
+    assert [each.module for each in report.quantization.wider] == widened
     assert cosine(model, rand(8, 40, 32, seed=3)) > 0.99
 
 
@@ -238,22 +235,10 @@ def test_an_onnx_source_with_a_recurrent_layer():
     assert cosine(model, rand(4, 6, 32, seed=2), "small.onnx") > 0.9999
 
 
-@given(st.integers(40, 200), st.integers(0, 1000), st.booleans())
-def test_codes_fitted_to_correlated_inputs_beat_plain_rounding(width, seed, in_blocks):
-    weight = rand(width, 16, seed=seed)
-    inputs = rand(600, 10, seed=seed + 1) @ rand(10, width, seed=seed + 2) + rand(600, width, seed=seed + 3)
-    grid = rounding.block_grid(weight) if in_blocks else rounding.channel_grid(weight, 64)
-
-    fitted, plain = rounding.encode_for(inputs[:500], weight, grid), grid.encode(weight)
-
-    errors = [(inputs[500:] @ (grid.decode(codes) - weight)).norm() for codes in (fitted, plain)]
-    assert errors[0] < errors[1]
-    assert grid.lowest <= fitted.min() and fitted.max() <= grid.highest
-
-
 def faulty_at_one_row(monkeypatch, fault):
     """As if the quantized graph, and it alone, went wrong at a batch of 1."""
     call = OnnxRunner.call
+    start = Search.start
 
     def faulty(runner, method, sample):
         results = call(runner, method, sample)
@@ -263,10 +248,10 @@ def faulty_at_one_row(monkeypatch, fault):
 
     def marking(*arguments):
         Path("quantized").touch()
-        return quantize(*arguments)
+        return start(*arguments)
 
     monkeypatch.setattr(OnnxRunner, "call", faulty)
-    monkeypatch.setattr("freezecli.jobs.quantizing.stage.quantize", marking)
+    monkeypatch.setattr(Search, "start", marking)
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def with_pooling_ranges(values: Collection[ir.Value], ranges: Mapping[str, Range
     """Max pooling runs on integers only if its result has its input's range."""
     shared = dict(ranges)
     for value in values:
-        if (pool := made_by(value, "MaxPool")) and pool.inputs[0] in values:
+        if (pool := made_by(value, "MaxPool")) and pool.inputs[0] in values and value.name in shared:
             shared[str(value.name)] = shared[str(operand(pool).name)]
     return shared
 

@@ -66,9 +66,9 @@ def _explore(start: ir.Value, layers: Mapping[ir.Node, Layer]) -> tuple[Stream, 
     return stream, is_closed
 
 
-def balance(model: ir.Model, stream: Stream, peaks: Tensor) -> None:
-    """`peaks` has each channel's largest magnitude in calibration."""
-    factors = _relative(peaks)
+def balance(model: ir.Model, stream: Stream, peaks: list[Tensor]) -> None:
+    """`peaks` has each channel's largest magnitude in calibration, for each of the stream's rounded values."""
+    factors = _relative(torch.stack(peaks).amax(0))
     # A depthwise convolution has a scale for each of its inputs, and loses nothing.
     if mixing := [layer for layer in stream.readers if layer.tensor().shape[1] > 1]:
         weights = torch.stack([_weight_by_input(layer) for layer in mixing]).amax(0)

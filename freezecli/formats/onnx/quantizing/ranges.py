@@ -10,6 +10,9 @@ BINS = 2048
 CLIPPINGS = torch.linspace(1, 0.2, 33).tolist()
 # Above 2, since a network suffers more from the few numbers that are clipped than their squared error says.
 ERROR_EXPONENT = 3
+# For an input that is scaled row by row: the codes that may stand for 0. One after a ReLU needs few below it.
+ROW_ZEROS = (128, *range(16, 241, 16))
+SMALLEST_ROW_SCALE = 1e-30
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,31 @@ class Histogram:
         return min(
             ranges, key=lambda each: float(((each.rounded(centres) - centres).abs() ** ERROR_EXPONENT * counts).sum())
         )
+
+
+def row_factors(zero: int) -> tuple[float, float]:
+    """A row's scale is the larger of its highest number times the first and its lowest times the second."""
+    return 1 / (LEVELS - zero), -1 / zero
+
+
+def _row_scales(highs: Tensor, lows: Tensor, zero: int) -> Tensor:
+    above, below = row_factors(zero)
+    return torch.maximum(highs * above, lows * below).clamp_min(SMALLEST_ROW_SCALE)
+
+
+def best_zero(rows: Tensor) -> int:
+    """The code for 0 that leaves the rows the finest scales. Whichever it is, no number is clipped."""
+    highs = rows.amax(1)
+    lows = rows.amin(1)
+    even = _row_scales(highs, lows, LEVELS // 2)
+    return min(ROW_ZEROS, key=lambda zero: float((_row_scales(highs, lows, zero) / even).square().mean()))
+
+
+def rounded_by_row(rows: Tensor, zero: int) -> Tensor:
+    scales = _row_scales(rows.amax(1), rows.amin(1), zero)[:, None]
+    return (rows / scales).round_().mul_(scales)
+
+
+def rounded_in_blocks(rows: Tensor, block: int) -> Tensor:
+    blocks = torch.nn.functional.pad(rows, (0, -rows.shape[1] % block)).reshape(-1, block)
+    return rounded_by_row(blocks, LEVELS // 2).reshape(len(rows), -1)[:, : rows.shape[1]]

@@ -1,29 +1,37 @@
 """The nodes for one layer in one form."""
 
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
 import numpy
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from freezecli.formats.onnx.copying import with_nested
 from freezecli.formats.onnx.passes import patterns
 from freezecli.formats.onnx.passes.editing import RUNTIME_DOMAIN, Edit, remove_if_unread
-from freezecli.formats.onnx.passes.reading import operand, opset_of, optional_input
-from freezecli.formats.onnx.quantizing import rounding
+from freezecli.formats.onnx.passes.reading import operand, opset_of, optional_input, region
+from freezecli.formats.onnx.quantizing import ranges
 from freezecli.formats.onnx.quantizing.layers import Kind, Layer, as_tensor
 from freezecli.formats.onnx.quantizing.ranges import Range
 from freezecli.formats.onnx.quantizing.schemes import Form, Scheme
+from freezecli.formats.onnx.quantizing.storing import Store, unless_folded, unsigned
 
 FLOAT, UINT8, INT32 = ir.DataType.FLOAT, ir.DataType.UINT8, ir.DataType.INT32
 AXES_AS_INPUT_OPSET = 18
 # MatMulNBits may round its input to int8 in blocks, as onnxruntime does with the standard form.
 INT8_ARITHMETIC = 4
-TINY = numpy.float32(1e-30)
+BITS = {Form.INT4: 4, Form.INT8_BLOCKS: 8}
+
+Made = TypeVar("Made")
 
 
 class Writer:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._stored: dict[str, ir.Value] = {}
+        self._store = Store()
+        self._shared: dict[Hashable, object] = {}
 
     def write(self, layer: Layer, node: ir.Node, scheme: Scheme) -> None:
         """`node` is the layer's node in this model. A static convolution's activations are not rounded here."""
@@ -31,17 +39,14 @@ class Writer:
         if layer.kind is Kind.EMBEDDING:
             result = self._embedding(edit, layer, scheme)
         elif layer.kind is Kind.LINEAR:
-            product = self._product if scheme.loud is None else self._product_in_two_parts
-            result = product(edit, layer, scheme, operand(node))
-            if bias := optional_input(node, 2):
-                result = edit.add("Add", result, bias)
-        else:
-            is_static = scheme.form is Form.STATIC
-            node.replace_input_with(
-                layer.position, (self._dequantized if is_static else self._widened)(edit, layer, scheme)
-            )
-            if is_static and optional_input(node, 2):
+            result = self._linear(edit, layer, scheme)
+        elif scheme.form is Form.STATIC:
+            node.replace_input_with(layer.position, self._dequantized(edit, layer, scheme))
+            if optional_input(node, 2):
                 node.replace_input_with(2, self._integer_bias(edit, layer, scheme))
+            return
+        else:
+            node.replace_input_with(layer.position, self._widened(edit, layer, scheme))
             return
         edit.replace(node.outputs[0], result)
         remove_if_unread([node])
@@ -52,122 +57,164 @@ class Writer:
         codes = edit.add("QuantizeLinear", value, scale, zero, dtype=UINT8)
         return edit.add("DequantizeLinear", codes, scale, zero, dtype=FLOAT)
 
-    def _store(self, edit: Edit, layer: Layer, part: str, tensor: Tensor, dtype: ir.DataType | None = None) -> ir.Value:
-        name = f"{layer.weight.name}_{part}"
-        if name not in self._stored or self._stored[name].graph is None:
-            array = tensor.contiguous().numpy()
-            self._stored[name] = edit.weight(name, ir.Tensor(array if dtype is None else array.view(dtype.numpy())))
-        return self._stored[name]
-
     def _codes(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
         """A linear layer's have a column for each channel. All others keep the weight's layout."""
         if layer.kind is not Kind.LINEAR:
-            return self._store(edit, layer, "int8", layer.as_stored(scheme.codes))
+            return self._store.put(edit, layer, "int8", scheme.codes, layer.as_stored)
         if layer.is_shared and layer.channel_axis == 0:
-            return edit.add("Transpose", self._store(edit, layer, "int8", scheme.codes.t()), perm=[1, 0])
-        return self._store(edit, layer, "int8", scheme.codes)
+            return edit.add("Transpose", self._store.put(edit, layer, "int8", scheme.codes, Tensor.t), perm=[1, 0])
+        return self._store.put(edit, layer, "int8", scheme.codes)
 
     def _scales(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
-        return self._store(edit, layer, "scale", scheme.grid.scales[0])
+        return self._store.put(edit, layer, "scale", scheme.grid.scales[0])
 
     def _widened(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
         """A runtime computes this once, as it loads the file. It would run a DequantizeLinear in every call."""
         scales = self._scales(edit, layer, scheme)
         if layer.kind is not Kind.LINEAR:
-            scales = edit.add("Reshape", scales, [-1, *[1] * (layer.tensor().dim() - layer.channel_axis - 1)])
+            scales = edit.add("Reshape", scales, [-1, *[1] * (len(layer.shape) - layer.channel_axis - 1)])
         return edit.add("Mul", edit.add("Cast", self._codes(edit, layer, scheme), to=FLOAT, dtype=FLOAT), scales)
 
     def _dequantized(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
-        zeros = self._store(edit, layer, "zero", torch.zeros(scheme.codes.shape[1], dtype=torch.int8))
+        zeros = self._store.put(edit, layer, "zero", torch.zeros(scheme.codes.shape[1], dtype=torch.int8))
         operands = (self._codes(edit, layer, scheme), self._scales(edit, layer, scheme), zeros)
         return edit.add("DequantizeLinear", *operands, axis=0, dtype=FLOAT)
 
     def _integer_bias(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
-        assert scheme.input_range is not None
+        assert scheme.intake.range is not None
         bias = operand(layer.node, 2)
-        scales = (scheme.grid.scales[0] * scheme.input_range.scale).clamp_min(torch.finfo(torch.float32).tiny)
+        scales = (scheme.grid.scales[0] * scheme.intake.range.scale).clamp_min(torch.finfo(torch.float32).tiny)
         codes = (as_tensor(bias).double() / scales).round().clamp(-(2**31), 2**31 - 1).int()
         parts = {"int32": codes, "scale": scales, "zero": torch.zeros_like(codes)}
-        operands = [edit.weight(f"{bias.name}_{part}", ir.Tensor(each.numpy())) for part, each in parts.items()]
+        operands = [edit.weight(f"{bias.name}_{part}", ir.Tensor(tensor.numpy())) for part, tensor in parts.items()]
         return edit.add("DequantizeLinear", *operands, axis=0, dtype=FLOAT)
 
     def _embedding(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
         indices = edit.node.inputs[1]
         rows = edit.add("Cast", edit.add("Gather", self._codes(edit, layer, scheme), indices), to=FLOAT, dtype=FLOAT)
         scales = edit.add("Gather", self._scales(edit, layer, scheme), indices)
-        return edit.add("Mul", rows, edit.add("Unsqueeze", scales, [-1]))
+        rows = edit.add("Mul", rows, edit.add("Unsqueeze", scales, [-1]))
+        smoothing = scheme.intake.conditioning.smoothing  # that of the head which it is tied to
+        if smoothing is None:
+            return rows
+        return edit.add("Mul", rows, self._store.put(edit, layer, "unsmoothing", 1 / smoothing))
 
-    def _product_in_two_parts(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
-        assert scheme.loud is not None
-        is_quiet = torch.ones(len(scheme.codes)).index_fill(0, scheme.loud, 0)
-        quiet = edit.add("Mul", x, self._store(edit, layer, "is_quiet", is_quiet), dtype=FLOAT)
-        loud = edit.add("Gather", x, self._store(edit, layer, "loud_channels", scheme.loud), axis=-1, dtype=FLOAT)
-        exact = edit.add("MatMul", loud, self._store(edit, layer, "loud", layer.matrix()[scheme.loud]), dtype=FLOAT)
-        return edit.add("Add", self._product(edit, layer, scheme, quiet), exact)
+    def _linear(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
+        conditioning = scheme.intake.conditioning
+        x = operand(edit.node)
+        centred = self._once(edit, x, scheme, lambda: self._centred(edit, layer, scheme, x), "centred")
+        smoothed = self._once(edit, x, scheme, lambda: self._smoothed(edit, layer, scheme, centred), "smoothed")
+        result = self._product(edit, layer, scheme, smoothed)
+        if conditioning.loud is not None:
+            channels = self._store.put(edit, layer, "loud_channels", conditioning.loud)
+            loud = edit.add("Gather", centred, channels, axis=-1, dtype=FLOAT)
+            weight = self._store.put(edit, layer, "loud", layer.matrix()[conditioning.loud])
+            result = edit.add("Add", result, edit.add("MatMul", loud, weight))
+        if conditioning.centre is not None:
+            offset = self._store.put(edit, layer, "offset", conditioning.centre @ layer.matrix())
+            result = edit.add("Add", result, offset)
+        if bias := optional_input(edit.node, 2):
+            result = edit.add("Add", result, bias)
+        return result
+
+    def _once(self, edit: Edit, x: ir.Value, scheme: Scheme, make: Callable[[], Made], what: str) -> Made:
+        """Layers that read one input share the work on it, unless a function's border parts them."""
+        key = (x, scheme.intake, region(edit.node), what)
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]  # type: ignore[return-value]
+
+    def _centred(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
+        centre = scheme.intake.conditioning.centre
+        if centre is None:
+            return x
+        return edit.add("Sub", x, self._store.put(edit, layer, "centre", centre), dtype=FLOAT)
+
+    def _smoothed(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
+        conditioning = scheme.intake.conditioning
+        # In a function every call has the step, so that one definition serves them all.
+        is_in_function = bool(edit.node.meta.get("calls")) and not layer.is_shared
+        if conditioning.smoothing is None and conditioning.loud is None and not is_in_function:
+            return x
+        return edit.add(
+            "Mul", x, self._store.put(edit, layer, "smoothing", conditioning.factors(layer.width)), dtype=FLOAT
+        )
 
     def _product(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
         if scheme.form is Form.WEIGHTS:
             return edit.add("MatMul", x, self._widened(edit, layer, scheme), dtype=FLOAT)
-        if scheme.form is Form.INT4:
-            return self._in_blocks(edit, layer, scheme)
-        # In a function every call has the step, so that one definition serves them all.
-        if scheme.smoothing is not None or (edit.node.meta.get("calls") and not layer.is_shared):
-            factors = torch.ones(len(scheme.codes)) if scheme.smoothing is None else 1 / scheme.smoothing
-            x = edit.add("Mul", x, self._store(edit, layer, "smoothing", factors), dtype=FLOAT)
-        if scheme.input_range is not None:
-            # Not as a product of dequantized values: with a bias after it, onnxruntime would run that in floats.
-            scale, zero = _stored_range(edit, f"{layer.weight.name}_input", scheme.input_range)
-            codes = edit.add("QuantizeLinear", x, scale, zero, dtype=UINT8)
-            return self._in_integers(edit, layer, scheme, codes, scale, zero)
-        if scheme.form is Form.INT8:
-            return self._in_integers(edit, layer, scheme, *_quantized_now(edit, x))
-        sizes = edit.add("Abs", x, dtype=FLOAT)
-        if opset_of(self._model) >= AXES_AS_INPUT_OPSET:
-            peaks = edit.add("ReduceMax", sizes, [-1])
-        else:
-            peaks = edit.add("ReduceMax", sizes, axes=[-1])
-        peaks = edit.add("Max", peaks, edit.constant(TINY))
-        operands = _quantized_now(edit, edit.add("Div", x, peaks, dtype=FLOAT))
-        return edit.add("Mul", self._in_integers(edit, layer, scheme, *operands), peaks)
-
-    def _in_integers(
-        self, edit: Edit, layer: Layer, scheme: Scheme, codes: ir.Value, scale: ir.Value, zero: ir.Value
-    ) -> ir.Value:
+        if scheme.form.has_blocks and patterns.may_use_runtime(self._model):
+            return self._in_runtime_blocks(edit, layer, scheme, x)
+        if scheme.form.has_blocks:
+            return self._in_standard_blocks(edit, layer, scheme, x)
+        rounding = self._with_fixed_scale if scheme.form is Form.STATIC else self._row_by_row
+        codes, scale, zero = self._once(edit, x, scheme, lambda: rounding(edit, layer, scheme, x), scheme.form)
+        # Not as a product of dequantized values: with a bias after it, onnxruntime would run that in floats.
         sums = edit.add("MatMulInteger", codes, self._codes(edit, layer, scheme), zero, dtype=INT32)
         widened = edit.add("Cast", sums, to=FLOAT, dtype=FLOAT)
-        return edit.add("Mul", widened, edit.add("Mul", scale, self._scales(edit, layer, scheme)))
+        scales = self._scales(edit, layer, scheme)
+        if scheme.form is Form.STATIC:
+            return edit.add("Mul", widened, edit.add("Mul", scale, scales))
+        return edit.add("Mul", edit.add("Mul", widened, scales), scale)
 
-    def _in_blocks(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
-        x, scales, (inputs, channels) = edit.node.inputs[0], scheme.grid.scales, scheme.codes.shape
-        if not patterns.may_use_runtime(self._model):
-            codes = self._store(edit, layer, "int4", scheme.codes & 0xF, ir.DataType.INT4)
-            blocks = {"axis": 0, "block_size": rounding.BLOCK}
-            weight = edit.add_node("DequantizeLinear", [codes, self._store(edit, layer, "scale", scales)], blocks)
-            weight.outputs[0].dtype = FLOAT
-            return edit.add("MatMul", x, weight.outputs[0], dtype=FLOAT)
-        operands = [
-            self._store(edit, layer, "int4", _packed(scheme.codes)),
-            self._store(edit, layer, "scale", scales.t()),
-        ]
-        settings = {"K": inputs, "N": channels, "bits": 4, "block_size": rounding.BLOCK}
-        return edit.add_node(
-            f"{RUNTIME_DOMAIN}.MatMulNBits", [x, *operands], settings | {"accuracy_level": INT8_ARITHMETIC}
-        ).outputs[0]
+    def _with_fixed_scale(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> list[ir.Value]:
+        assert scheme.intake.range is not None
+        scale, zero = _stored_range(edit, f"{layer.weight.name}_input", scheme.intake.range)
+        return [edit.add("QuantizeLinear", x, scale, zero, dtype=UINT8), scale, zero]
+
+    def _row_by_row(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> list[ir.Value]:
+        """With one scale for a call, padding and the other examples in a batch would change each answer."""
+        candidates = [edit.constant(numpy.float32(ranges.SMALLEST_ROW_SCALE))]
+        factors = ranges.row_factors(scheme.intake.zero)
+        for operator, part, factor in zip(("ReduceMax", "ReduceMin"), ("above", "below"), factors, strict=True):
+            if opset_of(self._model) >= AXES_AS_INPUT_OPSET:
+                extremes = edit.add(operator, x, [-1], dtype=FLOAT)
+            else:
+                extremes = edit.add(operator, x, axes=[-1], dtype=FLOAT)
+            stored = edit.weight(f"{layer.weight.name}_{part}", ir.Tensor(numpy.array(factor, numpy.float32)))
+            candidates.append(edit.add("Mul", extremes, stored))
+        scales = edit.add("Max", *candidates)
+        one, zero = _stored_range(edit, f"{layer.weight.name}_input", Range(1.0, scheme.intake.zero))
+        steps = edit.add("Div", x, scales, dtype=FLOAT)
+        return [edit.add("QuantizeLinear", steps, one, zero, dtype=UINT8), scales, zero]
+
+    def _in_standard_blocks(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
+        def stored(part: str, codes: Tensor) -> ir.Value:
+            if scheme.form is Form.INT4:
+                return self._store.put(edit, layer, part, codes, lambda given: given & 0xF, ir.DataType.INT4)
+            return self._store.put(edit, layer, part, codes)
+
+        # onnxruntime fails to load a branch or a loop that dequantizes a weight of the main graph for a product.
+        outside = edit if edit.node.graph is self._model.graph else Edit(self._model, self._outermost(edit.node))
+        grid = scheme.grid
+        operands = [stored(f"int{BITS[scheme.form]}", scheme.codes)]
+        operands.append(self._store.block_scales(outside, layer, grid.scales, Tensor.detach))
+        if grid.zeros is not None:
+            operands.append(stored("zero", grid.zeros))
+        weight = outside.add("DequantizeLinear", *operands, axis=0, block_size=grid.block, dtype=FLOAT)
+        return edit.add("MatMul", x, weight, dtype=FLOAT)
+
+    def _outermost(self, inner: ir.Node) -> ir.Node:
+        return next(node for node in self._model.graph if inner in with_nested([node]))
+
+    def _in_runtime_blocks(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
+        grid = scheme.grid
+        bits = BITS[scheme.form]
+        inputs, channels = scheme.codes.shape
+
+        def in_blocks(codes: Tensor) -> Tensor:
+            padded = torch.nn.functional.pad(codes.t(), (0, -inputs % grid.block))
+            return unsigned(padded.reshape(channels, -1, grid.block), bits)
+
+        codes = self._store.put(edit, layer, f"int{bits}", scheme.codes, in_blocks)
+        operands = [x, unless_folded(edit, codes), self._store.block_scales(edit, layer, grid.scales, Tensor.t)]
+        if grid.zeros is not None:
+            operands.append(self._store.put(edit, layer, "zero", grid.zeros, lambda zeros: unsigned(zeros.t(), bits)))
+        settings = {"K": inputs, "N": channels, "bits": bits, "block_size": grid.block}
+        node = edit.add_node(f"{RUNTIME_DOMAIN}.MatMulNBits", operands, settings | {"accuracy_level": INT8_ARITHMETIC})
+        return node.outputs[0]
 
 
 def _stored_range(edit: Edit, name: str, limits: Range) -> tuple[ir.Value, ir.Value]:
     scale = edit.weight(f"{name}_scale", ir.Tensor(numpy.array(limits.scale, numpy.float32)))
     return scale, edit.weight(f"{name}_zero", ir.Tensor(numpy.array(limits.zero, numpy.uint8)))
-
-
-def _quantized_now(edit: Edit, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-    codes, scale, zero = edit.add_node("DynamicQuantizeLinear", [x], {}, count=3).outputs
-    codes.dtype, scale.dtype, zero.dtype = UINT8, FLOAT, UINT8
-    return codes, scale, zero
-
-
-def _packed(codes: Tensor) -> Tensor:
-    """As [channels, blocks, bytes]: counted up from the lowest code, two in a byte, with the first in its low half."""
-    padded = torch.nn.functional.pad(codes.t(), (0, -len(codes) % rounding.BLOCK))
-    pairs = (padded - rounding.LOWEST_INT4).to(torch.uint8).reshape(len(padded), -1, rounding.BLOCK // 2, 2)
-    return pairs[..., 0] | (pairs[..., 1] << 4)

@@ -30,6 +30,13 @@ def small_session(model: ir.Model) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), _options(1), [CPU])
 
 
+def piece_session(model: ir.Model) -> onnxruntime.InferenceSession:
+    """For a piece of a graph. Several are open at once, so none holds on to the memory of its last call."""
+    options = _options(torch.get_num_threads())
+    options.enable_cpu_mem_arena = False
+    return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, [CPU])
+
+
 def runs_opset(opset: int) -> bool:
     node = ir.node(
         "Identity", [x := ir.val("x", ir.DataType.FLOAT, [1])], outputs=[ir.val("y", ir.DataType.FLOAT, [1])]
