@@ -5,7 +5,7 @@ VENV := .venv$(if $(filter $(DEFAULT_TORCH),$(TORCH)),,-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo quick test slow properties vision lowest lint bench clean
+.PHONY: demo quick test slow runtimes properties vision lowest lint bench clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py build/demo
@@ -23,6 +23,12 @@ quick: lint
 # The tests that `make test` has no time for.
 slow: $(READY)
 	$(BIN)/pytest -q -n 2 -m slow
+
+# The tests in OpenVINO, OpenCV, tract and onnxruntime-web. They need node. OpenVINO's only other dependency is telemetry.
+runtimes: $(READY)
+	$(BIN)/pip install --quiet --no-deps openvino opencv-python-headless tract
+	npm install --silent --ignore-scripts --prefix $(VENV) onnxruntime-web
+	NODE_PATH=$(abspath $(VENV))/node_modules $(BIN)/pytest -q -m runtimes tests/runtimes
 
 # The long run of the ONNX property test.
 MODELS ?= 5000

@@ -144,6 +144,10 @@ def functions_in(report):
     return {function.name: function for function in onnx.load(report.output.path).functions}
 
 
+def model_from_text(graph):
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> main {graph}')
+
+
 def cli(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 

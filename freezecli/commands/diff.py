@@ -27,15 +27,19 @@ def print_difference(difference: Difference, console: Console) -> None:
     word, style = phrases.SAMENESS[difference.outputs.status], STYLES[difference.outputs.status]
     figures = printable(phrases.figures(difference.outputs))
     console.print(Text.assemble((f"outputs {word}", style), f": {figures}"), soft_wrap=True)
-    for note in phrases.notes(difference.outputs, difference.warnings):
+    for note in _notes(difference):
         console.print(Text(printable(f"  {note}")), soft_wrap=True)
 
 
 def markdown(difference: Difference) -> str:
     verdict = f"**Outputs {phrases.SAMENESS[difference.outputs.status]}:** {plain(phrases.figures(difference.outputs))}"
-    notes = "\n".join(f"- {plain(note)}" for note in phrases.notes(difference.outputs, difference.warnings))
+    notes = "\n".join(f"- {plain(note)}" for note in _notes(difference))
     blocks = [f"### {plain(_headline(difference))}", verdict, notes, *itertools.starmap(table, _tables(difference))]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _notes(difference: Difference) -> list[str]:
+    return [*phrases.runtimes(difference.runtimes), *phrases.notes(difference.outputs, difference.warnings)]
 
 
 def _headline(difference: Difference) -> str:

@@ -24,6 +24,7 @@ __all__ = [
     "FreeAxes",
     "Hints",
     "Inputs",
+    "IsolatedRunner",
     "Results",
     "Runner",
     "Sample",
@@ -127,6 +128,10 @@ class Runner(Protocol):
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """The parameters and buffers that can be edited in place."""
         return {}
+
+
+class IsolatedRunner(Runner):
+    """Runs the model in another process, whose end is only a failed call."""
 
 
 @runtime_checkable

@@ -2,8 +2,8 @@
 
 import enum
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeAlias
 
 import sympy
 
@@ -56,7 +56,48 @@ class ExactSigmoid:
     """Spell the sigmoid out. onnxruntime's kernel errs by 1e-7, which matters where small results are magnified."""
 
 
-Safeguard: TypeAlias = NotEmpty | NoNanInInput | CheckedOperands | ExactSigmoid
+@dataclass(frozen=True)
+class Swap:
+    """Write an operator in another way, since a runtime lacks the usual one or gets it wrong."""
+
+    operator: str
+    # The one that asked for it.
+    runtime: str = field(default="", compare=False, kw_only=True)
+
+    def because_of(self, runtime: str) -> Self:
+        return replace(self, runtime=runtime)
+
+
+@dataclass(frozen=True)
+class OtherForm(Swap):
+    """For the nodes of an ONNX operator."""
+
+    name: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.operator} {self.name}"
+
+
+class Route(enum.StrEnum):
+    """The ways to translate a call, beside the usual one."""
+
+    LIBRARY = "as onnxscript writes it"
+    DECOMPOSITION = "as torch takes it apart"
+
+
+@dataclass(frozen=True)
+class OtherRoute(Swap):
+    """For the calls of a torch operator."""
+
+    route: Route
+
+    @property
+    def text(self) -> str:
+        return f"{self.operator} {self.route}"
+
+
+Safeguard: TypeAlias = NotEmpty | NoNanInInput | CheckedOperands | ExactSigmoid | OtherForm | OtherRoute
 
 
 def implies(known: Safeguard, other: Safeguard) -> bool:

@@ -13,7 +13,7 @@ from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.file_formats import Format
 from freezecli.base.names import lies_in, listing, matching
 from freezecli.core.model import Source
-from freezecli.core.safeguards import ExactSigmoid, NoNanInInput, NotEmpty
+from freezecli.core.safeguards import ExactSigmoid, NoNanInInput, NotEmpty, OtherForm, OtherRoute
 from freezecli.core.steps import Context, Step
 from freezecli.formats.exported.draft import ProgramDraft
 from freezecli.formats.exported.functional.rewriting import make_functional
@@ -30,6 +30,7 @@ from freezecli.formats.onnx.functions.selection import Selection
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
 from freezecli.formats.onnx.portable.checks import hold_checks_everywhere
+from freezecli.formats.onnx.portable.forms import use_forms
 from freezecli.formats.onnx.portable.plain import use_plain_attributes, use_plain_nodes
 from freezecli.formats.onnx.running.sessions import runs_opset
 from freezecli.formats.onnx.safeguards import add_safeguards
@@ -46,6 +47,7 @@ from freezecli.recipe.pass_table import Level
 from freezecli.recipe.runtime_table import ONNXRUNTIME
 from freezecli.recipe.schema import Recipe
 from freezecli.recipe.values import FunctionRule
+from freezecli.runtimes.table import check_runtimes_named
 
 OLDEST_OPSET = 13
 INT4_OPSET = 21
@@ -59,6 +61,7 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
     selection = Selection(rules, source.module_classes(), source.path)
     if recipe.quantize == "int4" and not recipe.is_for_onnxruntime_alone and "opset" not in recipe.model_fields_set:
         recipe = recipe.model_copy(update={"opset": INT4_OPSET})
+    check_runtimes_named(recipe.further_runtimes, has_functions=bool(rules))
     _check_quantizing(recipe, recipe.opset)
     if recipe.dtype == "bfloat16":
         raise UsageError("ONNX files cannot be verified in bfloat16: onnxruntime lacks the kernels", "Use float16.")
@@ -102,6 +105,7 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
         _safeguarding(selection),
         Level.ONNX,
     ]
+    check_runtimes_named(recipe.further_runtimes, has_functions=bool(recipe.functions))
     _check_quantizing(recipe, opset_of(source.model))
     ignored = {"dtype", "opset"} & recipe.model_fields_set
     warning = f"{', '.join(sorted(ignored))}: not applied, since an ONNX source is not translated"
@@ -168,7 +172,10 @@ def _translate(selection: Selection, draft: ProgramDraft, context: Context) -> O
     for module in graph_modules(program.module):
         localize_sizes(module.graph, lambda node: selection.within(scope_of(node)))
     plan_checks(program, context.safeguards)
-    translation = translate_program(program, context.inputs.free_axes, context.recipe.opset, context.report.warn)
+    routes = [safeguard for safeguard in context.safeguards if isinstance(safeguard, OtherRoute)]
+    translation = translate_program(
+        program, context.inputs.free_axes, context.recipe.opset, context.report.warn, routes
+    )
     translation.model.metadata_props.update(as_text(draft.extra_files))
     _widen_bfloat16(translation, context.recipe)
     _ready_for_passes(translation.model, selection, context.recipe)
@@ -213,10 +220,13 @@ def _finishing(selection: Selection) -> list[Step]:
 
 def _make_portable(draft: OnnxDraft, context: Context) -> OnnxDraft:
     recipe = context.recipe
+    decoder = context.source.decoder
+    cache_outputs = decoder.cache_outputs if decoder else frozenset()
     if not (recipe.is_for_onnxruntime_alone or recipe.no_checks):
-        decoder = context.source.decoder
-        hold_checks_everywhere(draft.model, decoder.cache_outputs if decoder else ())
+        hold_checks_everywhere(draft.model, cache_outputs)
     use_plain_nodes(draft.model)
+    forms = [safeguard for safeguard in context.safeguards if isinstance(safeguard, OtherForm)]
+    use_forms(draft.model, forms, cache_outputs)
     return draft
 
 
@@ -230,7 +240,8 @@ def _extracting(selection: Selection) -> Step:
         use_plain_attributes(draft.model)
         draft.conditions = [*draft.conditions, *draft.model.meta.get(CONDITIONS, ())]
         draft.rename(context.recipe.rename)
-        if isinstance(source, CapturedSource):
+        # Other runtimes take an input that has a default for a constant.
+        if isinstance(source, CapturedSource) and not context.recipe.further_runtimes:
             draft.make_optional(source.blueprint.defaults)
         return draft
 

@@ -43,7 +43,7 @@ class Keys:
     runtime: values.Runtimes = setting(
         [],
         f"Where the file has to run: {', '.join(RUNTIME_NAMES)}. onnxruntime alone allows its own operators.",
-        ONNX,
+        (*ONNX, "diff"),
         metavar="NAME",
         choices=RUNTIME_NAMES,
     )

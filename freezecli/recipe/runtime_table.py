@@ -17,6 +17,12 @@ class RuntimeRow:
     cls: str
 
 
-_ROWS: list[RuntimeRow] = []
+_ROWS = [
+    RuntimeRow("openvino", "openvino", "OpenVino"),
+    RuntimeRow("opencv", "opencv", "OpenCv"),
+    RuntimeRow("tract", "tract", "Tract"),
+    RuntimeRow("onnxruntime-web", "onnxruntime_web", "OnnxRuntimeWeb"),
+    RuntimeRow("tensorrt", "tensorrt", "TensorRt"),
+]
 FURTHER_RUNTIMES = {row.name: row for row in _ROWS}
 RUNTIME_NAMES = (ONNXRUNTIME, *FURTHER_RUNTIMES)

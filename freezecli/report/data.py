@@ -287,6 +287,23 @@ class Quantization:
 
 
 @dataclass
+class RuntimeRecord:
+    """How an ONNX file did in one runtime. For a quantized file, `worst` is that of the float file."""
+
+    name: str
+    version: str
+    status: CheckStatus
+    reason: str | None = None  # why it failed, or was not run
+    calls: int = 0
+    worst: OutputRecord | None = None
+    operators: OperatorCheck | None = None
+    metrics: list[OutputMetrics] = field(default_factory=list)  # of a lossy file
+    swaps: list[str] = field(default_factory=list)  # the operators that are written otherwise for its sake
+    milliseconds: float | None = None
+    smallest_graph: list[str] = field(default_factory=list)  # the files that show a failure
+
+
+@dataclass
 class Side:
     file: FileRecord
     summary: Summary
@@ -323,6 +340,7 @@ class Difference:
     outputs: Verification = field(default_factory=Verification)
     warnings: list[str] = field(default_factory=list)
     schema_version: int = 1
+    runtimes: list[RuntimeRecord] = field(default_factory=list)
 
 
 @dataclass
@@ -393,6 +411,7 @@ class Report:
     layer_errors: list[LayerError] = field(default_factory=list)
     weights: WeightsRecord | None = None
     metric: OwnMetric | None = None
+    runtimes: list[RuntimeRecord] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -50,6 +50,7 @@ def _job(report: Report, heading: str) -> str:
 def _answers(report: Report) -> dict[str, list[str]]:
     inputs, outputs = phrases.signature(report)
     return {
+        "Runtimes": phrases.runtimes(report.runtimes),
         "Inputs": inputs,
         "Outputs": outputs,
         "Conditions": phrases.conditions(report),

@@ -16,6 +16,7 @@ from freezecli.report.data import (
     OutputRecord,
     Quantization,
     Report,
+    RuntimeRecord,
     Signature,
     TensorRecord,
     Verification,
@@ -140,6 +141,30 @@ def latency(report: Report) -> list[str]:
     ]
 
 
+def runtimes(records: list[RuntimeRecord]) -> list[str]:
+    """A line for each, unless the verdict says it all."""
+    if all(record.name == "onnxruntime" for record in records):
+        return []
+    return [f"{record.name} {record.version}".strip() + f": {_in_runtime(record)}" for record in records]
+
+
+def _in_runtime(record: RuntimeRecord) -> str:
+    if record.status == "passed" and record.worst:
+        parts = [_error_of(record.worst)]
+    else:
+        parts = [f"{record.status.replace('_', ' ')}: {record.reason}"]
+    cosines = [output.cosine for output in record.metrics if output.cosine is not None]
+    if cosines:
+        parts.append(f"lossy: cosine {min(cosines):.4f}")
+    if record.milliseconds is not None:
+        parts.append(f"{rounded(record.milliseconds)} ms")
+    if record.swaps:
+        parts.append(f"writes {listing(record.swaps, 3)}")
+    if record.name != "onnxruntime" and record.operators and record.operators.unchecked:
+        parts.append(f"not checked alone: {listing(record.operators.unchecked, 2)}")
+    return "; ".join(parts)
+
+
 def with_layers_joined(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
     """One row for those that differ only in the numbers in their first column's path, as `blocks.N.fc (x12)`."""
     groups = collections.defaultdict(list)
@@ -167,7 +192,16 @@ def figures(verification: Verification) -> str:
 
 
 def verdict_lines(report: Report) -> list[str]:
-    """The figures behind the verdict, and then how it is known. A lossy file's metric comes first."""
+    """The figures behind the verdict, with the runtimes that it does not speak of, and then how it is known."""
+    first, *others = _verdict_lines(report)
+    not_run = [record.name for record in report.runtimes if record.status == "not_run"]
+    if not_run and report.verification.status == "passed":
+        first += f"; NOT RUN in {listing(not_run)}"
+    return [first, *others]
+
+
+def _verdict_lines(report: Report) -> list[str]:
+    """A lossy file's metric comes first."""
     verification = report.verification
     record = report.quantization
     if record is None or not record.outputs:

@@ -96,6 +96,7 @@ def _answers(report: Report) -> Iterator[Section]:
     yield phrases.VERDICTS[status], VERDICT_STYLES[status], phrases.verdict_lines(report)[:1]
     for warning in report.warnings:
         yield "warning", "yellow", [warning]
+    yield "runtimes", "bold", phrases.runtimes(report.runtimes)
     yield "inputs", "bold", _cut(inputs, MOST_TENSORS)
     yield "outputs", "bold", _cut(outputs, MOST_TENSORS)
     yield "conditions", "bold", _cut(phrases.conditions(report), MOST_CONDITIONS)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from freezecli.core.model import Runner
+from freezecli.core.model import IsolatedRunner, Runner
 from freezecli.verify.calling import make_call
 from freezecli.verify.plan import Call
 
@@ -26,7 +26,7 @@ def can_scout() -> bool:
 
 def fatal_calls(runner: Runner, calls: Sequence[Call]) -> list[Call]:
     """The calls that would end this process. The runner's state stays as it is."""
-    if not can_scout():
+    if isinstance(runner, IsolatedRunner) or not can_scout():
         return []
     fatal = []
     remaining = list(calls)

@@ -11,6 +11,7 @@ import sympy
 import torch
 from onnxscript.function_libs.torch_lib import registration as torch_lib
 from torch import fx
+from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.onnx._internal.exporter import _constants, _core, _decomp, _dispatching, _ir_passes, _registration
@@ -120,6 +121,12 @@ class Library:
         )
         _ir_passes.add_opset_imports(model)
         return model
+
+
+def decomposition_of(target: Any) -> Callable[..., Any] | None:
+    if target in decomposition_table:
+        return decomposition_table[target]
+    return target.decompose if is_composite(target) else None
 
 
 def as_one_call(operator: Any, *args: Any, **kwargs: Any) -> torch.Tensor:

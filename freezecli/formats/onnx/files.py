@@ -39,7 +39,7 @@ def write_model(model: ir.Model, state: Mapping[str, Any], path: Path) -> None:
     else:
         ir.save(ir.external_data.load_to_model(model), path, "protobuf")
     if state:
-        _write_arrays(state, state_path(path))
+        write_arrays(state, state_path(path))
 
 
 def lowest_ir_version(model: ir.Model) -> int:
@@ -70,7 +70,7 @@ def weight_bytes(graph: ir.Graph) -> dict[str, int]:
     return sizes
 
 
-def _write_arrays(arrays: Mapping[str, Any], path: Path) -> None:
+def write_arrays(arrays: Mapping[str, Any], path: Path) -> None:
     """As numpy.savez, but without the time of day, so that two runs give the same bytes."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():

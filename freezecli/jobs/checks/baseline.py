@@ -33,7 +33,8 @@ def _compare(staged: Staged) -> Difference:
     assert recipe.baseline is not None
     baseline = load_source(recipe.baseline, detect_format(recipe.baseline, trust=recipe.trust), recipe)
     own = load_source(staged.written.path, staged.job.output_format, recipe)
-    difference = compare_sources(baseline, own, recipe, staged.context.progress, staged.context.inputs)
+    in_onnxruntime = recipe.model_copy(update={"runtime": []})
+    difference = compare_sources(baseline, own, in_onnxruntime, staged.context.progress, staged.context.inputs)
     for record in (difference.b.file, *difference.b.file.companions):
         record.path = str(staged.output.with_name(Path(record.path).name))
     staged.baseline = baseline

@@ -58,6 +58,7 @@ class _Comparison:
         self._excluded = self._calls_that_checks_would_reject()
         self._outputs_without_cast: list[OutputRecord] = []
         staged.verifier = self._verifier
+        staged.calls_left_out = list(self._excluded)
 
     def run(self) -> Finding:
         job = self._job
@@ -111,6 +112,7 @@ class _Comparison:
             report.layer_errors = layer_errors
             assert report.verification.worst is not None
             return Finding.failed(mismatch_error(report.verification.worst, blame, self._job.dtype))
+        self._staged.evidence = evidence
         self._record_branches(evidence)
         self._record_layer_errors()
         answers = self._verifier.answers_to(self._job.methods[0])

@@ -36,7 +36,7 @@ def check_lossy_metrics(staged: Staged) -> Finding:
     record.float_milliseconds = _milliseconds(staged, staged.unquantized.open(), sample)
     staged.job.reclaim_memory()
     runner = staged.open()
-    finding = _judge(staged, record, split.held_out, [runner])
+    finding = judge_by_gates(staged, record, split.held_out, [runner])
     if finding.error is None:
         record.milliseconds = _milliseconds(staged, runner, sample)
     return finding
@@ -52,10 +52,10 @@ def check_half_precision(staged: Staged) -> Finding:
     # On a CPU, onnxruntime computes most float16 operators in float32, which hides overflow that a GPU would show.
     if staged.draft_in_torch is not None and not staged.job.runtime.engine.has_torch_kernels:
         runners.append(staged.draft_in_torch.runner())
-    return _judge(staged, record, inputs.real, runners)
+    return judge_by_gates(staged, record, inputs.real, runners)
 
 
-def _judge(staged: Staged, record: Quantization, examples: Batches, runners: Sequence[Runner]) -> Finding:
+def judge_by_gates(staged: Staged, record: Quantization, examples: Batches, runners: Sequence[Runner]) -> Finding:
     """The first runner is the file. Any other runs it in another way, and must hold the gates too."""
     job = staged.job
     assert staged.context.inputs is not None

@@ -10,7 +10,9 @@ from freezecli.core.raw_pictures import RawPicture
 from freezecli.core.steps import Context, Draft, Written
 from freezecli.jobs.job import Job
 from freezecli.report.data import Report, Signature
+from freezecli.verify.evidence import Evidence
 from freezecli.verify.inputs.holdout import Split
+from freezecli.verify.plan import Call
 from freezecli.verify.verifier import Verifier
 
 
@@ -37,6 +39,9 @@ class Staged:
 
     # What checks leave for those after them.
     verifier: Verifier | None = None
+    # How the file answered the verifier's calls, and those that it need not answer.
+    evidence: Evidence | None = None
+    calls_left_out: Sequence[Call] = ()
     observed_signature: Signature | None = None
     baseline: Source | None = None
 

@@ -8,6 +8,7 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from freezecli.base.file_formats import Format
 from freezecli.jobs.job import Job
 
 
@@ -35,6 +36,10 @@ class Check:
 def _knows_its_cache(job: Job) -> bool:
     decoder = job.source.decoder
     return decoder is not None and decoder.cache_error is not None
+
+
+def _has_further_runtimes(job: Job) -> bool:
+    return job.output_format is Format.ONNX and bool(job.recipe.further_runtimes)
 
 
 def _is_timed(job: Job) -> bool:
@@ -68,8 +73,26 @@ CHECKS = (
         lambda job: job.narrows,
         is_verification=True,
     ),
+    Check(
+        "onnxruntime", "runtime_rows", Subject.UNQUANTIZED, "verifying", lambda job: job.output_format is Format.ONNX
+    ),
+    Check(
+        "runtimes",
+        "runtimes",
+        Subject.UNQUANTIZED,
+        "verifying in each runtime",
+        _has_further_runtimes,
+        needs_draft=True,
+    ),
     Check("lossy_probes", "lossy_probes", Subject.QUANTIZED, "probing the quantized file", is_verification=True),
     Check("lossy_metrics", "lossy_metrics", Subject.QUANTIZED, "measuring the quantized file"),
+    Check(
+        "quantized_in_runtimes",
+        "derived_files",
+        Subject.QUANTIZED,
+        "measuring the quantized file in each runtime",
+        _has_further_runtimes,
+    ),
     Check(
         "preprocessing",
         "preprocessing",
@@ -77,6 +100,13 @@ CHECKS = (
         "verifying the preprocessing",
         lambda job: bool(job.recipe.preprocess),
         is_verification=True,
+    ),
+    Check(
+        "preprocessing_in_runtimes",
+        "derived_files",
+        Subject.FINAL,
+        "verifying the preprocessing in each runtime",
+        lambda job: bool(job.recipe.preprocess) and _has_further_runtimes(job),
     ),
     Check("own_metric", "own_metric", Subject.FINAL, "running the metric", lambda job: bool(job.recipe.metric)),
     Check("max_size", "gates", Subject.FINAL, "checking the size", lambda job: job.recipe.gates.max_size is not None),
@@ -89,6 +119,13 @@ CHECKS = (
     ),
     Check("baseline", "baseline", Subject.FINAL, "comparing with the baseline", lambda job: bool(job.recipe.baseline)),
     Check("speed", "speed", Subject.FINAL, "timing", _is_timed),
+    Check(
+        "runtime_speed",
+        "runtime_rows",
+        Subject.FINAL,
+        "timing each runtime",
+        lambda job: job.recipe.bench and _has_further_runtimes(job),
+    ),
     Check(
         "require_verification",
         "gates",

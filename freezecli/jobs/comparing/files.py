@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format, detect_format
 from freezecli.core.model import Inputs, Source
 from freezecli.formats.torchscript.source import ScriptSource
@@ -12,15 +13,19 @@ from freezecli.jobs.comparing.outputs import compare_outputs, not_compared
 from freezecli.jobs.comparing.weights import compare_weights
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Difference, FileRecord, Side
+from freezecli.runtimes.table import check_runtimes_named
 from freezecli.verify.inputs.given import wanted_by
 from freezecli.verify.inputs.samples import dtype_name
 
 
 def compare_files(a: Path, b: Path, recipe: Recipe, progress: Callable[[str], None]) -> Difference:
+    check_runtimes_named(recipe.further_runtimes)
     sources = []
     for path in (a, b):
         progress(f"loading {path}")
         sources.append(load_source(path, detect_format(path, trust=recipe.trust), recipe))
+    if recipe.further_runtimes and all(source.format is not Format.ONNX for source in sources):
+        raise UsageError("--runtime is for ONNX files, and neither of these is one", "Leave it out.")
     return compare_sources(sources[0], sources[1], recipe, progress)
 
 

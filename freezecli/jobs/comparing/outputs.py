@@ -1,5 +1,6 @@
 """Run two files on the same inputs. Their arguments are paired by name, and else by position."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -47,12 +48,18 @@ def compare_outputs(a: Source, b: Source, recipe: Recipe, difference: Difference
     verifier = Verifier(lambda: _Paired(a, is_reference=True), plan, (a.engine, b.engine), scope, same_form=False)
     del scope  # it holds a load of `b`
     precision = getattr(torch, recipe.dtype) if recipe.dtype else None
-    evidence = verifier.check(lambda: _Paired(b), Tolerance(recipe.rtol, recipe.atol, precision))
+    tolerance = Tolerance(recipe.rtol, recipe.atol, precision)
+    evidence = verifier.check(lambda: _Paired(b), tolerance)
     sides[0].results = describe(verifier.first_results.values, {})
     if evidence.first_results:
         sides[1].results = describe(evidence.first_results.values, {})
     difference.outputs = verifier.conclude(evidence, recipe.dtype)
     difference.warnings += [*evidence.warnings, *verifier.limits(evidence)]
+    if recipe.further_runtimes and evidence.passed:
+        from freezecli.jobs.comparing.runtimes import InRuntimes  # only ONNX files need its libraries
+
+        renamed = functools.partial(with_own_names, arguments=b.signature("forward") or [])
+        InRuntimes(b, recipe, verifier, tolerance, renamed).compare(difference, evidence.rejected)
 
 
 def not_compared(reason: str) -> Verification:

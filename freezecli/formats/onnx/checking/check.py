@@ -19,7 +19,7 @@ from freezecli.formats.onnx import _torch
 from freezecli.formats.onnx.checking import judge, sizes, values
 from freezecli.formats.onnx.checking.operands import Filler, Operands, probes_for, takes_any_float
 from freezecli.formats.onnx.checking.passed import PassedCalls
-from freezecli.formats.onnx.checking.running import OnnxForm, as_tensors, in_torch, model_of
+from freezecli.formats.onnx.checking.running import FormLoader, OnnxForm, as_tensors, in_onnxruntime, in_torch, model_of
 from freezecli.formats.onnx.checking.sizes import Assignment
 from freezecli.formats.onnx.checking.values import Probe
 from freezecli.formats.onnx.translating.calls import call_key
@@ -46,6 +46,7 @@ class WrongForm(VerificationError):
             "replace the operator in the model or in a pass of your own.",
         )
         self.module = module_path(node)
+        self.difference = f"on {operands}, it gives {difference}"
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,12 @@ class _Subject:
 
 
 class Checker:
-    def __init__(self, lowering: Lowering, passed: PassedCalls | None = None) -> None:
+    def __init__(
+        self, lowering: Lowering, passed: PassedCalls | None = None, load: FormLoader = in_onnxruntime
+    ) -> None:
         """Calls that have `passed` in an earlier job are not run again."""
         self._passed = passed
+        self._load = load
         self._finding_count = 0
         self.record = OperatorCheck()
         self._lowering = lowering
@@ -120,7 +124,7 @@ class Checker:
                 return True
             if call is not original:
                 model = model_of(call, self._lowering)
-            form = OnnxForm(call, model)
+            form = OnnxForm(call, self._load(model, original))
         except Exception as error:  # translation and onnxruntime share no class of errors; the call is listed unchecked
             if is_out_of_memory(error):
                 raise

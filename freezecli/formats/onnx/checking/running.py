@@ -1,6 +1,6 @@
 """Run one call in torch, and its ONNX form in onnxruntime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -18,6 +18,11 @@ from freezecli.formats.onnx.translating.lowering import Lowering
 from freezecli.formats.onnx.translating.model import IR_VERSION
 from freezecli.formats.onnx.translating.numbers import dtype_of_number
 from freezecli.formats.onnx.translating.translator import Translator
+
+# Runs the model of one call on its inputs, by name.
+FormRunner = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
+# Loads such a model in some runtime. It is also given the program's call that the model stands for.
+FormLoader = Callable[[ir.Model, fx.Node], FormRunner]
 
 
 def in_torch(node: fx.Node, operands: Operands, widen: bool = False) -> Any:
@@ -84,16 +89,21 @@ def _operand_names(node: fx.Node) -> dict[fx.Node, str]:
     return {operand: f"operand_{index}" for index, operand in enumerate(node.all_input_nodes)}
 
 
+def in_onnxruntime(model: ir.Model, _: fx.Node) -> FormRunner:
+    session = small_session(model)
+    return lambda feeds: prepared(session, feeds)()
+
+
 class OnnxForm:
     """Runs the model of one call."""
 
-    def __init__(self, node: fx.Node, model: ir.Model) -> None:
+    def __init__(self, node: fx.Node, runner: FormRunner) -> None:
         self._names = _operand_names(node)
-        self._session = small_session(model)
+        self._runner = runner
 
     def run(self, operands: Operands) -> Sequence[Tensor]:
         feeds = {name: _as_tensor(operands[operand]) for operand, name in self._names.items()}
-        return prepared(self._session, feeds)()
+        return self._runner(feeds)
 
 
 def _fixed_size(size: object) -> int | None:

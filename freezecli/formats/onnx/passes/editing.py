@@ -12,6 +12,7 @@ from freezecli.base.names import unused
 from freezecli.formats.exported.graph.nodes import ARGUMENT_OF, RESULT_OF
 from freezecli.formats.onnx.copying import constant_node, subgraphs
 from freezecli.formats.onnx.passes.reading import Array, Size, operator_of, region
+from freezecli.formats.onnx.translating.emitter import OPERATOR
 
 RUNTIME_DOMAIN = "com.microsoft"
 # Keys in a model's metadata: the runtime whose own operators the file may hold, whether the model is known to be a
@@ -87,7 +88,7 @@ class Edit:
     def _place(self, node: ir.Node) -> ir.Node:
         graph = self.node.graph
         assert graph is not None
-        node.meta.update({key: self.node.meta[key] for key in ("scope", "calls") if key in self.node.meta})
+        node.meta.update({key: self.node.meta[key] for key in ("scope", "calls", OPERATOR) if key in self.node.meta})
         node.name = self.node.name
         for result in node.outputs:
             result.name = self.node.name or node.op_type.lower()

@@ -16,9 +16,9 @@ import numpy
 import onnx_ir as ir
 
 from freezecli.formats.onnx.copying import constant_node, subgraphs
-from freezecli.formats.onnx.passes.editing import Edit, remove_if_unread
+from freezecli.formats.onnx.passes.editing import Change, Edit, remove_if_unread, rewrite
 from freezecli.formats.onnx.passes.reading import operand
-from freezecli.formats.onnx.translating.guards import PASSES_ON, REQUIRES, waiting_reshapes
+from freezecli.formats.onnx.translating.guards import PASSES_ON, REQUIRES, nodes_of_checks, waiting_reshapes
 
 Type = ir.DataType
 # The type in which a value of each type is passed on. Every runtime can subtract in these.
@@ -35,6 +35,8 @@ def hold_checks_everywhere(model: ir.Model, spared_outputs: Collection[str] = ()
     reshapes = [reshape for reshape in waiting_reshapes(graph) if not _is_in_function(reshape)]
     if not reshapes:
         return
+    own_nodes = nodes_of_checks(graph)
+    rewrite(model, {"Equal": [lambda node: as_two_comparisons(node) if node in own_nodes else None]}.get)
     for reshape in reshapes:
         _wait_by_arithmetic(model, reshape)
     answers = [value for value in graph.outputs if _is_float(value) and value.name not in spared_outputs]
@@ -48,6 +50,20 @@ def hold_checks_everywhere(model: ir.Model, spared_outputs: Collection[str] = ()
         poisoned.name = value.name
         value.name = f"{value.name}_unchecked"
         graph.outputs[graph.outputs.index(value)] = poisoned
+
+
+def as_two_comparisons(equal: ir.Node) -> Change | None:
+    """For integers. tract takes two sizes for unequal as it loads the file, unless it can prove them equal."""
+    left = operand(equal)
+    right = operand(equal, 1)
+    if left.dtype is not Type.INT64:
+        return None
+
+    def change(edit: Edit) -> ir.Value:
+        sides = [edit.add(name, left, right, dtype=Type.BOOL) for name in ("Less", "Greater")]
+        return edit.add("Not", edit.add("Or", *sides))
+
+    return change
 
 
 def _is_in_function(node: ir.Node) -> bool:

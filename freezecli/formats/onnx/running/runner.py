@@ -1,6 +1,6 @@
 """Call an ONNX file in onnxruntime."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -13,13 +13,42 @@ from freezecli.formats.onnx.running.packing import is_better_left_mapped
 from freezecli.formats.onnx.translating.model import NEXT_STATE, STATE
 
 
-class OnnxRunner(Runner):
-    """Feeds each call's `next_state.*` outputs to the following call."""
+class FileRunner(Runner):
+    """What calling an ONNX file takes in any runtime. Each call's `next_state.*` outputs feed the following call."""
 
-    def __init__(self, path: Path, device: torch.device, renames: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, path: Path, inputs: Collection[str], outputs: Sequence[str], renames: Mapping[str, str] | None
+    ) -> None:
         """Samples and results keep the names that they had before `renames`."""
         self._new_names = renames or {}
         self._old_names = {new: old for old, new in self._new_names.items()}
+        self._inputs = inputs
+        self._outputs = outputs
+        self._first_state = read_state(path, inputs)
+        self._state = self._first_state
+
+    def reset(self) -> None:
+        self._state = self._first_state
+
+    def call(self, method: str, sample: Sample) -> Results:
+        results = dict(zip(self._outputs, self._prepared(sample)(), strict=True))
+        self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
+        return Results({self._old_names.get(name, name): tensor for name, tensor in results.items()})
+
+    def _feeds(self, sample: Sample) -> Sample:
+        feeds = {}
+        for name, value in (sample | self._state).items():
+            own_name = self._new_names.get(name, name)
+            if own_name in self._inputs:
+                feeds[own_name] = value
+        return feeds
+
+    def _prepared(self, sample: Sample) -> Callable[[], list[torch.Tensor]]:
+        raise NotImplementedError
+
+
+class OnnxRunner(FileRunner):
+    def __init__(self, path: Path, device: torch.device, renames: Mapping[str, str] | None = None) -> None:
         self._path = path
         self._device = device
         try:
@@ -32,13 +61,8 @@ class OnnxRunner(Runner):
             raise UnsupportedError(f"onnxruntime cannot load {path.name}: {cause_of(error)}", hint) from error
         self.uses_cuda = sessions.CUDA in self._session.get_providers()
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
-        self._inputs = {value.name for value in inputs}
-        self._outputs = [value.name for value in self._session.get_outputs()]
-        self._first_state = read_state(path, self._inputs)
-        self._state = self._first_state
-
-    def reset(self) -> None:
-        self._state = self._first_state
+        outputs = [value.name for value in self._session.get_outputs()]
+        super().__init__(path, {value.name for value in inputs}, outputs, renames)
 
     def prepare(self, method: str, sample: Sample) -> Callable[[], list[torch.Tensor]]:
         """Such a call is there to be timed, and so gets packed weights, as users' calls do. A draft has no file."""
@@ -48,14 +72,4 @@ class OnnxRunner(Runner):
         return self._prepared(sample)
 
     def _prepared(self, sample: Sample) -> Callable[[], list[torch.Tensor]]:
-        feeds = {}
-        for name, value in (sample | self._state).items():
-            own_name = self._new_names.get(name, name)
-            if own_name in self._inputs:
-                feeds[own_name] = value
-        return sessions.prepared(self._session, feeds)
-
-    def call(self, method: str, sample: Sample) -> Results:
-        results = dict(zip(self._outputs, self._prepared(sample)(), strict=True))
-        self._state = {name: results.pop(NEXT_STATE + name.removeprefix(STATE)) for name in self._state}
-        return Results({self._old_names.get(name, name): tensor for name, tensor in results.items()})
+        return sessions.prepared(self._session, self._feeds(sample))

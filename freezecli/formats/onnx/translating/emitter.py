@@ -11,12 +11,16 @@ from torch import fx
 from freezecli.formats.exported.graph.nodes import (
     SCALARS,
     ModuleCall,
+    operator_name,
     scope_of,
 )
 from freezecli.formats.onnx.copying import constant_node, with_nested
 from freezecli.formats.onnx.tensors import as_onnx_tensor
 from freezecli.formats.onnx.translating.numbers import dtype_of_number
 from freezecli.formats.onnx.translating.sizes import is_size_arithmetic
+
+# Key in a node's metadata: the torch operator that it was translated from.
+OPERATOR = "operator"
 
 
 class Emitter:
@@ -27,6 +31,7 @@ class Emitter:
         self._scope: tuple[ModuleCall, ...] | None = ()
         self._outer_scope: tuple[ModuleCall, ...] = ()
         self._name = "call"
+        self._operator: str | None = None
 
     def emit(self, op_type: str, *inputs: ir.Value | None, outputs: int = 1, **attributes: Any) -> ir.Node:
         return self.add(ir.node(op_type, inputs, attributes, num_outputs=outputs))
@@ -59,6 +64,7 @@ class Emitter:
     def enter(self, node: fx.Node) -> None:
         """The nodes that follow stand for this call."""
         self._name = node.name
+        self._operator = operator_name(node)
         scope = scope_of(node)
         # The bodies of a `torch.cond` know nothing of the module around them.
         if scope[: len(self._outer_scope)] != self._outer_scope:
@@ -70,6 +76,7 @@ class Emitter:
     def leave(self) -> None:
         """The nodes that follow stand for no call, and belong to the module around the graph."""
         self._scope = self._outer_scope
+        self._operator = None
 
     def add_named(self, nodes: Sequence[ir.Node], *, is_in_call: bool) -> None:
         """Add nodes that keep their own names."""
@@ -82,6 +89,7 @@ class Emitter:
         for inner in with_nested([node]):
             if "scope" not in inner.meta:
                 inner.meta["scope"] = self._scope
+                inner.meta[OPERATOR] = self._operator
                 inner.name = self._name
                 for value in inner.outputs:
                     if value.name != "":  # no name marks an optional output that is left out
@@ -91,10 +99,10 @@ class Emitter:
 
     def within(self, translate: Callable[[], list[Any]]) -> list[Any]:
         """Translate something that belongs to the current call's module, and come back to that call."""
-        around = self._outer_scope, self._scope, self._name
+        around = self._outer_scope, self._scope, self._name, self._operator
         self._outer_scope = self._scope or ()
         results = translate()
-        self._outer_scope, self._scope, self._name = around
+        self._outer_scope, self._scope, self._name, self._operator = around
         return results
 
     def body(self, name: str, inputs: list[ir.Value], translate: Callable[[], list[Any]]) -> ir.Graph:

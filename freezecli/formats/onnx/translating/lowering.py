@@ -3,6 +3,7 @@
 That is what makes repeated layers cheap: the second layer of a transformer finds every one of its calls here.
 """
 
+import copy
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import fx
 
 from freezecli.base._torch import schema_of
 from freezecli.base.errors import cause_of, is_out_of_memory
+from freezecli.core.safeguards import OtherRoute, Route
 from freezecli.formats.exported import _torch as exported
 from freezecli.formats.exported.conditions.emptiness import EmptyAxes
 from freezecli.formats.exported.graph.nodes import graph_modules, is_scalar, operator_name
@@ -65,6 +67,16 @@ class Lowering:
         self._empty_axes = empty_axes
         self._cache: dict[Hashable, Lowered] = {}
         self._failures: dict[Hashable, NoTranslation] = {}
+        self._other_routes: dict[str, Route] = {}
+
+    def with_route(self, choice: OtherRoute) -> "Lowering":
+        """One that translates an operator's calls by this route first."""
+        other = copy.copy(self)
+        other.calls = dict(self.calls)
+        other._other_routes = self._other_routes | {choice.operator: choice.route}
+        other._cache = {}
+        other._failures = {}
+        return other
 
     def lower(self, node: fx.Node, *, may_decompose: bool) -> Lowered:
         key = call_key(node), may_decompose
@@ -113,7 +125,21 @@ class Lowering:
             routes.insert(0 if _is_composite_view(node) else len(routes), self._expand)
         if torch.Tag.pointwise in getattr(node.target, "tags", ()) and any(map(is_scalar, node.all_input_nodes)):
             routes.append(self._with_numbers_as_tensors)
-        return [self._own_form, *routes] if may_have_form(node) else routes
+        if may_have_form(node):
+            routes.insert(0, self._own_form)
+        chosen = self._other_routes.get(operator_name(node))
+        if chosen is Route.LIBRARY and self._library.has(node):
+            routes.insert(0, self._translate)
+        if chosen is Route.DECOMPOSITION:
+            routes.insert(0, self._taken_apart)
+        return routes
+
+    def _taken_apart(self, node: fx.Node) -> fx.GraphModule:
+        """By torch's decomposition, even if we or the library have a form of the operator."""
+        decomposition = _torch.decomposition_of(node.target)
+        if decomposition is None:
+            raise _Declined
+        return self._decompose(node, decomposition)
 
     def _own_form(self, node: fx.Node) -> fx.GraphModule:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Build the flat ONNX model for a program: its inputs, weights, state and outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import fx
 from freezecli.base.errors import UnsupportedError
 from freezecli.base.names import unused
 from freezecli.core.model import FreeAxes
+from freezecli.core.safeguards import OtherRoute
 from freezecli.core.steps import Condition
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.conditions.emptiness import EmptyAxes
@@ -45,7 +46,9 @@ class Translation:
     turning_points: list[sympy.Basic]
 
 
-def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: Callable[[str], None]) -> Translation:
+def translate_program(
+    program: Program, free_axes: FreeAxes, opset: int, warn: Callable[[str], None], routes: Sequence[OtherRoute] = ()
+) -> Translation:
     """Translate a program, which must be functional."""
     inputs = dict(zip(program.input_names, program.placeholders, strict=True))
     free = {
@@ -56,6 +59,8 @@ def translate_program(program: Program, free_axes: FreeAxes, opset: int, warn: C
     labelled = {f"axis '{label}'": size for label, size in free.items()}
     empty_axes = EmptyAxes(program.module, variables_of(program, free_axes))
     lowering = Lowering(opset, program.fake_mode, labelled, empty_axes)
+    for route in routes:
+        lowering = lowering.with_route(route)
     translator = Translator(lowering, _size_namer(free))
     conditions = Conditions(program, free_axes, warn)
     writes = final_writes(program.module)

@@ -1,0 +1,107 @@
+"""Files in the runtimes themselves. `make runtimes` installs those and runs this."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import freezecli
+from freezecli.recipe.runtime_table import FURTHER_RUNTIMES
+from freezecli.runtimes.child.process import Child, RuntimeFailure
+from freezecli.runtimes.child.runner import ChildRunner
+from freezecli.runtimes.table import further_runtime
+from tests.support import assert_behaves_like, rand, run_job
+
+pytestmark = pytest.mark.runtimes
+RUNNABLE = [name for name in FURTHER_RUNTIMES if further_runtime(name).why_not_run is None]
+FREE = {0: "batch", 3: "width"}
+
+
+def in_runtime(child, report):
+    runner = ChildRunner(child, Path(report.output.path))
+    names = [record.name for record in report.output.signature.inputs]
+    return lambda *inputs: list(runner.call("forward", dict(zip(names, inputs, strict=False))).values.values())
+
+
+class Excited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3, padding=1)
+        self.gate = nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        assert x.shape[3] // 2 <= 8 and x.shape[0] != x.shape[3]
+        x = self.conv(x)
+        x = x * F.hardsigmoid(8 * self.gate(F.adaptive_avg_pool2d(x, 1)))
+        return x.flatten(2).transpose(1, 2)
+
+
+def test_a_default_file_is_right_in_each_runtime_and_rejects_what_breaks_its_condition():
+    model = Excited()
+    report = run_job("onnx", model, "script", rand(2, 3, 6, 6), free=FREE)
+
+    for name in RUNNABLE:
+        with Child(name, further_runtime(name)) as child:
+            run = in_runtime(child, report)
+            assert_behaves_like(model, run, [(rand(3, 3, 6, 17),)])
+            for broken in (rand(1, 3, 6, 18), rand(5, 3, 6, 5)):
+                with contextlib.suppress(RuntimeFailure):
+                    assert run(broken)[0].isnan().all(), name
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(9, 4)
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, ids):
+        hidden = F.gelu(self.embed(ids))
+        self.total.add_(hidden.sum((0, 1)).detach())
+        return hidden + self.total, ids > 3
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_a_model_with_state_is_verified_in_the_runtime(name):
+    model = Counting()
+    ids = torch.tensor([[1, 5, 8], [0, 2, 2]])
+
+    report = run_job("onnx", model, "export", ids, free={1: "length"}, runtime=name)
+
+    record = report.runtimes[-1]
+    assert (record.name, record.status) == (name, "passed")
+    assert record.version[0].isdigit() and record.calls > 3 and record.operators.calls > 3
+    with Child(name, further_runtime(name)) as child:
+        assert_behaves_like(model, in_runtime(child, report), [(ids.repeat(1, 3),)] * 2)
+
+
+class Skip(nn.Module):
+    def forward(self, x):
+        return torch.cat([x, F.interpolate(F.avg_pool2d(x, 2), scale_factor=2.0)], 1)
+
+
+def test_sizes_that_tract_cannot_prove_equal_get_a_form_that_suits_all_runtimes():
+    report = run_job("onnx", Skip(), "script", rand(2, 3, 4, 8), free=FREE, runtime=["tract", "opencv"])
+
+    assert "Concat with its operands cut to one size" in report.runtimes[1].swaps
+    with Child("tract", further_runtime("tract")) as child:
+        run = in_runtime(child, report)
+        assert_behaves_like(Skip(), run, [(rand(1, 3, 4, 22),)])
+        with pytest.raises(RuntimeFailure):
+            run(rand(1, 3, 4, 7))
+
+
+def test_openvino_is_imported_without_its_telemetry():
+    Path("openvino_telemetry.py").write_text("raise SystemExit('it was imported')")
+    code = "from freezecli.runtimes.openvino import OpenVino; import sys; OpenVino().version(); print(*sys.modules)"
+    environment = os.environ | {"PYTHONPATH": str(Path(freezecli.__file__).parents[1])}
+
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+
+    assert "openvino" in done.stdout.split() and "torch" not in done.stdout.split()
