@@ -65,7 +65,7 @@ def test_a_broken_condition_raises_by_name_or_else_gives_nan_in_every_float_outp
 
     report = run_job("onnx", Narrow(), "script", *inputs(4), free={1: "width"}, unseen=[inputs(7)])
 
-    with pytest.raises(Exception, match="requires width // 2"):
+    with pytest.raises(Exception, match="requires width <= 7"):
         load(report.output.path)(*inputs(8))
     lenient = where_nothing_raises(report.output.path)
     assert lenient(*inputs(7))[0].signbit().all()
