@@ -1,4 +1,4 @@
-"""What the report says of a written file: its signature, and the sizes of its modules."""
+"""What the report says of a written file: its signature, the sizes of its modules, and its row for onnxruntime."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,9 @@ import torch
 
 from freezecli.base.names import ancestors
 from freezecli.core.model import Inputs, Results, Sample, Source
-from freezecli.report.data import ModuleRecord, Signature, TensorRecord
+from freezecli.recipe.runtime_table import ONNXRUNTIME
+from freezecli.report.data import ModuleRecord, RuntimeRecord, Signature, TensorRecord, Verification
+from freezecli.report.verdict import verdict_of
 from freezecli.verify.inputs.samples import dtype_name, symbol_sizes
 
 Size = int | str | None
@@ -71,3 +73,17 @@ def _by_module(weights: Mapping[str, int]) -> collections.Counter[str]:
         for path in {"", *ancestors(name)}:
             sizes[path] += size
     return sizes
+
+
+def onnxruntime_record(verification: Verification) -> RuntimeRecord:
+    """Every check so far has run there, but for that of the further runtimes."""
+    import onnxruntime  # only jobs that write ONNX load it
+
+    verdict, reason = verdict_of([check for check in verification.checks if check.name != "runtimes"])
+    record = RuntimeRecord(ONNXRUNTIME, onnxruntime.__version__, "not_run", reason)
+    if verdict != "skipped":
+        record.status = verdict
+    record.calls = verification.calls
+    record.worst = verification.worst
+    record.operators = verification.operators
+    return record

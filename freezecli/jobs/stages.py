@@ -4,12 +4,13 @@ import copy
 import dataclasses
 from pathlib import Path
 
+from freezecli.base.file_formats import Format
 from freezecli.core.steps import Context, Draft
 from freezecli.jobs.checks.equivalence import needs_draft_in_torch
 from freezecli.jobs.checks.running import SafeguardsNeeded, run_checks
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.checks.table import Subject
-from freezecli.jobs.describing import module_records
+from freezecli.jobs.describing import module_records, onnxruntime_record
 from freezecli.jobs.job import Job, run_steps
 from freezecli.jobs.preprocessing import write_preprocessing
 from freezecli.recipe.pass_table import PRECISION_PASS
@@ -44,7 +45,7 @@ def _verified(job: Job, context: Context, path: Path, output: Path) -> Staged:
     staged = _finish(job, context, _drafts(job, context), path, output)
     if job.recipe.preprocess:
         staged.finished = staged.draft
-    run_checks(Subject.UNQUANTIZED, staged)
+    _check_unquantized(staged)
     return staged
 
 
@@ -56,9 +57,17 @@ def _quantized(job: Job, context: Context, path: Path, output: Path) -> Staged:
     float_path.parent.mkdir(exist_ok=True)
     unquantized = _finish(job, context, [*earlier_drafts, copy_of(draft)], float_path, output)
     del earlier_drafts
-    run_checks(Subject.UNQUANTIZED, unquantized)
+    _check_unquantized(unquantized)
     unquantized.verifier = unquantized.evidence = None  # their answers are large, and of no further use
     return write_quantized(draft, unquantized, path, _check_quantized)
+
+
+def _check_unquantized(staged: Staged) -> None:
+    try:
+        run_checks(Subject.UNQUANTIZED, staged)
+    finally:
+        if staged.job.output_format is Format.ONNX:
+            staged.report.runtimes.insert(0, onnxruntime_record(staged.report.verification))
 
 
 def _check_quantized(staged: Staged) -> None:

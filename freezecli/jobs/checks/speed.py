@@ -8,12 +8,16 @@ from freezecli.core.model import Sample, Source
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.comparing.outputs import with_own_names
 from freezecli.jobs.tuning import timing
+from freezecli.recipe.runtime_table import ONNXRUNTIME
 from freezecli.report.data import Latency
 
 
 def check_speed(staged: Staged) -> Finding | None:
     latency = _time(staged)
     staged.report.latency = latency
+    for record in staged.report.runtimes:
+        if record.name == ONNXRUNTIME:
+            record.milliseconds = latency.output_milliseconds
     limit = staged.job.recipe.gates.max_slowdown
     if limit is None:
         return None

@@ -74,9 +74,6 @@ CHECKS = (
         is_verification=True,
     ),
     Check(
-        "onnxruntime", "runtime_rows", Subject.UNQUANTIZED, "verifying", lambda job: job.output_format is Format.ONNX
-    ),
-    Check(
         "runtimes",
         "runtimes",
         Subject.UNQUANTIZED,
@@ -121,7 +118,7 @@ CHECKS = (
     Check("speed", "speed", Subject.FINAL, "timing", _is_timed),
     Check(
         "runtime_speed",
-        "runtime_rows",
+        "runtime_speed",
         Subject.FINAL,
         "timing each runtime",
         lambda job: job.recipe.bench and _has_further_runtimes(job),

@@ -74,7 +74,7 @@ def test_a_broken_condition_raises_by_name_or_else_gives_nan_in_every_float_outp
     nodes = list(ir.load(report.output.path).graph)
     assert not any(node.op_type == "Reshape" or node.outputs[0].dtype is ir.DataType.DOUBLE for node in nodes)
 
-    freezecli.export_onnx(report.output.path, "bare.onnx", no_checks=True, verify=False, inputs=["x:2,4:uint8"])
+    freezecli.export_onnx(report.output.path, "bare.onnx", no_checks=True, verify=False, inputs=["x:2,width=4:uint8"])
     assert not load("bare.onnx")(*inputs(8))[0].isnan().any()
 
 
