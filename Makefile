@@ -5,7 +5,7 @@ VENV := .venv$(if $(filter $(DEFAULT_TORCH),$(TORCH)),,-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo quick test slow runtimes properties vision lowest lint bench clean
+.PHONY: demo quick test slow runtimes properties vision lowest lint bench architectures clean
 
 demo: $(READY)
 	$(BIN)/python scripts/demo.py build/demo
@@ -63,6 +63,10 @@ endif
 bench: $(READY)
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python scripts/bench.py $(BENCH)
+
+# A tiny model of each architecture of transformers. ARCHITECTURES takes the script's arguments, as in `--again 'qwen*'`.
+architectures: $(READY)
+	$(BIN)/python scripts/architectures.py --page docs/architectures.md $(ARCHITECTURES)
 
 # torch goes in first and pinned, so that resolving the rest does not pick another release.
 $(READY): pyproject.toml setup.py

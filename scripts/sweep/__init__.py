@@ -1,0 +1,1 @@
+"""What scripts/architectures.py is made of."""

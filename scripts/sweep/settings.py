@@ -1,0 +1,120 @@
+"""The sizes of a tiny model, by the names that configurations give them."""
+
+import re
+from typing import Any
+
+VOCABULARY = 128
+WIDTH = 64
+HEAD = 16
+# The first pattern that matches a name gives its size. No size is made larger than its default.
+SIZES = {
+    r"(src_|tgt_|decoder_|unpadded_|shape_|pronunciation_|t2u_|char_|unit_hifi_gan_)?vocab_size(_per_layer_input)?": (
+        VOCABULARY
+    ),
+    r"ngram_vocab_size_base|encoder_hash_byte_group_vocab|codebook_size|num_embeddings": VOCABULARY,
+    r"(swa_|linear_)?num_(key_value|kv|key)_heads|num_query_groups": 2,
+    r"mamba_(n|num)_heads|n_mamba_heads": 8,
+    r"\w*(attention|num|n|value|resampler)_heads|n_head": 4,
+    r"qk_(rope|nope)_head_dim|rotary_dim|hidden_size_per_layer_input": 8,
+    r"\w*head_dim|d_kv|d_head|dim_head|kv_channels|mamba_d_head|mamba_headdim|attention_head_size": HEAD,
+    r"\w*(lora_rank|lowrank|adapter_rank|laurel_rank)": HEAD,
+    r"mamba_d_state|(ssm_)?state_size|(mamba_dt|time_step)_rank|(mamba_)?chunk_size|split_ngram_parts": 8,
+    r"\w*(intermediate_size\w*|ffn_dim|ffn_hidden_size)|d_ff|dff|dim_ff|d_inner|mlp_dim|feed_forward_size": 32,
+    r"share_expert_dim|moe_hidden_size|prompt_mid_dim": 32,
+    r"\w*(hidden_size|hidden_dim|embed_dim|embedding_size)|d_model|n_embd|emb_dim|embedding_dim": WIDTH,
+    r"word_embed_proj_dim|lru_width|projection_dim|projector_(in|out)put_dim|hidden_size_global": WIDTH,
+    r"(output|base|latent)_channels|(vision_)?output_dim|adapter_(in|out)_dim|upsample_initial_channel": WIDTH,
+    r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
+    r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts|n_group|n_groups|num_expert_group|o_groups": 2,
+    r"topk_group|first_k_dense_replace|num_dense_layers|max_window_layers": 1,
+    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+    # Shorter than the judge's texts.
+    r"sliding_window(_size)?|attention_chunk_size|attention_window(_size)?|local_attention|local_radius": 6,
+    r"index_topk|indexer_budget|keep_window_size": 8,
+    r"max_position_embeddings|n_positions|n_ctx|max_seq_len": 512,
+    r"image_size": 32,
+    r"patch_size": 8,
+}
+# Sizes without a default.
+UNSET_SIZES = {
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+}
+# The first that a configuration has is the one that its lists go by.
+LAYER_COUNTS = (
+    "num_hidden_layers",
+    "num_layers",
+    "n_layer",
+    "n_layers",
+    "layers",
+    "depth",
+    "num_blocks",
+    "encoder_layers",
+    "decoder_layers",
+    "num_encoder_layers",
+    "num_decoder_layers",
+    "num_global_layers",
+    "num_layers_per_stack",
+    "conf_num_hidden_layers",
+    "speech_encoder_layers",
+    "t2u_encoder_layers",
+    "t2u_decoder_layers",
+)
+# Lists of the layers that have some trait.
+LAYER_NUMBERS = re.compile(
+    r"\w+_(idxs|indexes|indices|layer_ids)|(moe|mlp_only|cross_attention|index|rope_scaling|spatial_target)_layers"
+)
+# Where the sizes above do not fit each other, or the default lacks a kind of layer that the published models have.
+LINEAR, FULL, SLIDING = "linear_attention", "full_attention", "sliding_attention"
+SHARED_CACHE = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "rope_parameters": {FULL: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "num_hidden_layers": 6,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+        "layer_types": [SLIDING, FULL, "mlp", FULL],
+    },
+    "dots3_note_audio_encoder": {"adapter_input_size": WIDTH},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gemma3": {"mm_tokens_per_image": 4},
+    "gemma3n_text": SHARED_CACHE | {"activation_sparsity_pattern": [0.95, 0.0] * 2},
+    "gemma4_text": SHARED_CACHE,
+    "granitemoehybrid": {"layer_types": [LINEAR, FULL]},
+    "hrm_text": {"num_hidden_layers": 1, "num_layers_per_stack": None, "H_cycles": 1, "L_cycles": 2},
+    "hunyuan_v1_dense": {"head_dim": HEAD},
+    "hunyuan_v1_moe": {"head_dim": HEAD},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {
+        "num_hidden_layers": 3,
+        "layer_types": [SLIDING, FULL, FULL],
+        "kv_source_layers": [0, 1, 1],
+        "index_layers": [1],
+        "mlp_only_layers": [0],
+        "index_num_heads": 2,
+    },
+    "lfm2": {"layer_types": ["conv", FULL], "full_attn_idxs": [1]},
+    "lfm2_moe": {"layer_types": ["conv", FULL]},
+    "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": HEAD},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": HEAD,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 4,
+    },
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "xlstm": {"qk_dim_factor": 1.0},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 3, "layers_block_type": [LINEAR, "hybrid", "hybrid"], "attention_hidden_size": 128},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32},
+}
