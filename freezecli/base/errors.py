@@ -16,14 +16,25 @@ class FreezeError(Exception):
 
     exit_code: int
 
-    def __init__(self, message: str, hint: str = "") -> None:
+    def __init__(self, message: str, hint: str = "", *, place: str = "") -> None:
         super().__init__(message)
         self.message = message
         self.hint = hint
+        # Where in the model. The message may name it too.
+        self.place = place
+        # What the job was doing. The job fills it in.
+        self.step = ""
         self.report: Any = None
 
     def __str__(self) -> str:
-        return "\n  ".join([self.message, *self.hint.splitlines()])
+        lines = [self.message]
+        if self.step:
+            lines.append(f"Step: {self.step}")
+        if self.place not in self.message:
+            lines.append(f"Place: {self.place}")
+        if self.hint:
+            lines += f"Next: {self.hint}".splitlines()
+        return "\n  ".join(lines)
 
 
 class VerificationError(FreezeError):

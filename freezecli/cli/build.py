@@ -36,13 +36,12 @@ def build(
     from rich.console import Console
 
     from freezecli.commands.build.building import build_recipe
-    from freezecli.report.terminal import print_target
+    from freezecli.report.terminal import print_targets
 
     finished: list[Report] = []
 
     def show() -> None:
-        for report in finished:
-            print_target(report, Console(highlight=False))
+        print_targets(finished, Console(highlight=False))
 
     with running(debug, then=show, quiet=quiet, logs=True) as progress:
         build_recipe(

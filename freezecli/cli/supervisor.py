@@ -107,6 +107,7 @@ def _explain_death(code: int, announced: Announced, stops: list[int]) -> int:
     else:
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         error = ErrorRecord(3, f"native code crashed ({cause}) while {announced.stage}", CRASH_HINT)
+    error.step = announced.stage
     print(f"error: {FreezeError(error.message, error.hint)}", file=sys.stderr)
     for command, paths in list(announced.reports.values()):
         for path in paths:

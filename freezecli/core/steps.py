@@ -124,7 +124,7 @@ class Context:
 @dataclass(frozen=True)
 class Step:
     name: str
-    # How messages refer to it, as in "It goes wrong in ...". Nothing is decided by it.
+    # How messages refer to it, as the place of a mismatch. Nothing is decided by it.
     label: str
     # From a draft to a draft. A job's first step is given the source.
     run: Callable[[Any, Context], Draft]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from freezecli.recipe.schema import Recipe
 
 Progress = Callable[[str], None]
+FIRST_STAGE = "reading the settings"
 
 
 class Run:
@@ -35,7 +36,7 @@ class Run:
         # What the code of the last job's model opened.
         self.reads = Reads()
         self._progress = progress
-        self._stage = "reading the settings"
+        self._stage = FIRST_STAGE
         forget_digests()
 
     def enter(self, stage: str) -> None:
@@ -68,7 +69,9 @@ class Run:
             with self.guarded():
                 yield report_to
         except FreezeError as error:
-            report.error = ErrorRecord(error.exit_code, error.message, error.hint)
+            if not error.step and self._stage != FIRST_STAGE:
+                error.step = self._stage.partition(": ")[0]  # without the count of a loop
+            report.error = ErrorRecord(error.exit_code, error.message, error.hint, error.step, error.place)
             error.report = report
             raise
         finally:

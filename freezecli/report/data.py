@@ -370,6 +370,8 @@ class ModuleRecord:
 class LayerError:
     module: str
     error: float  # the norm of the difference in its result, over the norm of that result
+    # Without what earlier layers handed it. For a quantized layer: in its narrowest form, even if it was widened.
+    own_error: float | None = None
 
 
 @dataclass
@@ -377,6 +379,8 @@ class ErrorRecord:
     exit_code: int
     message: str
     hint: str
+    step: str = ""  # what the job was doing
+    place: str = ""  # where in the model, if that is known
 
 
 @dataclass

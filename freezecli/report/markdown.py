@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rich.filesize import decimal
-
 from freezecli.base.names import printable
 from freezecli.report import phrases
+from freezecli.report.content import builds, charts, tables
+from freezecli.report.content.alerts import alerts_of
+from freezecli.report.content.answers import answers_of
+from freezecli.report.content.blocks import Alert, Chart, Row, Table
+from freezecli.report.content.evidence import evidence_lines
 from freezecli.report.data import Report
 
 MOST_LINES = 4
@@ -14,89 +17,92 @@ MOST_LINES = 4
 
 def markdown(report: Report) -> str:
     if not report.targets:
-        return "\n".join(_job(each, "###") for each in [*report.parts, report])
-    summary = table(["target", "status", "size", "verification"], [_target_row(each) for each in report.targets])
-    built = [each for target in report.targets if target.status != "stale" for each in [*target.parts, target]]
-    jobs = [_job(each, "####").rstrip() for each in built]
-    return "\n\n".join([f"### {plain(phrases.headline(report))}", summary, *jobs]) + "\n"
+        blocks = [block for job in [report, *report.parts] for block in _job(job, "###")]
+        return _joined(blocks)
+    blocks = [f"### {plain(phrases.headline(report))}"]
+    blocks += map(_alert, builds.alerts_of(report.targets))
+    blocks.append(table(builds.target_table(report.targets)))
+    for target in builds.by_importance(report.targets):
+        if target.status != "stale":
+            for job in [target, *target.parts]:
+                blocks += _job(job, "####")
+    return _joined(blocks)
 
 
-def _target_row(target: Report) -> tuple[object, ...]:
-    size = decimal(target.output.total_bytes) if target.output else ""
-    verdict = "" if target.status == "stale" else phrases.VERDICTS[target.verification.status]
-    if target.quantization and target.quantization.outputs:
-        verdict += f" ({phrases.verdict_lines(target)[0]})"
-    return target.target, phrases.outcome(target), size, verdict
-
-
-def _job(report: Report, heading: str) -> str:
-    verdict = phrases.VERDICTS[report.verification.status]
-    blocks = [f"{heading} {plain(phrases.headline(report))}"]
-    if report.error:
-        blocks.append(f"**Error:** {plain(report.error.message)}. {plain(report.error.hint)}")
-    blocks.append(f"**{verdict}:** {plain(phrases.verdict_lines(report)[0])}")
-    blocks.append(
-        _bullets([f"warning: {warning}" for warning in phrases.cut(report.warnings, MOST_LINES, "see below")])
-    )
-    answers = {label: phrases.cut(lines, MOST_LINES, "see below") for label, lines in _answers(report).items() if lines}
-    blocks.append("\n".join(f"- **{label}:** {'<br>'.join(map(plain, lines))}" for label, lines in answers.items()))
-    blocks.append(table(["", "before", "after"], phrases.totals(report)))
-    blocks += [
-        f"<details><summary>{title}</summary>\n\n{body}\n\n</details>" for title, body in _details(report) if body
-    ]
+def _joined(blocks: Sequence[str]) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _answers(report: Report) -> dict[str, list[str]]:
-    inputs, outputs = phrases.signature(report)
-    return {
-        "Runtimes": phrases.runtimes(report.runtimes),
-        "Inputs": inputs,
-        "Outputs": outputs,
-        "Conditions": phrases.conditions(report),
-        "Weights": phrases.weights(report),
-        "Made with": list(filter(None, [phrases.made_with(report)])),
-        "Functions": phrases.functions(report),
-        "Baseline": phrases.baseline(report),
-        "Speed": phrases.latency(report),
-        "Quantized": phrases.quantization(report),
-    }
+def _job(job: Report, heading: str) -> Iterator[str]:
+    yield f"{heading} {plain(phrases.headline(job))}"
+    alerts = alerts_of(job)
+    yield from map(_alert, alerts[:MOST_LINES])
+    if alerts[MOST_LINES:]:
+        yield f"And {len(alerts) - MOST_LINES} more warnings; see below."
+    yield table(tables.runtimes(job.runtimes))
+    yield _captioned(tables.accuracy(job))
+    answers = answers_of(job)
+    items = []
+    for answer in answers:
+        lines = phrases.cut(answer.lines, MOST_LINES, "see below")
+        items.append(f"- **{answer.label.capitalize()}:** {'<br>'.join(map(plain, lines))}")
+    yield "\n".join(items)
+    yield table(tables.totals(job.before, job.after))
+
+    yield _folded("More warnings", _bullets([alert.text for alert in alerts[MOST_LINES:]]))
+    yield _folded("Evidence", _bullets(evidence_lines(job)))
+    for answer in answers:
+        if len(answer.lines) > MOST_LINES:
+            yield _folded(f"{answer.label.capitalize()}, all {len(answer.lines)}", _bullets(answer.lines))
+    for detail in _details(job):
+        yield _folded(detail.title, _captioned(detail))
+    if job.tuning:
+        yield _folded("To pin the tuning, put in the recipe", "\n".join(f"    {line}" for line in job.tuning.recipe))
 
 
-def _details(report: Report) -> Iterator[tuple[str, str]]:
-    yield "Evidence", _bullets(phrases.verdict_lines(report)[1:])
-    for label, lines in (_answers(report) | {"Warnings": report.warnings}).items():
-        yield f"{label}, all {len(lines)}", _bullets(lines) if len(lines) > MOST_LINES else ""
-    yield "Operators", table(*phrases.operator_table(report))
-    if report.baseline:
-        yield "Changed weights", table(["weight", "largest", "relative", ""], phrases.weight_changes(report.baseline))
-        sides = Report("diff", before=report.baseline.a.summary, after=report.baseline.b.summary)
-        yield "Operators against the baseline", table(*phrases.operator_table(sides))
-    if report.quantization:
-        wider = [(each.module or each.weight, each.form, f"{each.harm:.1e}") for each in report.quantization.wider]
-        yield "Layers left wider", table(["layer", "form", "harm when narrowest"], wider)
-        floats = [(left.weight, f"{left.bytes:,}", left.reason) for left in report.quantization.left_in_float]
-        yield "Weights left in float", table(["weight", "bytes", "why"], floats)
-    passes = [(step.name, step.skipped or step.nodes_changed, f"{step.seconds:.2f}") for step in report.passes]
-    yield "Passes", table(["pass", "nodes changed", "seconds"], passes)
-    if report.tuning:
-        timings = [(" + ".join(each.passes), phrases.timing(each)) for each in report.tuning.candidates]
-        pinned = "\n".join(f"    {line}" for line in report.tuning.recipe)
-        rows = table(["candidate", plain(f"on {report.tuning.device}")], timings)
-        yield "Tuning", f"{rows}\n\nTo pin this choice, put in the recipe:\n\n{pinned}"
-    for fate, records in phrases.attributes_by_fate(report).items():
-        attributes = phrases.with_layers_joined((record.name, record.reason) for record in records)
-        yield f"{len(records)} {fate}", table(["attribute", "reason"], attributes)
+def _details(job: Report) -> Iterator[Table]:
+    yield _as_table(charts.output_errors(job), "output")
+    yield _as_table(charts.layer_errors(job), "layer")
+    if job.baseline:
+        yield tables.changed_weights(job.baseline)
+    yield tables.attributes(job)
+    yield from tables.details(job)
+
+
+def _as_table(chart: Chart, subject: str) -> Table:
+    rows: list[Row] = []
+    for bar in chart.bars:
+        rows.append((f"{bar.label} ({bar.mark})" if bar.mark else bar.label, bar.text))
+    return Table(chart.title, (subject, "error"), rows, chart.note)
+
+
+def _alert(alert: Alert) -> str:
+    lines = [f"**{alert.label}:** {plain(alert.text)}"]
+    lines += [f"- **{label}:** {'<br>'.join(map(plain, text.splitlines()))}" for label, text in alert.facts]
+    return "\n".join(lines)
+
+
+def _folded(title: str, body: str) -> str:
+    if not body:
+        return ""
+    return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
 
 
 def _bullets(lines: Sequence[str]) -> str:
     return "\n".join(f"- {plain(line)}" for line in lines)
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    if not rows:
+def _captioned(content: Table) -> str:
+    if not (content.rows and content.note):
+        return table(content)
+    return f"{content.title}: {plain(content.note)}\n\n{table(content)}"
+
+
+def table(content: Table) -> str:
+    if not content.rows:
         return ""
-    lines = [header, ["---"] * len(header), *([plain(str(cell)) for cell in row] for row in rows)]
+    lines = [[plain(cell) for cell in row] for row in [content.header, *content.rows]]
+    lines.insert(1, ["---"] * len(content.header))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

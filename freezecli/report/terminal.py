@@ -1,24 +1,32 @@
 """The report on one screen. Long lists are cut short here; --report has them whole."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
+from rich import table as grids
 from rich.console import Console, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from freezecli.base.names import listing, printable
 from freezecli.report import phrases
+from freezecli.report.content import builds, tables
+from freezecli.report.content.alerts import alerts_of
+from freezecli.report.content.answers import answers_of
+from freezecli.report.content.blocks import Alert, Table
+from freezecli.report.content.evidence import evidence_lines
 from freezecli.report.data import Report
 
 MOST_OPERATORS = 5
-MOST_REASONS = 2
-MOST_FUNCTIONS = 5
-MOST_CONDITIONS = 3
-MOST_TENSORS = 5
+MOST_OUTPUTS = 4
 MOST_PASSES = 5
-VERDICT_STYLES = {"passed": "bold green", "failed": "bold red", "skipped": "bold yellow"}
-# A label, its style, and its lines.
-Section = tuple[str, str, list[str]]
+STYLES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
+
+
+@dataclass(frozen=True)
+class _Section:
+    label: str
+    lines: Sequence[str]
+    style: str = "bold"
 
 
 def print_report(report: Report, console: Console) -> None:
@@ -34,19 +42,27 @@ def print_report(report: Report, console: Console) -> None:
         console.print(Text(pinned), soft_wrap=True)  # unwrapped, to be pasted
 
 
-def print_target(report: Report, console: Console) -> None:
-    """One target of `build`. Failures are left to the error at the end."""
-    if report.status == "failed":
+def print_targets(targets: list[Report], console: Console) -> None:
+    """Those of `build`. A terminal shows the end of what was printed, so the verdict of them all goes there."""
+    for target in targets:
+        _print_target(target, console)
+    if len(targets) > 1 and any(target.status == "written" for target in targets):
+        print_trimmed(_sections(map(_section_of, builds.alerts_of(targets))), console)
+
+
+def _print_target(target: Report, console: Console) -> None:
+    """A failure is left to the error at the end."""
+    if target.status == "failed":
         return
-    line = Text.assemble((f"{report.target}: ", "bold"), phrases.outcome(report))
-    if report.status == "up_to_date" and report.verification.status != "passed":
-        line.append(", NOT VERIFIED", VERDICT_STYLES["skipped"])
+    line = Text.assemble((f"{target.target}: ", "bold"), phrases.outcome(target))
+    if target.status == "up_to_date" and target.verification.status != "passed":
+        line.append(", NOT VERIFIED", STYLES["unsure"])
     console.print(line, soft_wrap=True)
-    if report.status == "written":
-        print_report(report, console)
+    if target.status == "written":
+        print_report(target, console)
         console.print()
-    elif report.warnings:
-        print_trimmed(_sections([("warning", "yellow", report.warnings)]), console)
+    elif target.warnings:
+        print_trimmed(_sections([_Section("warning", target.warnings, STYLES["unsure"])]), console)
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:
@@ -57,76 +73,69 @@ def print_trimmed(block: RenderableType, console: Console) -> None:
         console.print(line, soft_wrap=True)
 
 
-def _comparison(report: Report) -> Table:
+def _comparison(report: Report) -> grids.Table:
     """Totals on the left, and operators on the right."""
-    header, operators = phrases.operator_table(report)
-    if len(operators) > MOST_OPERATORS:
-        operators = [*operators[:MOST_OPERATORS], (f"and {len(operators) - MOST_OPERATORS} more",)]
-    grid = Table.grid(padding=(0, 4))
-    tables = [_figures(["", "before", "after"], phrases.totals(report))]
-    if operators:
-        tables.append(_figures(header, operators))
-    grid.add_row(*tables)
+    sides = [tables.totals(report.before, report.after), tables.operators(report)]
+    grid = grids.Table.grid(padding=(0, 4))
+    grid.add_row(*(_figures(side) for side in sides if side.rows))
     return grid
 
 
-def _figures(header: list[str], rows: Sequence[tuple[str, ...]]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column(header[0], max_width=24, no_wrap=True)
-    for title in header[1:]:
-        table.add_column(title, justify="right", no_wrap=True)
-    for row in rows:
-        table.add_row(*map(Text, row))
-    return table
+def _figures(table: Table) -> grids.Table:
+    grid = grids.Table(box=None, pad_edge=False, header_style="dim")
+    grid.add_column(table.header[0], max_width=24, no_wrap=True)
+    for title in table.header[1:]:
+        grid.add_column(title, justify="right", no_wrap=True)
+    for row in table.rows[:MOST_OPERATORS]:
+        grid.add_row(*map(Text, row))
+    if len(table.rows) > MOST_OPERATORS:
+        grid.add_row(f"and {len(table.rows) - MOST_OPERATORS} more")
+    return grid
 
 
-def _sections(sections: Iterable[Section]) -> RenderableType:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True, min_width=len("conditions"))
-    table.add_column(overflow="fold")
-    for label, style, lines in sections:
-        for index, line in enumerate(lines):
-            table.add_row(Text("" if index else label, style=style), Text(line))
-    return table
+def _sections(sections: Iterable[_Section]) -> RenderableType:
+    grid = grids.Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True, min_width=len("conditions"))
+    grid.add_column(overflow="fold")
+    for section in sections:
+        for index, line in enumerate(section.lines):
+            grid.add_row(Text("" if index else section.label, style=section.style), Text(line))
+    return grid
 
 
-def _answers(report: Report) -> Iterator[Section]:
-    """What a reviewer asks first."""
-    status, (inputs, outputs) = report.verification.status, phrases.signature(report)
-    yield phrases.VERDICTS[status], VERDICT_STYLES[status], phrases.verdict_lines(report)[:1]
-    for warning in report.warnings:
-        yield "warning", "yellow", [warning]
-    yield "runtimes", "bold", phrases.runtimes(report.runtimes)
-    yield "inputs", "bold", _cut(inputs, MOST_TENSORS)
-    yield "outputs", "bold", _cut(outputs, MOST_TENSORS)
-    yield "conditions", "bold", _cut(phrases.conditions(report), MOST_CONDITIONS)
-    yield "weights", "bold", phrases.weights(report)
-    yield "made with", "bold", list(filter(None, [phrases.made_with(report)]))
-    yield "functions", "bold", _cut(phrases.functions(report), MOST_FUNCTIONS)
-    yield "baseline", "bold", phrases.baseline(report)
-    yield "speed", "bold", phrases.latency(report)
-    yield "quantized", "bold", phrases.quantization(report)
-    if report.quantization and report.quantization.wider:
-        yield "left wider", "bold", [listing([each.module or each.weight for each in report.quantization.wider], 3)]
-    yield "in float", "bold", _cut(phrases.left_in_float(report), MOST_REASONS)
+def _section_of(alert: Alert) -> _Section:
+    return _Section(alert.label, [alert.text], STYLES[alert.tone])
 
 
-def _details(report: Report) -> Iterator[Section]:
-    groups = phrases.attributes_by_fate(report)
-    if groups:
-        yield "attributes", "bold", [", ".join(f"{len(records)} {fate}" for fate, records in groups.items())]
-    if "preserved" in groups:
-        yield "preserved", "bold", [listing([record.name for record in groups["preserved"]], 3)]
-    kept = phrases.with_layers_joined((each.name, each.reason) for each in groups.get("kept", []))
-    yield "kept", "bold", _cut(list(map(": ".join, kept)), MOST_REASONS)
-    if steps := [f"{step.name} {step.nodes_changed}" for step in report.passes if step.nodes_changed]:
-        yield "passes", "bold", [listing(steps, MOST_PASSES)]
+def _answers(report: Report) -> Iterator[_Section]:
+    yield from map(_section_of, alerts_of(report))
+    yield _Section("runtimes", tables.as_lines(tables.runtimes(report.runtimes)))
+    yield _Section("accuracy", _cut(_accuracy(report), MOST_OUTPUTS))
+    for answer in answers_of(report):
+        yield _Section(answer.label, _cut(answer.lines, answer.most))
+
+
+def _accuracy(report: Report) -> list[str]:
+    """The verdict has the figures of one output already."""
+    table = tables.accuracy(report)
+    if len(table.rows) < 2:
+        return []
+    lines = []
+    for name, *cells in table.rows:
+        named = [f"{title} {cell}" for title, cell in zip(table.header[1:], cells, strict=True) if cell]
+        lines.append(f"{name}: {', '.join(named)}")
+    return lines
+
+
+def _details(report: Report) -> Iterator[_Section]:
+    if changes := [f"{run.name} {run.nodes_changed}" for run in report.passes if run.nodes_changed]:
+        yield _Section("passes", [listing(changes, MOST_PASSES)])
     if report.tuning:
-        timed = [each for each in report.tuning.candidates if each.nodes_changed]
-        timings = [f"{' + '.join(each.passes)}: {phrases.timing(each)}" for each in timed]
-        yield "tuning", "bold", [f"on {report.tuning.device}", *(timings or ["nothing to change"])]
-    yield "evidence", "bold", phrases.verdict_lines(report)[1:]
+        timed = [candidate for candidate in report.tuning.candidates if candidate.nodes_changed]
+        timings = [f"{' + '.join(candidate.passes)}: {tables.timing(candidate)}" for candidate in timed]
+        yield _Section("tuning", [f"on {report.tuning.device}", *(timings or ["nothing to change"])])
+    yield _Section("evidence", evidence_lines(report))
 
 
-def _cut(lines: list[str], most: int) -> list[str]:
+def _cut(lines: Sequence[str], most: int) -> list[str]:
     return phrases.cut(lines, most, "--report lists all")

@@ -49,7 +49,12 @@ def _errors(pairs: Sequence[tuple[str, Tensor, Tensor]]) -> list[LayerError]:
             wanted = old.double().nan_to_num(0, 0, 0)
             error = (new.double() - wanted)[old.isfinite()].norm() / wanted.norm().clamp_min(1e-300)
             worst[path] = max(worst.get(path, 0.0), float(error.nan_to_num(1, 1)))
-    return [LayerError(path, error) for path, error in worst.items()]
+    errors = []
+    largest_so_far = 0.0
+    for path, error in worst.items():  # in the order in which they finished
+        errors.append(LayerError(path, error, own_error=max(error - largest_so_far, 0.0)))
+        largest_so_far = max(largest_so_far, error)
+    return errors
 
 
 def _observe(draft: Draft, call: Call) -> Observation:

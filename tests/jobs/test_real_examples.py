@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 import freezecli
-from freezecli.report import phrases
+from freezecli.report.content.evidence import verdict_line
 from tests.cli.test_errors import refusal
 from tests.support import JOBS, assert_close, load, rand, save
 
@@ -66,7 +66,7 @@ def test_pictures_judge_a_lossy_file_and_build_sees_them_change():
     [target] = freezecli.build_targets().targets
 
     assert target.quantization.examples.held_out == 9 and 0 < target.quantization.outputs[0].error < 0.02
-    assert "on 9 examples" in phrases.verdict_lines(target)[0]
+    assert "on 9 examples" in verdict_line(target)
     assert freezecli.build_targets().targets[0].status == "up_to_date"
     Path("photos/class 0/0.PNG").write_text("no picture")
     assert "cannot read the picture photos/class 0/0.PNG" in refusal(2, "build")
@@ -153,4 +153,4 @@ def test_a_quantized_file_rejects_nan_and_says_if_it_is_slower():
         load("model.onnx")(rand(16, 32).index_fill(1, torch.tensor(3), torch.nan))
     for milliseconds, is_slower in ((2.0, True), (0.5, False)):
         report.quantization.milliseconds = milliseconds * report.quantization.float_milliseconds
-        assert ("slower" in phrases.verdict_lines(report)[0]) == is_slower
+        assert ("slower" in verdict_line(report)) == is_slower

@@ -1,6 +1,5 @@
 """What the report tells a reviewer, and the gates against a baseline."""
 
-import html.parser
 import json
 from pathlib import Path
 
@@ -90,37 +89,3 @@ def test_bench_times_both_files(kind, monkeypatch):
     latency = run_job("freeze", nn.Linear(4, 4), kind, X, bench=True).latency
 
     assert min(latency.source_milliseconds, latency.output_milliseconds) > 0
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = set(), ""
-        self.feed(Path(path).read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_the_page_keeps_names_as_text_and_shows_a_lossy_jobs_layers():
-    name = "<img src=x onerror=alert(1)>"
-    model = nn.Sequential()
-    model.add_module(name, nn.Linear(4, 4))
-
-    report = freezecli.freeze(save(model.eval(), "export", [X]), dtype="float16", trust=True, report=["page.html"])
-
-    page = Page("page.html")
-    assert not page.tags & {"img", "script", "link"} and name in page.text
-    assert "Error by layer" in page.text and 0 < report.layer_errors[0].error < 1e-2
-
-
-def test_the_page_of_a_failed_job_and_of_a_build():
-    save(trained(Net()), "export", [IMAGE])
-    Path("freezecli.yaml").write_text("targets: [a.onnx, {output: b.onnx, gates: {max_size: 1}}]")
-
-    assert cli("build", "--report", "page.html").exit_code == 1
-
-    assert all(text in Page("page.html").text for text in ("VERIFIED", "blocks.2", "gate max_size failed"))

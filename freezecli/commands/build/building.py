@@ -113,7 +113,10 @@ def _raise_for(failures: Sequence[tuple[Target, FreezeError]], stale: Sequence[R
     if failures:
         (target, first), *others = failures
         more = [f"{other.output}: {error}" for other, error in others]
-        raise type(first)(f"{target.output}: {first.message}", "\n".join([first.hint, *more])) from first
+        kind = next(base for base in type(first).__mro__ if FreezeError in base.__bases__)
+        for_all = kind(f"{target.output}: {first.message}", "\n".join([first.hint, *more]), place=first.place)
+        for_all.step = first.step
+        raise for_all from first
     if stale:
         names = ", ".join(str(own.target) for own in stale)
         raise VerificationError(

@@ -37,7 +37,7 @@ def capture_error(name: Path, error: Exception, *, has_free_axes: bool) -> Unsup
     if "DataDependent" in described:  # torch's words are about its own symbols
         problem = "it depends on data"
     message = f"cannot capture {name}: {problem}{place_of(error)}"
-    return UnsupportedError(message, " ".join(filter(None, sentences)))
+    return UnsupportedError(message, " ".join(filter(None, sentences)), place=place_of(error).removeprefix(", at "))
 
 
 def place_of(error: BaseException) -> str:

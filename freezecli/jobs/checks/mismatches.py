@@ -20,7 +20,8 @@ def mismatch_error(worst: OutputRecord, blame: Blame, dtype: str | None = None) 
         place += f", first in {module_label(blame.module)}"
     return VerificationError(
         f"result '{worst.name}' differs from the source in {worst.call}: {figures}",
-        f"It goes wrong in {place}.\n{_advice(worst, blame, dtype)}",
+        _advice(worst, blame, dtype),
+        place=place,
     )
 
 

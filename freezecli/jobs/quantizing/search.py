@@ -95,7 +95,9 @@ class Search:
         context.report.quantization = record
         context.report.layer_errors = []
         for layer, form in choice.items():
-            context.report.layer_errors.append(LayerError(layer.name, self._quantizer.error(layer, form) ** 0.5))
+            error = self._quantizer.error(layer, form) ** 0.5
+            when_narrowest = self._quantizer.error(layer, self._narrowest[layer]) ** 0.5
+            context.report.layer_errors.append(LayerError(layer.name, error, when_narrowest))
             if form is not self._narrowest[layer]:
                 record.wider.append(
                     WiderLayer(layer.module, str(layer.weight.name), str(form), self._widening.harms[layer])
@@ -203,7 +205,8 @@ class Search:
             remedy = "The estimate is within the gate, but its bound is not. Give more examples with --data."
         return VerificationError(
             f"gate {best.reading.gate} failed: {effort}, the best is {best.reading}",
-            f"Most of the loss is in {listing(list(names))}.\n{remedy}",
+            remedy,
+            place=f"most of the loss is in {listing(list(names))}",
         )
 
 

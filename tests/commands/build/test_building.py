@@ -65,7 +65,7 @@ def test_every_target_is_written_from_one_load(monkeypatch):
     assert len(loads) == 1
     assert [each["command"] for each in report["targets"]] == ["freeze", "convert", "export-onnx"]
     assert (report["status"], report["verification"]["status"]) == ("written", "passed")
-    assert r"| dist/model.onnx | written (not built yet) |" in Path("report.md").read_text()
+    assert r"| dist/model.onnx | written |" in Path("report.md").read_text()
     for output in OUTPUTS:
         assert_behaves_like(model, output, [(IMAGE,), (IMAGE[:1],)])
     assert sorted(map(str, Path("dist").iterdir())) == sorted(OUTPUTS)

@@ -44,6 +44,7 @@ class WrongForm(VerificationError):
             f"`{operator_name(node)}` in {place_of(node)} is wrong in ONNX on {operands}: it gives {difference}",
             "This is a fault in freezecli or in onnxruntime: please report it. Until then, try another --opset, or "
             "replace the operator in the model or in a pass of your own.",
+            place=place_of(node),
         )
         self.module = module_path(node)
         self.difference = f"on {operands}, it gives {difference}"

@@ -30,4 +30,5 @@ class Refusals:
         lines = [f"`{name}` in {listing(places, MOST_PLACES)} {why}" for (name, why), places in self._places.items()]
         if len(lines) > 1:
             lines.insert(0, f"{len(lines)} operators cannot go to ONNX:")
-        raise UnsupportedError("\n  ".join(lines), self._first.hint) from self._first
+        first_place = next(iter(self._places.values()))[0]
+        raise UnsupportedError("\n  ".join(lines), self._first.hint, place=first_place) from self._first

@@ -122,7 +122,8 @@ class Interpreter:
         return f"{self._module_label}, at `{graphs.source_line(node)}`"
 
     def _explain(self, node: Node, error: CannotLift) -> UnsupportedError:
-        return UnsupportedError(f"{error}, in {self._place_of(node)}", error.hint)
+        place = self._place_of(node)
+        return UnsupportedError(f"{error}, in {place}", error.hint, place=place)
 
     def _node(self, node: Node, frame: Frame) -> Any:
         kind = node.kind()
