@@ -91,7 +91,7 @@ def test_the_bytes_depend_on_neither_the_folder_nor_the_process_nor_the_other_ta
     build("--force", "--only", "*.onnx")
     build("--force", "--only", "model.frozen.pt")
 
-    command = [sys.executable, "-m", "freezecli", "build", other / "freezecli.yaml"]
+    command = [sys.executable, "-m", "freezecli", "build", "--quiet", other / "freezecli.yaml"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONHASHSEED": "7"})
 
     assert (done.returncode, done.stderr) == (0, "")
@@ -265,7 +265,7 @@ def test_a_failing_target_does_not_stop_the_others():
         ("model: model.pt2\ntargets: model.pt2", "model.pt2 is also read by"),
         (
             "targets:\n- output: a.onnx\n  opst: 20",
-            "freezecli.yaml:3: unknown key 'targets.opst'\n  Did you mean 'opset'",
+            "freezecli.yaml:3: unknown key 'targets.opst'\n  Next: Did you mean 'opset'",
         ),
     ],
 )
