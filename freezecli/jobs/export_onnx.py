@@ -29,6 +29,7 @@ from freezecli.formats.onnx.functions.scopes import assign_scopes
 from freezecli.formats.onnx.functions.selection import Selection
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
+from freezecli.formats.onnx.portable.branches import use_plain_branches
 from freezecli.formats.onnx.portable.checks import hold_checks_everywhere
 from freezecli.formats.onnx.portable.forms import use_forms
 from freezecli.formats.onnx.portable.plain import use_plain_attributes, use_plain_nodes
@@ -222,6 +223,8 @@ def _make_portable(draft: OnnxDraft, context: Context) -> OnnxDraft:
     recipe = context.recipe
     decoder = context.source.decoder
     cache_outputs = decoder.cache_outputs if decoder else frozenset()
+    if not recipe.is_for_onnxruntime_alone:
+        use_plain_branches(draft.model)
     if not (recipe.is_for_onnxruntime_alone or recipe.no_checks):
         hold_checks_everywhere(draft.model, cache_outputs)
     use_plain_nodes(draft.model)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from freezecli.formats.onnx.portable.branches import has_known_sizes
 from freezecli.runtimes.further import FurtherRuntime
 
 Type = ir.DataType
@@ -164,6 +165,15 @@ def _symmetric(node: ir.Node) -> str | None:
     return "the zero point must be 0" if known is None or known.numpy().astype(int).any() else None
 
 
+def _arms_alike(node: ir.Node) -> str | None:
+    """Only sizes that are known count: two that are not may well be equal."""
+    arms = [node.attributes[name].as_graph().outputs for name in ("then_branch", "else_branch")]
+    for first, second in zip(*arms, strict=True):
+        if has_known_sizes(first) and has_known_sizes(second) and first.shape != second.shape:
+            return "the results of its two arms must have one shape"
+    return None
+
+
 def _operand(node: ir.Node, position: int) -> ir.Value | None:
     return node.inputs[position] if position < len(node.inputs) else None
 
@@ -178,6 +188,7 @@ OWN_RULES: dict[str, list[Callable[[ir.Node], str | None]]] = {
     "AveragePool": [_pooling],
     "DequantizeLinear": [_symmetric],
     "GridSample": [_four_axes],
+    "If": [_arms_alike],
     "LpPool": [_pooling],
     "MaxPool": [_pooling],
     "QuantizeLinear": [_symmetric],

@@ -10,7 +10,7 @@ from torch import fx
 from freezecli.core.safeguards import OtherForm, OtherRoute, Route, Safeguard
 from freezecli.formats.exported.graph.nodes import operator_name
 from freezecli.formats.onnx.passes.reading import opset_of
-from freezecli.formats.onnx.portable.forms import forms_for, use_forms
+from freezecli.formats.onnx.portable.forms import JOINED_LATER, forms_for, use_forms
 from freezecli.formats.onnx.translating.emitter import OPERATOR
 from freezecli.formats.onnx.translating.lowering import Lowering
 from freezecli.jobs.porting.locating import Fault, locate
@@ -50,6 +50,8 @@ class Mender:
                 # Cutting hides what a runtime knows of the sizes, and a form may rely on that.
                 uncut = dataclasses.replace(fault, model=fault.uncut, feeds=feeds)
                 forms = self._forms_that_mend(trials, uncut, tolerance, among=fault.model)
+            if not forms and self._joining_later_helps(fault, model):
+                forms = [JOINED_LATER]
             if not forms:
                 return None if self._take_route_around(trials, fault) else fault
             self.needs += [form.because_of(trials.name) for form in forms]
@@ -90,6 +92,10 @@ class Mender:
                 if is_mended and self._harms_nothing(trials, fault, twice, tolerance):
                     return [first, second]
         return []
+
+    def _joining_later_helps(self, fault: Fault, model: ir.Model) -> bool:
+        is_for_it = fault.node.op_type == JOINED_LATER.operator and self._is_new(JOINED_LATER)
+        return is_for_it and use_forms(model.clone(), [JOINED_LATER]) > 0
 
     def _variants(self, model: ir.Model, among: ir.Model) -> Iterator[tuple[OtherForm, ir.Model]]:
         """The last node is the one at fault, so its forms come first."""

@@ -56,6 +56,13 @@ class Edit:
                 result.type = ir.TensorType(values[0].dtype)
         return self._place(node)
 
+    def repeat(self, operands: Sequence[ir.Value | None], **changed: object) -> ir.Value:
+        """The node once more, on other operands or with other attributes."""
+        node = self.node
+        [result] = self.add_node(node.op_type, operands, {**node.attributes, **changed}).outputs
+        result.type = node.outputs[0].type and ir.TensorType(node.outputs[0].type.dtype)
+        return result
+
     def constant(self, numbers: Sequence[int] | Array | numpy.generic) -> ir.Value:
         array = numpy.asarray(numbers, numpy.int64 if isinstance(numbers, Sequence) else None)
         return self._place(constant_node(ir.Tensor(array))).outputs[0]

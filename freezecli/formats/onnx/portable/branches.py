@@ -1,0 +1,153 @@
+"""Write an `If` so that runtimes which plan their memory ahead can take it.
+
+    Mean(Conv(If(c, Pool(x), x)))    ->    If(c, Mean(Conv(Pool(x))), Mean(Conv(x)))
+    y = If(...)                      ->    y = If(...); Max(y, y)
+
+The first is for arms whose results differ in size, which tract and TensorRT do not load. The second is for a result
+of free sizes: at each new size, OpenVINO converts it to another layout from memory that it has not yet written.
+"""
+
+import math
+
+import onnx_ir as ir
+
+from freezecli.formats.onnx.copying import Copier, subgraphs
+from freezecli.formats.onnx.passes.editing import Edit
+from freezecli.formats.onnx.passes.reading import region
+from freezecli.formats.onnx.portable.pieces import reads, with_ancestors
+
+# Each arm gets a copy of the nodes that move, and onnxruntime optimizes less in an arm. So by default few may move.
+FEW_NODES = 16
+# ONNX's inference names the sizes that it cannot tell so.
+UNKNOWN_SIZE = "unk__"
+SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+# Only tensors of these ranks have several layouts.
+RANKS_WITH_CHANNELS = (3, 4, 5)
+
+
+def use_plain_branches(model: ir.Model) -> None:
+    join_arms_later(model, FEW_NODES)
+    for node in _branches(model):
+        for value in filter(_may_change_layout, node.outputs):
+            _copy_for_readers(Edit(model, node, is_after=True), value)
+
+
+def join_arms_later(model: ir.Model, most_nodes: float = math.inf) -> int:
+    """Move what follows a branch into its arms, up to results of one size. Returns how many branches changed."""
+    changed = 0
+    # From the last, since a branch that moves is copied.
+    for branch in reversed(_branches(model)):
+        tail = _tail_of(branch)
+        if tail and len(tail) <= most_nodes and all(_can_move(node, branch) for node in tail):
+            _move_into_arms(branch, tail)
+            changed += 1
+    return changed
+
+
+def _branches(model: ir.Model) -> list[ir.Node]:
+    return [node for node in model.graph.all_nodes() if node.op_type == "If" and not node.domain]
+
+
+def has_known_sizes(value: ir.Value) -> bool:
+    if value.shape is None:
+        return False
+    names = [size.value for size in value.shape if not isinstance(size, int)]
+    return all(name and not name.startswith(UNKNOWN_SIZE) for name in names)
+
+
+def _tail_of(branch: ir.Node) -> list[ir.Node]:
+    """The nodes that depend on which arm's sizes a result has. None if one of the graph's own results does."""
+    assert branch.graph is not None
+    uneven = set()
+    for value, first, second in zip(branch.outputs, *(arm.outputs for arm in subgraphs(branch)), strict=True):
+        if not has_known_sizes(first) or first.shape != second.shape:
+            uneven.add(value)
+    later = {branch}
+    readers = []
+    for node in branch.graph:
+        operands = reads(node)
+        if any(value.producer() in later for value in operands):
+            later.add(node)
+        if not uneven.isdisjoint(operands):
+            readers.append(node)
+            uneven.update(value for value in node.outputs if _holds_sizes(value) or not has_known_sizes(value))
+    if any(value.is_graph_output() for value in uneven):
+        return []
+    between = later & with_ancestors(readers)
+    return [node for node in branch.graph if node in between and node is not branch]
+
+
+def _holds_sizes(value: ir.Value) -> bool:
+    return value.dtype in SIZE_TYPES and len(value.shape or ()) < 2 and not value.is_graph_output()
+
+
+def _can_move(node: ir.Node, branch: ir.Node) -> bool:
+    """A runtime computes in integers only where it finds the nodes that round beside the layer."""
+    return region(node) == region(branch) and node.op_type != "QuantizeLinear"
+
+
+def _move_into_arms(branch: ir.Node, tail: list[ir.Node]) -> None:
+    graph = branch.graph
+    assert graph is not None
+    moved = {branch, *tail}
+    needed = {value for node in graph if node not in moved for value in reads(node)} | set(graph.outputs)
+    results = [value for node in (branch, *tail) for value in node.outputs if value in needed]
+    for arm in subgraphs(branch):
+        copies = _append_copies(arm, branch, tail)
+        arm.outputs[:] = [copies[value] for value in results]
+    longer = ir.Node("", "If", branch.inputs, branch.attributes.values(), num_outputs=len(results), name=branch.name)
+    longer.meta.update(branch.meta)
+    graph.insert_after(tail[-1], longer)
+    for old, new in zip(results, longer.outputs, strict=True):
+        new.name = old.name
+        new.type = old.type
+        new.shape = old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    branch.attributes.clear()
+    for node in [*reversed(tail), branch]:
+        _detach(node)
+        graph.remove(node)
+    graph.sort()
+
+
+def _append_copies(arm: ir.Graph, branch: ir.Node, tail: list[ir.Node]) -> dict[ir.Value, ir.Value]:
+    """Returns what stands for each of their values in this arm."""
+
+    def outer_value(node: ir.Node, position: int) -> ir.Value:
+        value = node.inputs[position]
+        assert value is not None
+        return value
+
+    copier = Copier(outer_value)
+    copier.values.update(zip(branch.outputs, arm.outputs, strict=True))
+    for node in tail:
+        arm.append(copier.node(node))
+    for original, copy in copier.values.items():
+        if copy.shape is None:
+            copy.shape = original.shape
+        source, target = original.producer(), copy.producer()
+        if source is not None and target is not None and source is not branch:
+            target.meta.update(source.meta)
+    return copier.values
+
+
+def _detach(node: ir.Node) -> None:
+    for inner in [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]:
+        for position in range(len(inner.inputs)):
+            inner.replace_input_with(position, None)
+
+
+def _may_change_layout(value: ir.Value) -> bool:
+    if value.shape is None or value.shape.is_static() or len(value.shape) not in RANKS_WITH_CHANNELS:
+        return False
+    is_float = isinstance(value.type, ir.TensorType) and value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+    return is_float and any(reader.op_type != "Max" or len(set(reader.inputs)) > 1 for reader in value.consumers())
+
+
+def _copy_for_readers(edit: Edit, value: ir.Value) -> None:
+    """An `Identity`, or adding 0, would be optimized away."""
+    uses = list(value.uses())
+    copy = edit.add("Max", value, value)
+    copy.shape = value.shape
+    for reader, position in uses:
+        reader.replace_input_with(position, copy)
