@@ -42,11 +42,11 @@ vision:
 	.venv-torch-2.14.1/bin/python -c 'import torchvision'
 	.venv-torch-2.14.1/bin/pytest -q -n 2 tests/formats/onnx/operators/test_torchvision.py
 
-# The oldest release of each dependency that setup.py allows. `make test TORCH=2.11.0` tests the oldest torch.
+# The oldest release of each dependency that pyproject.toml allows. `make test TORCH=2.11.0` tests the oldest torch.
 lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install --quiet uv torch==$(TORCH)
-	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable '.[cpu]'
 	.venv-lowest/bin/pip install --quiet hypothesis jsonschema pytest pytest-xdist
 	.venv-lowest/bin/pytest -q -n 2 --ignore tests/formats/python/hub/test_sources.py --ignore tests/test_docs.py
 
@@ -69,7 +69,7 @@ architectures: $(READY)
 	$(BIN)/python scripts/architectures.py --page docs/architectures.md $(ARCHITECTURES)
 
 # torch goes in first and pinned, so that resolving the rest does not pick another release.
-$(READY): pyproject.toml setup.py
+$(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet --editable '.[dev]'

@@ -89,8 +89,8 @@ def explained(stage: Callable[[], str]) -> Iterator[None]:
         if is_out_of_memory(error):
             raise out_of_memory(stage(), cause_of(error)) from error
         if isinstance(error, FreezeError):
-            raise _missing_private_name(error) or error  # noqa: B904 (the error keeps its own cause)
-        raise _missing_private_name(error) or UnsupportedError(
+            raise _faulty_install(error) or error  # noqa: B904 (the error keeps its own cause)
+        raise _faulty_install(error) or UnsupportedError(
             f"{type(error).__name__} while {stage()}: {cause_of(error)}",
             "freezecli did not expect this. Run again with --debug, and report the traceback.",
         ) from error
@@ -103,8 +103,11 @@ def out_of_memory(stage: str, cause: str) -> UsageError:
     return UsageError(f"out of memory while {stage}: {cause}", "Use smaller inputs or a larger machine.")
 
 
-def _missing_private_name(error: BaseException) -> FreezeError | None:
+def _faulty_install(error: BaseException) -> FreezeError | None:
     error = root_of(error)
+    if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "onnxruntime":
+        hint = "Install one of its builds: `pip install onnxruntime`, or `pip install onnxruntime-gpu` for CUDA."
+        return UsageError("ONNX files need onnxruntime, which is not installed", hint)
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, AttributeError | ImportError) and frames and Path(frames[-1].filename).name == "_torch.py":
         from importlib import metadata  # a quarter of the time of --help

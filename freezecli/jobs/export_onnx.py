@@ -29,6 +29,7 @@ from freezecli.formats.onnx.functions.scopes import assign_scopes
 from freezecli.formats.onnx.functions.selection import Selection
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME
 from freezecli.formats.onnx.passes.reading import opset_of
+from freezecli.formats.onnx.passes.target import TARGET, Target
 from freezecli.formats.onnx.portable.branches import use_plain_branches
 from freezecli.formats.onnx.portable.checks import hold_checks_everywhere
 from freezecli.formats.onnx.portable.forms import use_forms
@@ -48,7 +49,7 @@ from freezecli.recipe.pass_table import Level
 from freezecli.recipe.runtime_table import ONNXRUNTIME
 from freezecli.recipe.schema import Recipe
 from freezecli.recipe.values import FunctionRule
-from freezecli.runtimes.table import check_runtimes_named
+from freezecli.runtimes.table import check_runtimes_named, further_runtime
 
 OLDEST_OPSET = 13
 INT4_OPSET = 21
@@ -129,6 +130,9 @@ def _check_quantizing(recipe: Recipe, opset: int) -> None:
         return
     if recipe.dtype not in (None, "float32"):
         raise UsageError(f"--quantize cannot go with --dtype {recipe.dtype}", "Choose one of them.")
+    if recipe.quantize == "int4" and (names := _runtimes_that_only_dequantize(recipe)):
+        message = f"--quantize int4 cannot go with --runtime {names[0]}, which takes no blocks with zero points"
+        raise UsageError(message, "Use int8 or int8-static.")
     if opset < OLDEST_OPSET:
         raise UsageError(
             f"--quantize needs opset {OLDEST_OPSET}, and the file has {opset}", "Export it again with that."
@@ -157,6 +161,11 @@ def _ready_for_passes(model: ir.Model, selection: Selection, recipe: Recipe) -> 
     """Passes need to know where functions will be cut, and which operators they may use."""
     assign_scopes(model.graph, selection)
     model.meta[RUNTIME] = ONNXRUNTIME if recipe.is_for_onnxruntime_alone else None
+    model.meta[TARGET] = Target(recipe.is_for_gpu, bool(_runtimes_that_only_dequantize(recipe)))
+
+
+def _runtimes_that_only_dequantize(recipe: Recipe) -> list[str]:
+    return [name for name in recipe.further_runtimes if further_runtime(name).only_dequantizes]
 
 
 def _mark_functions(selection: Selection, draft: ProgramDraft, _: Context) -> ProgramDraft:
@@ -225,7 +234,9 @@ def _make_portable(draft: OnnxDraft, context: Context) -> OnnxDraft:
     cache_outputs = decoder.cache_outputs if decoder else frozenset()
     if not recipe.is_for_onnxruntime_alone:
         use_plain_branches(draft.model)
-    if not (recipe.is_for_onnxruntime_alone or recipe.no_checks):
+    # On a GPU, onnxruntime too answers an index out of range.
+    checks_raise = recipe.is_for_onnxruntime_alone and not recipe.is_for_gpu
+    if not (checks_raise or recipe.no_checks):
         hold_checks_everywhere(draft.model, cache_outputs)
     use_plain_nodes(draft.model)
     forms = [safeguard for safeguard in context.safeguards if isinstance(safeguard, OtherForm)]

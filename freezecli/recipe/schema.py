@@ -147,6 +147,11 @@ class Target(_Keys):
         return self.runtime == [ONNXRUNTIME]
 
     @property
+    def is_for_gpu(self) -> bool:
+        """float16 gains nothing on a CPU, so such a file is for a GPU wherever it is written."""
+        return self.device.startswith("cuda") or self.dtype == "float16"
+
+    @property
     def further_runtimes(self) -> list[str]:
         """Those that are named beside onnxruntime."""
         return [name for name in self.runtime if name != ONNXRUNTIME]

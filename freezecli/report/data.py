@@ -301,6 +301,7 @@ class RuntimeRecord:
     swaps: list[str] = field(default_factory=list)  # the operators that are written otherwise for its sake
     milliseconds: float | None = None
     smallest_graph: list[str] = field(default_factory=list)  # the files that show a failure
+    nodes_on_cpu: dict[str, int] | None = None  # with --device cuda, by operator
 
 
 @dataclass

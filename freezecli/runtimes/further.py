@@ -38,8 +38,8 @@ class FurtherRuntime:
     reads_functions = False
     # Why a file cannot be run in it here. It is then only held to `objection`.
     why_not_run: str | None = None
-    # Whether it takes only signed int8 with a zero point of 0.
-    quantizes_symmetrically = False
+    # Whether it takes integers only as signed int8 with a zero point of 0, and only to dequantize them.
+    only_dequantizes = False
 
     def is_installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None

@@ -15,5 +15,5 @@ class OnnxRuntime:
     def open(self, written: Written, device: torch.device, warn: Callable[[str], None]) -> OnnxRunner:
         runner = OnnxRunner(written.path, device, written.renames)
         if device.type == "cuda" and not runner.uses_cuda:
-            warn("onnxruntime has no CUDA provider here, so the file was verified on the CPU")
+            warn("onnxruntime has no CUDA provider here, so the file was verified on the CPU. It needs onnxruntime-gpu")
         return runner

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from freezecli.formats.onnx.portable.branches import has_known_sizes
 from freezecli.runtimes.further import FurtherRuntime
 
 Type = ir.DataType
@@ -76,7 +75,7 @@ SETTINGS: dict[str, dict[str, tuple[object, ...]]] = {
 class TensorRt(FurtherRuntime):
     reads_functions = True
     why_not_run = "it needs a GPU, so the file was only held to its documented operators and types"
-    quantizes_symmetrically = True
+    only_dequantizes = True
 
     def is_installed(self) -> bool:
         return True
@@ -166,11 +165,10 @@ def _symmetric(node: ir.Node) -> str | None:
 
 
 def _arms_alike(node: ir.Node) -> str | None:
-    """Only sizes that are known count: two that are not may well be equal."""
     arms = [node.attributes[name].as_graph().outputs for name in ("then_branch", "else_branch")]
     for first, second in zip(*arms, strict=True):
-        if has_known_sizes(first) and has_known_sizes(second) and first.shape != second.shape:
-            return "the results of its two arms must have one shape"
+        if first.shape is not None and second.shape is not None and len(first.shape) != len(second.shape):
+            return "the results of its two arms must have one rank"
     return None
 
 

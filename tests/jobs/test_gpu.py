@@ -70,6 +70,8 @@ def test_onnx_says_when_it_was_verified_on_the_cpu():
     assert_behaves_like(model, report.output.path, [(IMAGE,)])
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         assert "verified on the CPU" in report.warnings[0]
+    else:
+        assert "Conv" not in report.runtimes[0].nodes_on_cpu
 
 
 def test_out_of_gpu_memory():

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import freezecli
-from freezecli import UsageError, VerificationError
+from freezecli import UsageError
 from freezecli.runtimes import opencv
 from freezecli.runtimes.child.process import Child, RuntimeFailure
 from freezecli.runtimes.child.runner import ChildRunner
@@ -118,17 +118,3 @@ def test_a_runtime_that_cannot_serve_is_refused_before_any_work(monkeypatch):
     monkeypatch.setattr(opencv.OpenCv, "package", "a_package_that_nobody_has")
     with pytest.raises(UsageError, match="pip install opencv-python-headless"):
         freezecli.export_onnx(path, runtime=["onnxruntime", "opencv"])
-
-
-def test_a_file_for_tensorrt_keeps_to_its_operators_and_says_that_it_was_not_run():
-    def function(x):
-        return F.avg_pool1d(x[None], 2), (x > 0).cumsum(1)
-
-    result = cli("export-onnx", save(Function(function), "export", (X,)), "--runtime", "tensorrt", "--report", "r.json")
-
-    assert "VERIFIED" in result.stdout and "NOT RUN in tensorrt" in " ".join(result.stdout.split())
-    record = json.loads(Path("r.json").read_text())["runtimes"][-1]
-    assert record["status"] == "not_run"
-    assert record["swaps"] == ["AveragePool with a second axis", "CumSum in float32"]
-    with pytest.raises(VerificationError, match=r"tensorrt does not support `aten::__xor__`.*no such operator"):
-        run_job("onnx", Function(lambda x: x ^ 5), "export", X.long(), runtime="tensorrt")

@@ -12,10 +12,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import freezecli
+from freezecli.formats.onnx.portable.branches import FEW_NODES
+from freezecli.formats.onnx.portable.forms import JOINED_LATER
 from freezecli.recipe.runtime_table import FURTHER_RUNTIMES
 from freezecli.runtimes.child.process import Child, RuntimeFailure
 from freezecli.runtimes.child.runner import ChildRunner
 from freezecli.runtimes.table import further_runtime
+from tests.formats.onnx.portable.test_branches import Shrinking
+from tests.jobs.quantizing.test_quantizing import perceptron, quantized
 from tests.support import assert_behaves_like, rand, run_job
 
 pytestmark = pytest.mark.runtimes
@@ -95,6 +99,45 @@ def test_sizes_that_tract_cannot_prove_equal_get_a_form_that_suits_all_runtimes(
         assert_behaves_like(Skip(), run, [(rand(1, 3, 4, 22),)])
         with pytest.raises(RuntimeFailure):
             run(rand(1, 3, 4, 7))
+
+
+@pytest.mark.parametrize(("depth", "runtimes"), [(1, []), (FEW_NODES, ["tract"])])
+def test_a_branch_on_sizes_is_right_in_each_runtime_at_each_new_size(depth, runtimes):
+    model = Shrinking(depth)
+
+    report = run_job("onnx", model, "script", rand(2, 3, 4, 6), free=FREE, runtime=runtimes)
+
+    assert [record.swaps[:1] for record in report.runtimes[1:]] == [[JOINED_LATER.text]] * len(runtimes)
+    for name in RUNNABLE:
+        with Child(name, further_runtime(name)) as child:
+            assert_behaves_like(model, in_runtime(child, report), [(rand(3, 3, 4, width),) for width in (7, 12, 5)])
+
+
+class Choosing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 1)
+
+    def forward(self, x):
+        x = self.conv(-x if x.shape[3] > 8 else x.abs())
+        for _ in range(x.shape[0]):
+            x = x.sin()
+        return F.max_pool2d(x, 2)
+
+
+def test_openvino_reads_the_results_of_a_branch_and_a_loop_at_each_new_size():
+    model = Choosing()
+    report = run_job("onnx", model, "script", rand(2, 3, 4, 6), free=FREE)
+
+    with Child("openvino", further_runtime("openvino")) as child:
+        assert_behaves_like(model, in_runtime(child, report), [(rand(3, 3, 4, width),) for width in (7, 12, 5)])
+
+
+@pytest.mark.parametrize("mode", ["int8", "int8-static"])
+def test_a_quantized_file_is_measured_in_openvino(mode):
+    report = quantized(perceptron(64, 64, 16), rand(64, 64), mode, {0: "batch"}, runtime="openvino")
+
+    assert report.runtimes[-1].status == "passed" and report.runtimes[-1].metrics[0].cosine > 0.99
 
 
 def test_openvino_is_imported_without_its_telemetry():

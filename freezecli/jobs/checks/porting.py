@@ -68,7 +68,9 @@ class Port:
             return None
         error = judge_by_gates(self.staged, record, examples, [self.runner()]).error
         self.record.metrics = record.outputs
-        return error and VerificationError(f"in {self.trials.name}, {error.message}", error.hint)
+        if error is None:
+            return None
+        return VerificationError(f"in {self.trials.name}, {error.message}", error.hint)
 
     def mend(self, sample: Sample, tolerance: Tolerance | None) -> Fault | None:
         """Have the mender find what makes the runtime right on a sample. Returns a fault that nothing mends."""

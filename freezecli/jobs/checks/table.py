@@ -105,6 +105,13 @@ CHECKS = (
         "verifying the preprocessing in each runtime",
         lambda job: bool(job.recipe.preprocess) and _has_further_runtimes(job),
     ),
+    Check(
+        "placement",
+        "placement",
+        Subject.FINAL,
+        "looking for nodes that run on the CPU",
+        lambda job: job.output_format is Format.ONNX and job.source.device.type == "cuda",
+    ),
     Check("own_metric", "own_metric", Subject.FINAL, "running the metric", lambda job: bool(job.recipe.metric)),
     Check("max_size", "gates", Subject.FINAL, "checking the size", lambda job: job.recipe.gates.max_size is not None),
     Check(

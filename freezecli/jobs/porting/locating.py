@@ -45,7 +45,9 @@ def locate(
         outermost = next(node for node in model.graph if objected[0] in with_nested([node]))
         return search.smallest(outermost, objected[0])
     culprit = search.first_to_fail()
-    return culprit and search.smallest(culprit, culprit)
+    if culprit is None:
+        return None
+    return search.smallest(culprit, culprit)
 
 
 class _Search:

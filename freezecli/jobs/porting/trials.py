@@ -65,7 +65,7 @@ class Trials:
         self._numbers = itertools.count()
 
     def objected_node(self, model: ir.Model) -> tuple[ir.Node, Failure] | None:
-        for graph in [model.graph, *model.functions.values()]:
+        for graph in [model.graph, *(function.graph for function in model.functions.values())]:
             for node in graph.all_nodes():
                 is_call = node.op_identifier() in model.functions
                 if not is_call and (objection := self.child.runtime.objection(node)):

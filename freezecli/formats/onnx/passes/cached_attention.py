@@ -6,6 +6,7 @@
 2. The operator is told that no row is padded, and is given the mask as a bias. So padding may be on either side.
 3. The heads' width is a multiple of 8, and the same for keys and values.
 4. It refuses several new tokens for each of several rows that have a past, which the file lists as a condition.
+5. The file is not for a GPU. That kernel takes no bias and no float32, so attention would run on the CPU.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import sympy
 from freezecli.core.steps import Condition
 from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIME_DOMAIN, Edit, remove_if_unread
 from freezecli.formats.onnx.passes.reading import made_beside, operand, sizes_of
+from freezecli.formats.onnx.passes.target import target_of
 
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 WIDTH_MULTIPLE = 8
@@ -30,6 +32,8 @@ class Cached:
 
 def cached(edit: Edit, key: ir.Value, value: ir.Value) -> tuple[Cached, Cached] | None:
     """The keys and values, if each is a cache with the new positions appended."""
+    if target_of(edit.model).is_gpu:
+        return None
     joins = [made_beside(edit.node, each, "Concat") for each in (key, value)]
     sizes = sizes_of(key) or []
     if not edit.model.meta.get(IS_DECODER) or sizes != sizes_of(value) or sizes[3] % WIDTH_MULTIPLE:  # type: ignore[operator]

@@ -60,7 +60,8 @@ class Edit:
         """The node once more, on other operands or with other attributes."""
         node = self.node
         [result] = self.add_node(node.op_type, operands, {**node.attributes, **changed}).outputs
-        result.type = node.outputs[0].type and ir.TensorType(node.outputs[0].type.dtype)
+        dtype = node.outputs[0].dtype
+        result.type = None if dtype is None else ir.TensorType(dtype)
         return result
 
     def constant(self, numbers: Sequence[int] | Array | numpy.generic) -> ir.Value:

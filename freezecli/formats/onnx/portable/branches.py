@@ -3,8 +3,8 @@
     Mean(Conv(If(c, Pool(x), x)))    ->    If(c, Mean(Conv(Pool(x))), Mean(Conv(x)))
     y = If(...)                      ->    y = If(...); Max(y, y)
 
-The first is for arms whose results differ in size, which tract and TensorRT do not load. The second is for a result
-of free sizes: at each new size, OpenVINO converts it to another layout from memory that it has not yet written.
+The first is for arms whose results differ in size, which tract does not load. The second is for a result of free
+sizes: at each new size, OpenVINO converts it to another layout from memory that it has not yet written.
 """
 
 import math
@@ -48,7 +48,7 @@ def _branches(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if node.op_type == "If" and not node.domain]
 
 
-def has_known_sizes(value: ir.Value) -> bool:
+def _has_known_sizes(value: ir.Value) -> bool:
     if value.shape is None:
         return False
     names = [size.value for size in value.shape if not isinstance(size, int)]
@@ -60,7 +60,7 @@ def _tail_of(branch: ir.Node) -> list[ir.Node]:
     assert branch.graph is not None
     uneven = set()
     for value, first, second in zip(branch.outputs, *(arm.outputs for arm in subgraphs(branch)), strict=True):
-        if not has_known_sizes(first) or first.shape != second.shape:
+        if not _has_known_sizes(first) or first.shape != second.shape:
             uneven.add(value)
     later = {branch}
     readers = []
@@ -70,7 +70,7 @@ def _tail_of(branch: ir.Node) -> list[ir.Node]:
             later.add(node)
         if not uneven.isdisjoint(operands):
             readers.append(node)
-            uneven.update(value for value in node.outputs if _holds_sizes(value) or not has_known_sizes(value))
+            uneven.update(value for value in node.outputs if _holds_sizes(value) or not _has_known_sizes(value))
     if any(value.is_graph_output() for value in uneven):
         return []
     between = later & with_ancestors(readers)

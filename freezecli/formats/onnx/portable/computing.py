@@ -69,12 +69,12 @@ def by_comparing(node: ir.Node, _: int) -> Change | None:
         return edit.add("Not", edit.add("Equal", x, x, dtype=Type.BOOL))
 
     def is_infinite(edit: Edit) -> ir.Value:
-        signs = [
-            sign for sign, name in ((1, "positive"), (-1, "negative")) if node.attributes.get_int(f"detect_{name}", 1)
-        ]
-        tests = [
-            edit.add("Equal", x, edit.number_like(x, sign * math.inf), dtype=Type.BOOL) for sign in signs or [math.nan]
-        ]
+        wanted = []
+        for infinity, name in ((math.inf, "detect_positive"), (-math.inf, "detect_negative")):
+            if node.attributes.get_int(name, 1):
+                wanted.append(infinity)
+        # Nothing equals NaN.
+        tests = [edit.add("Equal", x, edit.number_like(x, value), dtype=Type.BOOL) for value in wanted or [math.nan]]
         return functools.reduce(functools.partial(edit.add, "Or"), tests)
 
     return is_nan if node.op_type == "IsNaN" else is_infinite

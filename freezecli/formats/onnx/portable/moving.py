@@ -5,12 +5,7 @@ import onnx_ir as ir
 
 from freezecli.formats.exported.conditions.formulas import Operation
 from freezecli.formats.onnx.passes.editing import Change, Edit
-from freezecli.formats.onnx.passes.reading import (
-    literal,
-    operand,
-    rank_of,
-    sizes_of,
-)
+from freezecli.formats.onnx.passes.reading import Size, literal, operand, rank_of, sizes_of
 from freezecli.formats.onnx.translating.guards import Checks
 
 Type = ir.DataType
@@ -39,7 +34,7 @@ def indices_from_the_front(node: ir.Node, _: int) -> Change | None:
     if indices.dtype is not Type.INT64 or (known is not None and (known >= 0).all()):
         return None
 
-    depth = (sizes_of(indices) or [None])[-1]
+    depth = _last_size(indices)
     if node.op_type != "GatherND":
         axes = numpy.array(node.attributes.get_int("axis", 0), numpy.int64)
     elif isinstance(depth, int):
@@ -52,6 +47,11 @@ def indices_from_the_front(node: ir.Node, _: int) -> Change | None:
         return edit.repeat([operand(node), _wrapped(edit, indices, lengths), *node.inputs[2:]])
 
     return change
+
+
+def _last_size(value: ir.Value) -> Size | None:
+    sizes = sizes_of(value)
+    return sizes[-1] if sizes else None
 
 
 def _lengths(edit: Edit, value: ir.Value) -> ir.Value:
@@ -67,7 +67,7 @@ def _wrapped(edit: Edit, indices: ir.Value, lengths: ir.Value) -> ir.Value:
 
 def gather_from_rows(node: ir.Node, _: int) -> Change | None:
     """GatherND as a Gather from the tensor with its indexed axes joined."""
-    depth = (sizes_of(node.inputs[1]) or [None])[-1]
+    depth = _last_size(operand(node, 1))
     rank = rank_of(node.inputs[0])
     if not isinstance(depth, int) or rank is None or node.attributes.get_int("batch_dims"):
         return None

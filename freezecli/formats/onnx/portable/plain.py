@@ -37,7 +37,7 @@ def use_plain_nodes(model: ir.Model) -> None:
 def use_plain_attributes(model: ir.Model) -> None:
     """After functions have been extracted: calls that differ in an attribute can share one only if all have it."""
     opset = opset_of(model)
-    for graph in [model.graph, *model.functions.values()]:
+    for graph in [model.graph, *(function.graph for function in model.functions.values())]:
         for node in graph.all_nodes():
             if node.domain:
                 continue

@@ -40,7 +40,9 @@ class Fit:
     errors: dict[Form, float]
 
 
-def fit(watcher: Watcher, mode: str, input_range: Range | None, folder: Path | None) -> dict[Layer, Fit]:
+def fit(
+    watcher: Watcher, mode: str, input_range: Range | None, folder: Path | None, is_signed: bool
+) -> dict[Layer, Fit]:
     """`input_range` is that of a static convolution. The codes go to `folder`, and without one none are made."""
     group = watcher.group
     seen = watcher.seen
@@ -53,7 +55,7 @@ def fit(watcher: Watcher, mode: str, input_range: Range | None, folder: Path | N
         judged = torch.randn(MADE_UP_ROWS, first.width, generator=torch.Generator().manual_seed(0))
     else:
         if first.kind is Kind.LINEAR:
-            intake = _best_intake(group, forms[0], rows, seen)
+            intake = _best_intake(group, forms[0], rows, seen, is_signed)
         # The last rows judge codes that were fitted to the others.
         border = len(rows) - min(math.ceil(len(rows) / 4), MOST_ROWS_TO_JUDGE)
         judged = rows[border:]
@@ -80,13 +82,13 @@ def fit(watcher: Watcher, mode: str, input_range: Range | None, folder: Path | N
     return fits
 
 
-def _best_intake(group: Sequence[Layer], form: Form, rows: Tensor, seen: Seen) -> Intake:
+def _best_intake(group: Sequence[Layer], form: Form, rows: Tensor, seen: Seen, is_signed: bool) -> Intake:
     first = group[0]
     extremes = seen.extremes
     assert extremes is not None
     some = rows[:: math.ceil(len(rows) / MOST_ROWS_TO_JUDGE)]
     if first.is_shared and not first.is_tied_head:
-        return _intake(Conditioning(), form, rows, extremes)
+        return _intake(Conditioning(), form, rows, extremes, is_signed)
     trials = [_Trial(layer, some, is_seen=True) for layer in group]
     weight = torch.cat([_some_channels(layer.matrix(), 8 * MOST_CHANNELS_TO_JUDGE) for layer in group], 1)
     # In a function all calls must have the same steps, so that one definition serves them all.
@@ -99,7 +101,7 @@ def _best_intake(group: Sequence[Layer], form: Form, rows: Tensor, seen: Seen) -
     def best_of(candidates: Sequence[Conditioning]) -> tuple[float, Conditioning]:
         errors = []
         for candidate in candidates:
-            intake = _intake(candidate, form, some, extremes)
+            intake = _intake(candidate, form, some, extremes, is_signed)
             errors.append(sum(trial.error(form, intake, is_rough=True) for trial in trials))
         return min(errors), candidates[errors.index(min(errors))]
 
@@ -113,18 +115,18 @@ def _best_intake(group: Sequence[Layer], form: Form, rows: Tensor, seen: Seen) -
         error, candidate = best_of(conditioning.with_loud_channels(best, rows, extremes, weight))
         if error * LEAST_GAIN_FROM_LOUD < least:
             best = candidate
-    return _intake(best, form, rows, extremes)
+    return _intake(best, form, rows, extremes, is_signed)
 
 
-def _intake(chosen: Conditioning, form: Form, rows: Tensor, extremes: Tensor) -> Intake:
+def _intake(chosen: Conditioning, form: Form, rows: Tensor, extremes: Tensor, is_signed: bool) -> Intake:
     inputs = chosen.inputs(rows)
-    intake = Intake(chosen, zero=ranges.best_zero(inputs))
+    intake = Intake(chosen, zero=ranges.MIDDLE_CODE if is_signed else ranges.best_zero(inputs))
     if form is not Form.STATIC:
         return intake
     histogram = Histogram()
     histogram.add(inputs)
     histogram.add(chosen.inputs(extremes))
-    return dataclasses.replace(intake, range=histogram.best_range())
+    return dataclasses.replace(intake, range=histogram.best_range(is_signed=is_signed))
 
 
 def _spread(channels: int, most: int) -> slice:

@@ -11,6 +11,7 @@ from freezecli.core.examples import real_tokens
 from freezecli.core.model import Sample
 from freezecli.core.results import Results
 from freezecli.formats.onnx.draft import OnnxDraft
+from freezecli.formats.onnx.passes.target import target_of
 from freezecli.formats.onnx.quantizing import activations, answering, balancing, encoding, fitting, pieces
 from freezecli.formats.onnx.quantizing.calibration import Watcher, channel_peaks, in_groups
 from freezecli.formats.onnx.quantizing.fitting import Fit
@@ -38,6 +39,7 @@ class Quantizer:
         self.layers = layers
         self._draft = draft
         self._mode = mode
+        self._is_signed = target_of(draft.model).is_signed
         self._progress = progress
         self._fits: dict[Layer, Fit] = {}
         self._wider: dict[tuple[Layer, Form], Scheme] = {}
@@ -88,7 +90,8 @@ class Quantizer:
                     histogram.add(values[name].nan_to_num(0, 0, 0))
                 for watcher in watchers:
                     watcher.note(values, mask, count / max(sum(tokens), 1))
-            self._ranges |= {name: histogram.best_range() for name, histogram in histograms.items()}
+            for name, histogram in histograms.items():
+                self._ranges[name] = histogram.best_range(is_signed=self._is_signed)
             self._ranges = activations.with_pooling_ranges(ranged, self._ranges)
             while watchers:
                 self._fit(watchers.pop(0), static)
@@ -98,7 +101,8 @@ class Quantizer:
         first = watcher.group[0]
         input_range = self._ranges[str(first.watched[0].name)] if first in static else None
         is_owner = self._owners[first.weight] is first
-        self._fits |= fitting.fit(watcher, self._mode, input_range, self._draft.scratch if is_owner else None)
+        folder = self._draft.scratch if is_owner else None
+        self._fits |= fitting.fit(watcher, self._mode, input_range, folder, self._is_signed)
 
     def _report_fitting(self) -> None:
         self._progress(f"quantizing: fitting layers: {len(self._fits) + 1} of {len(self.layers)}")

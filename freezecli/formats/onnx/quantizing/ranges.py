@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 LEVELS = 255
+# A range with this code for 0 can be stored as int8 with a zero point of 0.
+MIDDLE_CODE = 128
 BINS = 2048
 CLIPPINGS = torch.linspace(1, 0.2, 33).tolist()
 # Above 2, since a network suffers more from the few numbers that are clipped than their squared error says.
 ERROR_EXPONENT = 3
 # For an input that is scaled row by row: the codes that may stand for 0. One after a ReLU needs few below it.
-ROW_ZEROS = (128, *range(16, 241, 16))
+ROW_ZEROS = (MIDDLE_CODE, *range(16, 241, 16))
 SMALLEST_ROW_SCALE = 1e-30
 
 
@@ -26,6 +28,12 @@ class Range:
         low, high = min(low, 0), max(high, 0)
         scale = max((high - low) / LEVELS, torch.finfo(torch.float32).tiny) if high > low else 1.0
         return cls(scale, min(round(-low / scale), LEVELS))
+
+    @classmethod
+    def around_zero(cls, low: float, high: float) -> "Range":
+        peak = max(-low, high)
+        scale = max(peak / (LEVELS - MIDDLE_CODE), torch.finfo(torch.float32).tiny) if peak > 0 else 1.0
+        return cls(scale, MIDDLE_CODE)
 
     def rounded(self, x: Tensor) -> Tensor:
         return (x / self.scale).round_().clamp_(-self.zero, LEVELS - self.zero).mul_(self.scale)
@@ -44,12 +52,13 @@ class Histogram:
             self.centres.append(torch.linspace(low, high, BINS, dtype=torch.float64))
             self.counts.append(torch.histc(x, BINS, low, high))
 
-    def best_range(self) -> Range:
+    def best_range(self, *, is_signed: bool = False) -> Range:
+        covering = Range.around_zero if is_signed else Range.between
         if not self.centres:
-            return Range.between(0, 0)
+            return covering(0, 0)
         centres, counts = torch.cat(self.centres), torch.cat(self.counts)
         low, high = map(float, torch.aminmax(centres))
-        ranges = [Range.between(low * share, high * share) for share in CLIPPINGS]
+        ranges = [covering(low * share, high * share) for share in CLIPPINGS]
         return min(
             ranges, key=lambda each: float(((each.rounded(centres) - centres).abs() ** ERROR_EXPONENT * counts).sum())
         )

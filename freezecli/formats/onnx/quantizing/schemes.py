@@ -7,12 +7,11 @@ from torch import Tensor
 
 from freezecli.formats.onnx.quantizing.conditioning import Conditioning
 from freezecli.formats.onnx.quantizing.layers import Kind, Layer
-from freezecli.formats.onnx.quantizing.ranges import Range
+from freezecli.formats.onnx.quantizing.ranges import MIDDLE_CODE, Range
 from freezecli.formats.onnx.quantizing.rounding import BLOCK, Grid
 
 # In 8 bits, longer blocks lose little and run faster.
 INT8_BLOCKS = (128, 64, BLOCK)
-MIDDLE_CODE = 128
 
 
 class Form(enum.StrEnum):

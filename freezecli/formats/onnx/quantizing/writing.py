@@ -11,14 +11,15 @@ from torch import Tensor
 from freezecli.formats.onnx.copying import with_nested
 from freezecli.formats.onnx.passes import patterns
 from freezecli.formats.onnx.passes.editing import RUNTIME_DOMAIN, Edit, remove_if_unread
-from freezecli.formats.onnx.passes.reading import operand, opset_of, optional_input, region
+from freezecli.formats.onnx.passes.reading import made_by, operand, opset_of, optional_input, region
+from freezecli.formats.onnx.passes.target import target_of
 from freezecli.formats.onnx.quantizing import ranges
 from freezecli.formats.onnx.quantizing.layers import Kind, Layer, as_tensor
 from freezecli.formats.onnx.quantizing.ranges import Range
 from freezecli.formats.onnx.quantizing.schemes import Form, Scheme
 from freezecli.formats.onnx.quantizing.storing import Store, unless_folded, unsigned
 
-FLOAT, UINT8, INT32 = ir.DataType.FLOAT, ir.DataType.UINT8, ir.DataType.INT32
+FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 AXES_AS_INPUT_OPSET = 18
 # MatMulNBits may round its input to int8 in blocks, as onnxruntime does with the standard form.
 INT8_ARITHMETIC = 4
@@ -30,6 +31,7 @@ Made = TypeVar("Made")
 class Writer:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
+        self._target = target_of(model)
         self._store = Store()
         self._shared: dict[Hashable, object] = {}
 
@@ -42,7 +44,8 @@ class Writer:
             result = self._linear(edit, layer, scheme)
         elif scheme.form is Form.STATIC:
             node.replace_input_with(layer.position, self._dequantized(edit, layer, scheme))
-            if optional_input(node, 2):
+            # No GPU kernel dequantizes int32.
+            if optional_input(node, 2) and not self._target.is_signed:
                 node.replace_input_with(2, self._integer_bias(edit, layer, scheme))
             return
         else:
@@ -54,7 +57,7 @@ class Writer:
     def rounded(self, edit: Edit, value: ir.Value, name: str, limits: Range) -> ir.Value:
         """The pair of nodes by which a runtime knows that it may keep this value in 8 bits."""
         scale, zero = _stored_range(edit, name, limits)
-        codes = edit.add("QuantizeLinear", value, scale, zero, dtype=UINT8)
+        codes = edit.add("QuantizeLinear", value, scale, zero, dtype=zero.dtype)
         return edit.add("DequantizeLinear", codes, scale, zero, dtype=FLOAT)
 
     def _codes(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
@@ -70,6 +73,8 @@ class Writer:
 
     def _widened(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
         """A runtime computes this once, as it loads the file. It would run a DequantizeLinear in every call."""
+        if self._target.only_dequantizes:
+            return self._dequantized(edit, layer, scheme)
         scales = self._scales(edit, layer, scheme)
         if layer.kind is not Kind.LINEAR:
             scales = edit.add("Reshape", scales, [-1, *[1] * (len(layer.shape) - layer.channel_axis - 1)])
@@ -77,8 +82,13 @@ class Writer:
 
     def _dequantized(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
         zeros = self._store.put(edit, layer, "zero", torch.zeros(scheme.codes.shape[1], dtype=torch.int8))
-        operands = (self._codes(edit, layer, scheme), self._scales(edit, layer, scheme), zeros)
-        return edit.add("DequantizeLinear", *operands, axis=0, dtype=FLOAT)
+        scales = self._scales(edit, layer, scheme)
+        codes = self._codes(edit, layer, scheme)
+        if turning := made_by(codes, "Transpose"):
+            turned = edit.add("DequantizeLinear", operand(turning), scales, zeros, axis=0, dtype=FLOAT)
+            return edit.add("Transpose", turned, perm=[1, 0])
+        axis = 1 if layer.kind is Kind.LINEAR else layer.channel_axis
+        return edit.add("DequantizeLinear", codes, scales, zeros, axis=axis, dtype=FLOAT)
 
     def _integer_bias(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
         assert scheme.intake.range is not None
@@ -91,9 +101,12 @@ class Writer:
 
     def _embedding(self, edit: Edit, layer: Layer, scheme: Scheme) -> ir.Value:
         indices = edit.node.inputs[1]
-        rows = edit.add("Cast", edit.add("Gather", self._codes(edit, layer, scheme), indices), to=FLOAT, dtype=FLOAT)
-        scales = edit.add("Gather", self._scales(edit, layer, scheme), indices)
-        rows = edit.add("Mul", rows, edit.add("Unsqueeze", scales, [-1]))
+        if self._target.only_dequantizes:
+            rows = edit.add("Gather", self._dequantized(edit, layer, scheme), indices)
+        else:
+            codes = edit.add("Gather", self._codes(edit, layer, scheme), indices)
+            scales = edit.add("Unsqueeze", edit.add("Gather", self._scales(edit, layer, scheme), indices), [-1])
+            rows = edit.add("Mul", edit.add("Cast", codes, to=FLOAT, dtype=FLOAT), scales)
         smoothing = scheme.intake.conditioning.smoothing  # that of the head which it is tied to
         if smoothing is None:
             return rows
@@ -149,6 +162,8 @@ class Writer:
             return self._in_standard_blocks(edit, layer, scheme, x)
         rounding = self._with_fixed_scale if scheme.form is Form.STATIC else self._row_by_row
         codes, scale, zero = self._once(edit, x, scheme, lambda: rounding(edit, layer, scheme, x), scheme.form)
+        if self._target.only_dequantizes:
+            return self._of_dequantized(edit, layer, scheme, codes, scale)
         # Not as a product of dequantized values: with a bias after it, onnxruntime would run that in floats.
         sums = edit.add("MatMulInteger", codes, self._codes(edit, layer, scheme), zero, dtype=INT32)
         widened = edit.add("Cast", sums, to=FLOAT, dtype=FLOAT)
@@ -157,10 +172,18 @@ class Writer:
             return edit.add("Mul", widened, edit.add("Mul", scale, scales))
         return edit.add("Mul", edit.add("Mul", widened, scales), scale)
 
+    def _of_dequantized(self, edit: Edit, layer: Layer, scheme: Scheme, codes: ir.Value, scale: ir.Value) -> ir.Value:
+        """Only a constant can be the scale of a DequantizeLinear there, so a row's own comes after the product."""
+        rounding = codes.producer()
+        assert rounding is not None
+        steps = edit.add("DequantizeLinear", codes, *rounding.inputs[1:], dtype=FLOAT)
+        product = edit.add("MatMul", steps, self._dequantized(edit, layer, scheme))
+        return product if scheme.form is Form.STATIC else edit.add("Mul", product, scale)
+
     def _with_fixed_scale(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> list[ir.Value]:
         assert scheme.intake.range is not None
         scale, zero = _stored_range(edit, f"{layer.weight.name}_input", scheme.intake.range)
-        return [edit.add("QuantizeLinear", x, scale, zero, dtype=UINT8), scale, zero]
+        return [edit.add("QuantizeLinear", x, scale, zero, dtype=zero.dtype), scale, zero]
 
     def _row_by_row(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> list[ir.Value]:
         """With one scale for a call, padding and the other examples in a batch would change each answer."""
@@ -176,7 +199,7 @@ class Writer:
         scales = edit.add("Max", *candidates)
         one, zero = _stored_range(edit, f"{layer.weight.name}_input", Range(1.0, scheme.intake.zero))
         steps = edit.add("Div", x, scales, dtype=FLOAT)
-        return [edit.add("QuantizeLinear", steps, one, zero, dtype=UINT8), scales, zero]
+        return [edit.add("QuantizeLinear", steps, one, zero, dtype=zero.dtype), scales, zero]
 
     def _in_standard_blocks(self, edit: Edit, layer: Layer, scheme: Scheme, x: ir.Value) -> ir.Value:
         def stored(part: str, codes: Tensor) -> ir.Value:
@@ -217,4 +240,8 @@ class Writer:
 
 def _stored_range(edit: Edit, name: str, limits: Range) -> tuple[ir.Value, ir.Value]:
     scale = edit.weight(f"{name}_scale", ir.Tensor(numpy.array(limits.scale, numpy.float32)))
-    return scale, edit.weight(f"{name}_zero", ir.Tensor(numpy.array(limits.zero, numpy.uint8)))
+    if target_of(edit.model).is_signed:
+        zero = numpy.array(limits.zero - ranges.MIDDLE_CODE, numpy.int8)
+    else:
+        zero = numpy.array(limits.zero, numpy.uint8)
+    return scale, edit.weight(f"{name}_zero", ir.Tensor(zero))

@@ -1,8 +1,10 @@
 """Call an ONNX file in onnxruntime."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
+import onnxruntime
 import torch
 
 from freezecli.base.errors import UnsupportedError, cause_of, is_out_of_memory
@@ -64,12 +66,33 @@ class OnnxRunner(FileRunner):
         outputs = [value.name for value in self._session.get_outputs()]
         super().__init__(path, {value.name for value in inputs}, outputs, renames)
 
-    def prepare(self, method: str, sample: Sample) -> Callable[[], list[torch.Tensor]]:
-        """Such a call is there to be timed, and so gets packed weights, as users' calls do. A draft has no file."""
+    def prepare(self, method: str, sample: Sample) -> Callable[[], object]:
+        """Such a call is there to be timed, so it gets packed weights and TF32, as users' do. A draft has no file."""
+        if self.uses_cuda:
+            session = self._session
+            if self._path.exists():
+                session = sessions.file_session(self._path, self._device, allows_tf32=True)
+            return sessions.BoundCall(session, self._feeds(sample), self._device)
         if not self._is_packed and self._path.exists():
             self._session = sessions.file_session(self._path, self._device)
             self._is_packed = True
         return self._prepared(sample)
 
     def _prepared(self, sample: Sample) -> Callable[[], list[torch.Tensor]]:
-        return sessions.prepared(self._session, self._feeds(sample))
+        feeds = self._feeds(sample)
+        run = sessions.prepared(self._session, feeds)
+        if not self.uses_cuda:
+            return run
+
+        def run_on_gpu() -> list[torch.Tensor]:
+            """No check raises there. NaN throughout is a rejection if the CPU raises, and otherwise an answer."""
+            results = run()
+            if any(result.numel() and result.isnan().all() for result in results) and self._path.exists():
+                sessions.prepared(self._on_cpu, feeds)()
+            return results
+
+        return run_on_gpu
+
+    @functools.cached_property
+    def _on_cpu(self) -> onnxruntime.InferenceSession:
+        return sessions.file_session(self._path, torch.device("cpu"), packs_weights=False)

@@ -1,5 +1,6 @@
 """Every onnxruntime session is opened here, so that all keep to the process's limit on threads."""
 
+import collections
 import ctypes
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,17 +13,28 @@ import onnxruntime
 import torch
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+RECORDS_PLACEMENT = "session.record_ep_graph_assignment_info"
 
 
-def file_session(path: Path, device: torch.device, *, packs_weights: bool = True) -> onnxruntime.InferenceSession:
+def file_session(
+    path: Path, device: torch.device, *, packs_weights: bool = True, allows_tf32: bool = False
+) -> onnxruntime.InferenceSession:
     """onnxruntime would start a thread for each core of the machine. torch heeds OMP_NUM_THREADS and the affinity."""
     providers: list[Any] = [CPU]
-    if device.type == "cuda" and CUDA in onnxruntime.get_available_providers():
-        providers.insert(0, (CUDA, {"device_id": device.index or 0, "use_tf32": 0}))
     options = _options(torch.get_num_threads())
+    if device.type == "cuda" and CUDA in onnxruntime.get_available_providers():
+        providers.insert(0, (CUDA, {"device_id": device.index or 0, "use_tf32": int(allows_tf32)}))
+        options.add_session_config_entry(RECORDS_PLACEMENT, "1")
     if not packs_weights:
         options.add_session_config_entry("session.disable_prepacking", "1")
-    return onnxruntime.InferenceSession(path, options, providers)
+    # With its fallback, a failure on the GPU would silently be run again on the CPU, and pass.
+    return onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
+
+
+def nodes_on_cpu(session: onnxruntime.InferenceSession) -> dict[str, int]:
+    """By operator, the commonest first. For a session that records its placement, as one for a GPU does."""
+    pieces = [piece for piece in session.get_provider_graph_assignment_info() if piece.ep_name == CPU]
+    return dict(collections.Counter(node.op_type for piece in pieces for node in piece.get_nodes()).most_common())
 
 
 def small_session(model: ir.Model) -> onnxruntime.InferenceSession:
@@ -58,6 +70,23 @@ def prepared(session: onnxruntime.InferenceSession, feeds: Mapping[str, Any]) ->
         return lambda: [torch.from_numpy(numpy.asarray(array)) for array in session.run(None, arrays)]
     values = {name: _as_value(value) for name, value in feeds.items()}
     return lambda: list(map(_as_tensor, session.run_with_ort_values(None, values)))
+
+
+class BoundCall:
+    """A call whose inputs are copied to the device once, and whose results stay there, as torch's do."""
+
+    def __init__(self, session: onnxruntime.InferenceSession, feeds: Mapping[str, Any], device: torch.device) -> None:
+        self._session = session
+        self._inputs = {name: _as_value(value) for name, value in feeds.items()}
+        self._binding = session.io_binding()
+        for name, value in self._inputs.items():
+            self._binding.bind_ortvalue_input(name, value)
+        for output in session.get_outputs():
+            self._binding.bind_output(output.name, device.type, device.index or 0)
+
+    def __call__(self) -> list[onnxruntime.OrtValue]:
+        self._session.run_with_iobinding(self._binding)
+        return list(self._binding.get_outputs())
 
 
 def as_array(value: Any) -> Any:

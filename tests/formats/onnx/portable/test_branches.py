@@ -40,16 +40,11 @@ def test_a_few_nodes_move_into_the_arms_so_that_both_give_one_size():
     assert first == second
 
 
-def test_many_nodes_stay_outside_and_read_a_copy_unless_a_runtime_needs_them_inside():
-    model = Shrinking(FEW_NODES)
+def test_many_nodes_stay_outside_and_read_a_copy():
+    graph = onnx.load(export(Shrinking(FEW_NODES)).output.path).graph
 
-    graph = onnx.load(export(model).output.path).graph
     [result] = next(node.output for node in graph.node if node.op_type == "If")
     assert [node.op_type for node in graph.node if result in node.input] == ["Max"]
-
-    report = export(model, runtime="tensorrt")
-    first, second = shapes_in_arms(report)
-    assert first == second and report.runtimes[-1].swaps == ["If with what follows it in its arms"]
 
 
 class Twice(nn.Module):

@@ -127,6 +127,15 @@ def test_a_decoder_with_a_sliding_window_generates_through_its_cache():
     assert not Path("out/genai_config.json").exists()
 
 
+@pytest.mark.slow
+def test_a_decoder_in_float16_has_the_attention_that_a_gpu_has_a_kernel_for():
+    llama()
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx", runtime="onnxruntime", dtype="float16", verify=False)
+
+    assert report.after.operators["MultiHeadAttention"] == 2 and "GroupQueryAttention" not in report.after.operators
+
+
 def test_a_decoder_for_onnxruntime():
     model = llama()
 
