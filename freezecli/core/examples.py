@@ -49,8 +49,8 @@ class Feeder:
     encoders: Mapping[Medium, Encode]
     # Adds the arguments that follow from those, such as an empty cache.
     finish: Callable[[Sample], Sample]
-    # If examples are for an earlier part of the model: the names of its inputs. `finish` then runs that part.
-    earlier_inputs: Sequence[str] = ()
+    # The media that `finish` can do without.
+    optional: Sequence[Medium] = ()
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,10 @@ class Batch:
 class Batches(Sequence[Sample]):
     """Samples that are read or made on demand, so that going through them keeps only one in memory."""
 
-    def __init__(self, parts: Iterable[Batch] = ()) -> None:
+    def __init__(self, parts: Iterable[Batch] = (), first_held_out: int | None = None) -> None:
+        """`first_held_out` is the position from which on they must not calibrate, if that is settled already."""
         self.parts = tuple(parts)
+        self.first_held_out = first_held_out
 
     @classmethod
     def of(cls, samples: Iterable[Sample]) -> "Batches":

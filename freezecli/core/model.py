@@ -76,6 +76,9 @@ class Hints:
     further: list[Sample] = field(default_factory=list)
     origin: str = ""
     calibration: list[Sample] = field(default_factory=list)
+    # For a part of a pipeline: the calls that it gets on the real examples of the whole.
+    real: Batches | None = None
+    real_origin: str = ""
     # For --data.
     feeder: Feeder | None = None
     # Adds the inputs that follow from those that a user gave.

@@ -7,15 +7,12 @@ from pathlib import Path
 
 from freezecli.base import ownership
 from freezecli.base.destination import companions, refuse_overwriting
-from freezecli.base.digests import stamp_of
-from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format
-from freezecli.base.names import listing, matching
 from freezecli.base.staging import is_same_file, publish, staged
-from freezecli.core.results import is_chosen
 from freezecli.formats.python.source import CapturedSource
-from freezecli.jobs.choose import new_job
-from freezecli.jobs.produce import produce
+from freezecli.jobs.parts.producing import Production, produce_part
+from freezecli.jobs.parts.settings import part_path
+from freezecli.jobs.runs import no_parts_to_quantize
 from freezecli.recipe.schema import Recipe
 from freezecli.report.data import FileRecord, Report
 
@@ -25,89 +22,40 @@ def produce_bundle(
 ) -> None:
     """`report` describes the last part, and holds the others' reports."""
     main = sources[-1]
-    assert report.source is not None
-    if len(sources) == 1 and main.blueprint.write_sidecars is None:
-        _produce_part(main, recipe, output, report, progress)
+    pipeline = main.blueprint.pipeline
+    if pipeline is None and isinstance(recipe.quantize, dict):
+        raise no_parts_to_quantize(main.path)
+    if pipeline is None and main.blueprint.write_sidecars is None:
+        produce_part(main, recipe, output, report, progress)
         return
-    if recipe.metric and len(sources) > 1:
-        hint = "Leave it out, and hold each file to max_error or max_kl."
-        raise UsageError(f"`metric` is given one model, and {main.path} becomes several files", hint)
-    parts = [_part_path(output, source.blueprint.part) for source in sources]
+    by_name = {source.blueprint.part: source for source in sources}
+    parts = [part_path(output, name) for name in by_name]
+    read = [path for source in sources for path in source.files]
     for part in parts:
-        refuse_overwriting([part, *companions(part, Format.ONNX)], [*main.files, *recipe.input_files])
+        refuse_overwriting([part, *companions(part, Format.ONNX)], [*read, *recipe.input_files])
     with staged(output) as stage:
         sidecars = _stage_sidecars(main, recipe, stage, output)
-        report.parts = [
-            Report(report.command, versions=report.versions, source=dataclasses.replace(report.source))
-            for _ in sources[:-1]
-        ]
-        reports = [*report.parts, report]
         try:
-            for source, part, own in zip(sources, parts, reports, strict=True):
-                settings = _settings_for(source, sources, recipe)
-                _produce_part(source, settings, stage.with_name(part.name), own, _without_folder(stage, progress))
+            if pipeline is None:
+                produce_part(main, recipe, stage, report, _without_folder(stage, progress))
+            else:
+                Production(pipeline, by_name, recipe, stage, _without_folder(stage, progress)).run(report)
             assert report.output is not None
-            files = _publish(stage.parent, output, parts, report.output.format, sidecars, main.files)
+            files = _publish(stage.parent, output, parts, report.output.format, sidecars, read)
         except BaseException:
-            for own in reports:
+            for own in (*report.parts, report):
                 own.output = None
                 own.status = "failed"
             raise
-    for own in reports:
+    for own in (*report.parts, report):
         assert own.output is not None
         for record in (own.output, *own.output.companions):
             record.path = str(output.with_name(Path(record.path).name))
     report.output.companions = files
 
 
-def _produce_part(
-    source: CapturedSource, recipe: Recipe, output: Path, report: Report, progress: Callable[[str], None]
-) -> None:
-    if fixed := [name for name in source.fixed_axes() if name in ("batch", "past")]:
-        report.warn(f"the model allows only one size of {listing(fixed)}")
-    produce(new_job(report.command, source, recipe), stamp_of(source.files[0]), output, report, progress)
-
-
-def _settings_for(source: CapturedSource, sources: Sequence[CapturedSource], recipe: Recipe) -> Recipe:
-    """The recipe without what names something of another part only. A name that no part has stays, and is refused."""
-
-    def is_for_it(name: str, has: Callable[[CapturedSource, str], bool]) -> bool:
-        return has(source, name) or not any(has(other, name) for other in sources)
-
-    own: dict[str, object] = {
-        "rename": {old: new for old, new in recipe.rename.items() if is_for_it(old, _has_input_or_output)},
-        "keep_outputs": [name for name in recipe.keep_outputs if is_for_it(name, _has_output)],
-        "functions": [rule for rule in recipe.functions if is_for_it(rule.module, _calls_module)],
-    }
-    if recipe.baseline:
-        own["baseline"] = _part_path(recipe.baseline, source.blueprint.part)
-    if source is not sources[0]:
-        # Inputs are the encoder's. A later part has its real examples made from them.
-        own |= {"inputs": [], "input_files": [], "preprocess": []}
-        if recipe.quantize or recipe.dtype:
-            own["data"] = recipe.data or recipe.input_files
-    return recipe.model_copy(update=own)
-
-
-def _has_input_or_output(source: CapturedSource, name: str) -> bool:
-    return name in source.interface()
-
-
-def _has_output(source: CapturedSource, pattern: str) -> bool:
-    return any(is_chosen(name, [pattern]) for name in source.output_names())
-
-
-def _calls_module(source: CapturedSource, selector: str) -> bool:
-    used = {path: cls for path, cls in source.module_classes().items() if cls}
-    return bool(matching(selector, list(used))) or any(f".{cls}".endswith(f".{selector}") for cls in used.values())
-
-
 def _without_folder(stage: Path, progress: Callable[[str], None]) -> Callable[[str], None]:
     return lambda text: progress(text.replace(f"{stage.parent}{os.sep}", ""))
-
-
-def _part_path(output: Path, part: str) -> Path:
-    return output.with_name(f"{output.stem}.{part}{output.suffix}") if part else output
 
 
 def _stage_sidecars(source: CapturedSource, recipe: Recipe, stage: Path, output: Path) -> list[str]:

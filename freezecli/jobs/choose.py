@@ -24,6 +24,7 @@ CAPTURE_KEYS = {
     "weights",
     "weights_key",
     "task",
+    "parts",
     "inputs",
     "input_files",
     "quantize",
@@ -83,25 +84,29 @@ def shared_sources(
 
 
 def _captured(path: Path, recipe: Recipe, for_onnx: bool, output: Path | None = None) -> list[Source]:
+    from freezecli.formats.python.parts.choosing import only_parts
     from freezecli.formats.python.source import CapturedSource
 
     device = device_named(recipe.device)
     import_requested(recipe.imports, recipe.folder)
     if code_name(path) or path.is_file():
-        from freezecli.formats.python.user_code import code_blueprint
+        from freezecli.formats.python.user_code import code_blueprints
 
-        blueprint = code_blueprint(path, code_name(path), recipe, for_onnx=for_onnx)
-        return [CapturedSource(blueprint, device, for_onnx=for_onnx, output=output)]
+        blueprints = code_blueprints(path, code_name(path), recipe, for_onnx=for_onnx)
+        return [CapturedSource(blueprint, device, for_onnx=for_onnx, output=output) for blueprint in blueprints]
     try:
         from freezecli.formats.python.hub.parts import hub_blueprints
     except ImportError as error:
         hint = "Install freezecli with its extra, as in `pip install '.[hub]'`."
         raise UsageError(f"{path} needs a current transformers: {cause_of(error)}", hint) from error
-    return [CapturedSource(blueprint, device, for_onnx=for_onnx) for blueprint in hub_blueprints(path, recipe, output)]
+    blueprints = hub_blueprints(path, recipe, output)
+    if recipe.parts:
+        blueprints = only_parts(blueprints, recipe.parts)
+    return [CapturedSource(blueprint, device, for_onnx=for_onnx) for blueprint in blueprints]
 
 
 def load_source(path: Path, source_format: Format, recipe: Recipe) -> Source:
-    """Load a model to look at it. Of an encoder and a decoder, that is the decoder."""
+    """Load a model to look at it. Of several parts, that is the last."""
     if source_format in CAPTURED:
         # Nothing is written from it, so it need not be trained.
         recipe = recipe.model_copy(update={"weights": recipe.weights or RANDOM_WEIGHTS})

@@ -13,7 +13,7 @@ from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import CAPTURED, Format
 from freezecli.base.names import listing
 from freezecli.core.examples import Batch, Batches, Example, Feeder, Medium, rows_in, with_rows
-from freezecli.core.model import Argument, Hints, Inputs, Sample
+from freezecli.core.model import Hints, Inputs, Sample
 from freezecli.core.raw_pictures import RawPicture
 from freezecli.data import batching, finding, media
 from freezecli.jobs.fitting import fitted, fitted_batches, fixed_batch
@@ -54,6 +54,8 @@ def with_real_examples(job: Job, inputs: Inputs, trial: Trial, report: Report) -
         return _Data(job, inputs, hints, trial).added()
     if not job.is_lossy:
         return inputs
+    if hints.real:
+        return dataclasses.replace(inputs, real=hints.real, real_origin=hints.real_origin)
     if recipe.input_files:
         return dataclasses.replace(inputs, real=Batches.of(inputs.samples), real_origin=inputs.origin)
     if hints.calibration:
@@ -109,6 +111,9 @@ class _Data:
             self._refuse_other_media([Medium.INPUT_FILE])
             return self._from_input_files()
         feeder = self._feeder()
+        absent = [medium for medium in feeder.optional if not counts[medium]]
+        encoders = {medium: encode for medium, encode in feeder.encoders.items() if medium not in absent}
+        feeder = dataclasses.replace(feeder, encoders=encoders)
         missing = [medium for medium in feeder.encoders if not counts[medium]]
         if missing or not feeder.encoders:
             raise self._unfit([medium for medium, _ in counts.most_common()], missing)
@@ -133,7 +138,7 @@ class _Data:
         if len(pictures) != 1 or pictures[0].rank != BATCH_OF_PICTURES:
             return feeder
         encode = functools.partial(_pictures, pictures[0], sample[pictures[0].name].shape)
-        return Feeder({**feeder.encoders, Medium.PICTURE: encode}, feeder.finish)
+        return dataclasses.replace(feeder, encoders={**feeder.encoders, Medium.PICTURE: encode})
 
     def _with_other_inputs(self, own: Sample) -> Sample:
         """They keep the values that they have in the first sample."""
@@ -189,9 +194,6 @@ class _Data:
         return dataclasses.replace(self._inputs, real=Batches(parts), real_origin=self._origin)
 
     def _own_values(self, path: Path) -> Sample:
-        feeder = self._hints.feeder
-        if feeder and feeder.earlier_inputs:
-            return given.read_input_file(path, [Argument(name, "tensor") for name in feeder.earlier_inputs])
         arguments = self._job.source.signature(self._job.methods[0]) or []
         sample = given.read_input_file(path, arguments)
         try:

@@ -27,9 +27,13 @@ from freezecli.verify.inputs.samples import Trial
 
 Progress = Callable[[str], None]
 Stamp = tuple[int, ...]
+# Is given the file that has passed, while those that it was made from still exist.
+Look = Callable[[Staged], None]
 
 
-def produce(job: Job, stamp: Stamp, output: Path, report: Report, progress: Progress) -> None:
+def produce(
+    job: Job, stamp: Stamp, output: Path, report: Report, progress: Progress, before_publishing: Look = lambda _: None
+) -> None:
     """Run one job and publish its output. `stamp` is the model file's from before it was loaded."""
     source = job.source
     refuse_overwriting([output, *companions(output, job.output_format)], [*source.files, *job.recipe.input_files])
@@ -46,13 +50,13 @@ def produce(job: Job, stamp: Stamp, output: Path, report: Report, progress: Prog
     for attempt in attempts:
         earlier = copy.deepcopy(report)
         try:
-            return _attempt(job, attempt, stamp, output, report, progress)
+            return _attempt(job, attempt, stamp, output, report, progress, before_publishing)
         except (UnsupportedError, VerificationError) as error:
             if isinstance(error, VerificationError) and not _may_be_due_to_free_axes(report):
                 raise
             report.restore(earlier)
             report.warn(f"some axes that seemed free were fixed: {error.message}")
-    return _attempt(job, inputs, stamp, output, report, progress)
+    return _attempt(job, inputs, stamp, output, report, progress, before_publishing)
 
 
 def _describe_source(job: Job, report: Report) -> None:
@@ -88,7 +92,15 @@ def _find_inputs(job: Job, report: Report) -> Inputs | None:
     return None
 
 
-def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report: Report, progress: Progress) -> None:
+def _attempt(
+    job: Job,
+    inputs: Inputs | None,
+    stamp: Stamp,
+    output: Path,
+    report: Report,
+    progress: Progress,
+    before_publishing: Look,
+) -> None:
     with staged(output) as stage:
         context = Context(job.source, job.recipe, inputs, report, scratch=stage.parent, progress=progress)
         if job.tunes:
@@ -98,6 +110,7 @@ def _attempt(job: Job, inputs: Inputs | None, stamp: Stamp, output: Path, report
         if stamp_of(job.source.files[0]) != stamp:
             # Weights are read from the file as needed, so the output and its reference may both mix two models.
             raise UsageError(f"{job.source.path} changed while it was being read", "Run again once it is complete.")
+        before_publishing(checked)
         progress(f"publishing {output}")
         _publish(checked)
 

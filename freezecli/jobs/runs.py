@@ -122,8 +122,17 @@ def _check_source_settings(recipe: "Recipe", model: Path, source_format: Format)
         raise UsageError(f"--arg and --weights are for Python code, and {model} is none", "Leave them out.")
     if recipe.weights_key and not (recipe.weights_file or is_pickled):
         raise UsageError("--weights-key chooses within a checkpoint, and none was given", "Add --weights FILE.")
+    if recipe.parts and source_format not in CAPTURED:
+        hint = "Name the model's class, as in net.py:Net, or leave it out."
+        raise UsageError(f"--part runs the model's Python code, and {model} has none", hint)
+    if isinstance(recipe.quantize, dict) and source_format not in CAPTURED:
+        raise no_parts_to_quantize(model)
     if recipe.task and source_format is not Format.HUB:
         raise UsageError(f"--task is for a transformers model, and {model} is none", "Leave it out.")
+
+
+def no_parts_to_quantize(model: Path) -> UsageError:
+    return UsageError(f"`quantize` names parts, and {model} becomes one file", "Give it one mode, such as int8.")
 
 
 def run_job(

@@ -7,6 +7,7 @@ from freezecli.base.file_formats import Format
 from freezecli.base.names import did_you_mean, listing, matching
 from freezecli.jobs.checks.own_metric import load_metric
 from freezecli.jobs.job import Job
+from freezecli.recipe.schema import Recipe
 from freezecli.report.data import Report
 
 
@@ -15,14 +16,18 @@ def check_settings(job: Job, report: Report) -> None:
         report.warn(warning)
     if job.dtype or job.quantizes:
         _check_kept_modules(job)
+    check_metric(job.recipe)
     gates = job.recipe.gates
-    if gates.max_metric_drop is not None and not job.recipe.metric:
-        raise UsageError("the gate max_metric_drop needs a metric", "Add `metric: package.module:function`.")
-    if job.recipe.metric:
-        load_metric(job.recipe)
     needs_baseline = gates.same_signature or gates.max_size_ratio is not None
     if needs_baseline and not job.recipe.baseline:
         raise UsageError("the gates same_signature and max_size_ratio need a baseline", "Add --baseline FILE.")
+
+
+def check_metric(recipe: Recipe) -> None:
+    if recipe.gates.max_metric_drop is not None and not recipe.metric:
+        raise UsageError("the gate max_metric_drop needs a metric", "Add `metric: package.module:function`.")
+    if recipe.metric:
+        load_metric(recipe)
 
 
 def _settings_without_effect(job: Job) -> Iterator[str]:

@@ -6,7 +6,7 @@ checks or converts its value is defined in `values.py`. The rows are in the orde
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from freezecli.recipe.runtime_table import RUNTIME_NAMES
 from freezecli.recipe.setting import Setting, setting
@@ -33,6 +33,14 @@ class Keys:
         metavar="NAME",
         is_models_own=True,
     )
+    parts: values.Several[values.Text] = setting(
+        [],
+        "Write this submodule in place of the whole, on the arguments that it gets while the whole runs.",
+        JOBS,
+        flags=("--part",),
+        metavar="MODULE",
+        is_models_own=True,
+    )
 
     # ONNX
     functions: values.Several[values.FunctionRule] = setting(
@@ -47,9 +55,10 @@ class Keys:
         metavar="NAME",
         choices=RUNTIME_NAMES,
     )
-    quantize: Literal["int8", "int8-static", "int4"] | None = setting(
+    quantize: values.Quantize = setting(
         None,
-        "Store weights as integers. Layers that would break the accuracy gate stay wider.",
+        "Store weights as integers. Layers that would break the accuracy gate stay wider. "
+        "For some of a model's files: PART=MODE,PART=MODE.",
         ONNX,
         choices=("int8", "int8-static", "int4"),
     )

@@ -157,6 +157,12 @@ class Target(_Keys):
         return [name for name in self.runtime if name != ONNXRUNTIME]
 
     @property
+    def quantize_mode(self) -> values.QuantizeMode | None:
+        """For one file. Modes by part have been shared out before any job sees them."""
+        assert not isinstance(self.quantize, dict)
+        return self.quantize
+
+    @property
     def weights_file(self) -> Path | None:
         return self.weights if isinstance(self.weights, Path) else None
 

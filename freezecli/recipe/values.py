@@ -6,7 +6,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -28,6 +28,8 @@ from freezecli.recipe.runtime_table import RUNTIME_NAMES
 
 Item = TypeVar("Item")
 RANDOM_WEIGHTS = "random"
+QuantizeMode = Literal["int8", "int8-static", "int4"]
+QUANTIZE_MODES = get_args(QuantizeMode)
 
 
 def as_list(value: Any) -> Any:
@@ -109,6 +111,21 @@ def _dtype(value: Any) -> Any:
     return value
 
 
+def _modes(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
+    """One mode, or one for each of some parts. pydantic would name both halves of the union in an error."""
+    if isinstance(value, str) and "=" in value:
+        value = _pairs(value.split(","))
+    if value is None or value == {}:
+        return None
+    for mode in value.values() if isinstance(value, dict) else [value]:
+        if mode not in QUANTIZE_MODES:
+            nearest = did_you_mean(str(mode), QUANTIZE_MODES)
+            raise ValueError(f"'quantize' cannot be {mode!r}\n{nearest}Choose from: {', '.join(QUANTIZE_MODES)}.")
+    if isinstance(value, dict):
+        return {str(part): mode for part, mode in value.items()}
+    return value
+
+
 def _path(path: Path) -> Path:
     if "\0" in str(path) or not path.name:
         raise ValueError(f"{str(path)!r} is not the name of a file\nGive a file's path.")
@@ -149,6 +166,7 @@ FunctionName = Annotated[str, AfterValidator(_function_name)]
 Device = Annotated[str, AfterValidator(_device)]
 RuntimeName = Annotated[str, AfterValidator(_runtime), Field(json_schema_extra={"enum": list(RUNTIME_NAMES)})]
 Runtimes = Annotated[list[RuntimeName], BeforeValidator(as_list), AfterValidator(_without_repeats)]
+Quantize = Annotated[QuantizeMode | dict[str, QuantizeMode] | None, WrapValidator(_modes)]
 Precision = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
 
 

@@ -385,6 +385,31 @@ class ErrorRecord:
 
 
 @dataclass
+class PartRecord:
+    """One file of a model that becomes several. All else about it is in the report whose `part` has its name."""
+
+    name: str
+    file: str  # its name, in the output's folder
+    status: Verdict  # of its own checks
+    bytes: int | None = None  # with its companions
+    precision: str | None = None  # its --quantize, or a narrower --dtype
+    calls: int = 0
+    worst: OutputRecord | None = None
+
+
+@dataclass
+class PipelineRecord:
+    """A model of several files as a whole: the source, run with the files in place of its parts."""
+
+    action: str  # what such a run does, as in "4 denoising steps"
+    parts: list[PartRecord] = field(default_factory=list)
+    # Of the files before quantizing. Its checks count towards the job's one verdict.
+    verification: Verification = field(default_factory=Verification)
+    # How close the lossy files come to the source together.
+    quantization: Quantization | None = None
+
+
+@dataclass
 class Report:
     command: str
     schema_version: int = 1
@@ -417,6 +442,9 @@ class Report:
     weights: WeightsRecord | None = None
     metric: OwnMetric | None = None
     runtimes: list[RuntimeRecord] = field(default_factory=list)
+    # The name of the part that this report describes. The last part's report has the whole too.
+    part: str | None = None
+    pipeline: PipelineRecord | None = None
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -36,6 +36,9 @@ def conclude(report: Report) -> None:
     for part in report.parts:
         conclude(part)
         checks += part.verification.checks
+    if report.pipeline:
+        conclude_comparison(report.pipeline.verification)
+        checks += report.pipeline.verification.checks
     status, reason = verdict_of(checks)
     if status != "failed" and report.error and report.error.exit_code == VerificationError.exit_code:
         status = "failed"

@@ -21,6 +21,7 @@ from freezecli.base._torch import pytree
 from freezecli.base.errors import FreezeError, UnsupportedError, is_out_of_memory
 from freezecli.base.reads import Reads
 from freezecli.core.model import Decoder, FreeAxes, Hints, Sample
+from freezecli.core.pipeline import Pipeline
 from freezecli.formats.exported._torch import expression_of
 from freezecli.formats.exported.conditions.formulas import is_long
 from freezecli.formats.python.asked_types import Deciders, watch_for_questions
@@ -58,6 +59,8 @@ class Blueprint:
     scripting: Scripting | None = None
     # Which of a model's several files this is, as in model.encoder.onnx.
     part: str = ""
+    # How it works together with the others.
+    pipeline: Pipeline | None = None
     decoder: Decoder | None = None
     # Writes the files that go beside an output into a folder. It is given the output's name and its renamings.
     write_sidecars: Callable[[Path, str, Mapping[str, str]], None] | None = None

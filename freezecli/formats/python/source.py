@@ -1,10 +1,12 @@
 """A captured model as the source of a job."""
 
+import copy
 import dataclasses
 import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -74,6 +76,11 @@ class CapturedSource(ExportedSource):
 
     def hints(self, method: str) -> Hints:
         return dataclasses.replace(self.blueprint.hints, free_axes=self._free_axes)
+
+    def with_hints(self, **changes: Any) -> "CapturedSource":
+        twin = copy.copy(self)
+        twin.blueprint = dataclasses.replace(self.blueprint, hints=dataclasses.replace(self.blueprint.hints, **changes))
+        return twin
 
     def interface(self) -> list[str]:
         """The names of its inputs and outputs."""

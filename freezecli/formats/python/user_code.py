@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -22,6 +23,7 @@ from freezecli.formats.python.building import Built, blaming, build_model, unpic
 from freezecli.formats.python.capture import Blueprint, export_module
 from freezecli.formats.python.carrying import carry_as_buffers
 from freezecli.formats.python.eager import EagerRunner, copy_of, in_plain_containers
+from freezecli.formats.python.parts.cutting import Whole, cut_named
 from freezecli.formats.python.scripting.lifting import Scripting
 from freezecli.formats.python.state import StateFinder, UncarriedState
 from freezecli.formats.python.untrained import refuse_random_weights
@@ -34,13 +36,13 @@ SCALAR_KINDS = ("int", "float", "bool", "str")
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-def code_blueprint(name: Path, code: CodeName | None, recipe: Recipe, *, for_onnx: bool) -> Blueprint:
-    """Without `code`, `name` is a file that holds a pickled module."""
+def code_blueprints(name: Path, code: CodeName | None, recipe: Recipe, *, for_onnx: bool) -> list[Blueprint]:
+    """One, or one for each --part. Without `code`, `name` is a file that holds a pickled module."""
     file = code.file if code else None
     folder = file.parent if file else recipe.folder
     with importable(folder), noting_reads() as reads:
         built = build_model(name, code, recipe) if code else unpickle_model(name, recipe)
-        blueprint = _blueprint(name, built, recipe, for_onnx)
+        blueprints = _Code(name, built, recipe, for_onnx).blueprints()
     # The recipe's own files are known, and are this job's alone.
     for path in filter(None, [name, recipe.weights_file, *recipe.input_files]):
         reads.files.pop(path.absolute(), None)
@@ -49,69 +51,106 @@ def code_blueprint(name: Path, code: CodeName | None, recipe: Recipe, *, for_onn
     for value in pytree.tree_leaves(recipe.args):
         if isinstance(value, str | Path) and os.path.isfile(value):  # noqa: PTH113 (Path's raises on a long text)
             reads.note(Path(value))
-    return dataclasses.replace(blueprint, reads=reads)
+    return [dataclasses.replace(blueprint, reads=reads) for blueprint in blueprints]
 
 
-def _blueprint(name: Path, built: Built, recipe: Recipe, for_onnx: bool) -> Blueprint:
-    built.model.eval()
-    at_start = Variables(built.model, built.package)
+class _Code:
+    def __init__(self, name: Path, built: Built, recipe: Recipe, for_onnx: bool) -> None:
+        self._name = name
+        self._built = built
+        self._recipe = recipe
+        self._for_onnx = for_onnx
+        built.model.eval()
+        self._at_start = Variables(built.model, built.package)
 
-    def load_as_built() -> nn.Module:
+    def blueprints(self) -> list[Blueprint]:
+        hints = self._find_inputs()
+        if not self._recipe.parts:
+            return [self._blueprint(self._load_as_built, Hints(hints.sample, hints.free_axes))]
+        whole = Whole(self._name, lambda: self._with_plain_results(self._load_as_built()), hints)
+        cuts, pipeline = cut_named(whole, self._recipe.parts)
+        blueprints = []
+        for cut in cuts:
+            blueprint = self._blueprint(functools.partial(self._load_part, cut.take), cut.hints)
+            blueprints.append(
+                dataclasses.replace(
+                    blueprint,
+                    part=cut.name,
+                    pipeline=pipeline,
+                    # TorchScript reads a class's own `forward`.
+                    scripting=blueprint.scripting if cut.is_plain else None,
+                    warnings=[*blueprint.warnings, *cut.warnings],
+                )
+            )
+        return blueprints
+
+    def _load_as_built(self) -> nn.Module:
         # Copies share their classes and globals.
-        at_start.restore()
-        with blaming(f"cannot copy {name}"):
-            return copy_of(built.model)
+        self._at_start.restore()
+        with blaming(f"cannot copy {self._name}"):
+            return copy_of(self._built.model)
 
-    def load() -> nn.Module:
-        model = load_as_built()
+    def _load_part(self, take: Callable[[nn.Module], nn.Module]) -> nn.Module:
+        return take(self._load_as_built())
+
+    def _with_plain_results(self, model: nn.Module) -> nn.Module:
         forward = model.forward
         model.forward = functools.wraps(forward)(
-            lambda *args, **kwargs: in_plain_containers(forward(*args, **kwargs), keeps_fields=for_onnx)
+            lambda *args, **kwargs: in_plain_containers(forward(*args, **kwargs), keeps_fields=self._for_onnx)
         )
         return model
 
-    try:
-        hints = _find_inputs(name, load(), recipe)
-    except UsageError:
-        if not _is_pickled_in_half_precision(built):
-            raise
-        built.model.float()
-        at_start = Variables(built.model, built.package)
-        built.warnings.append(f"the module in {built.files[-1]} was cast to float32, as its inputs need")
-        hints = _find_inputs(name, load(), recipe)
-    check = functools.partial(
-        refuse_random_weights, weights=built.random_weights, has_checkpoint=bool(recipe.weights_file)
-    )
-    uncarried = None
-    try:
-        state = StateFinder(name, load, built.package, hints).state_to_carry()
-    except UncarriedState as error:
-        # TorchScript may yet carry it, as it does a counter.
-        uncarried = error
-        state = error.labels
-
-    def export(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> ExportedProgram:
-        if uncarried:
-            raise uncarried
+    def _find_inputs(self) -> Hints:
+        built = self._built
         try:
-            if state:
-                carry_as_buffers(module, built.package, state)
-            return export_module(module, args, kwargs, shapes)
-        finally:
-            # A cache that copies share would keep tensors without values.
-            at_start.restore()
+            return _find_inputs(self._name, self._with_plain_results(self._load_as_built()), self._recipe)
+        except UsageError:
+            if not _is_pickled_in_half_precision(built):
+                raise
+        built.model.float()
+        self._at_start = Variables(built.model, built.package)
+        built.warnings.append(f"the module in {built.files[-1]} was cast to float32, as its inputs need")
+        return _find_inputs(self._name, self._with_plain_results(self._load_as_built()), self._recipe)
 
-    return Blueprint(
-        name,
-        built.files,
-        load,
-        hints,
-        export,
-        Scripting(load_as_built, load, hints, state),
-        warnings=built.warnings,
-        weights=built.origin,
-        check_weights=check,
-    )
+    def _blueprint(self, load_as_built: Callable[[], nn.Module], hints: Hints) -> Blueprint:
+        built = self._built
+
+        def load() -> nn.Module:
+            return self._with_plain_results(load_as_built())
+
+        check = functools.partial(
+            refuse_random_weights, weights=built.random_weights, has_checkpoint=bool(self._recipe.weights_file)
+        )
+        uncarried = None
+        try:
+            state = StateFinder(self._name, load, built.package, hints).state_to_carry()
+        except UncarriedState as error:
+            # TorchScript may yet carry it, as it does a counter.
+            uncarried = error
+            state = error.labels
+
+        def export(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> ExportedProgram:
+            if uncarried:
+                raise uncarried
+            try:
+                if state:
+                    carry_as_buffers(module, built.package, state)
+                return export_module(module, args, kwargs, shapes)
+            finally:
+                # A cache that copies share would keep tensors without values.
+                self._at_start.restore()
+
+        return Blueprint(
+            self._name,
+            built.files,
+            load,
+            hints,
+            export,
+            Scripting(load_as_built, load, hints, state),
+            warnings=built.warnings,
+            weights=built.origin,
+            check_weights=check,
+        )
 
 
 def _is_pickled_in_half_precision(built: Built) -> bool:
@@ -147,7 +186,7 @@ def _find_inputs(name: Path, model: nn.Module, recipe: Recipe) -> Hints:
     inputs = resolve_inputs(cast(Source, _Uncaptured(arguments)), recipe, trial)
     if inputs is None:
         return Hints(free_axes={})
-    return Hints(inputs.samples[0], inputs.free_axes)
+    return Hints(inputs.samples[0], inputs.free_axes, further=inputs.samples[1:], origin=inputs.origin)
 
 
 def _argument(parameter: inspect.Parameter) -> Argument:

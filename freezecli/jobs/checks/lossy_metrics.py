@@ -85,13 +85,13 @@ def _measure(staged: Staged, examples: Batches, runners: Sequence[Runner]) -> li
         staged.context.progress(f"measuring the loss: batch {number} of {len(examples)}")
         sample = batch.load()
         call = Call(job.methods[0], sample, "a held-out input")
-        expected = _answer(reference, call, batch, is_source=True)
+        expected = answer_of(reference, call, batch, is_source=True)
         for meter, runner in zip(meters, runners, strict=True):
-            meter.add(sample, expected, _answer(runner, call, batch, is_source=False), batch.count)
+            meter.add(sample, expected, answer_of(runner, call, batch, is_source=False), batch.count)
     return [meter.outputs() for meter in meters]
 
 
-def _answer(runner: Runner, call: Call, batch: Batch, *, is_source: bool) -> Results:
+def answer_of(runner: Runner, call: Call, batch: Batch, *, is_source: bool) -> Results:
     try:
         return make_call(runner, call).results
     except Exception as error:  # a model rejects an input with an error of any class

@@ -16,7 +16,7 @@ from freezecli.core.findings import Finding
 from freezecli.core.model import Runner, Sample
 from freezecli.jobs.checks.staged import Staged
 from freezecli.recipe.schema import Recipe
-from freezecli.report.data import OwnMetric
+from freezecli.report.data import OwnMetric, Report
 from freezecli.verify.calling import repeatable
 
 Metric = Callable[[Callable[..., Any]], Any]
@@ -38,24 +38,40 @@ def load_metric(recipe: Recipe) -> Metric:
 
 
 def check_own_metric(staged: Staged) -> Finding | None:
-    """Only the gate makes a finding of it."""
     job = staged.job
-    metric = load_metric(job.recipe)
-    source = _score(metric, _Model(staged, job.source.reference(), staged.for_source), job.recipe, "the source")
-    job.reclaim_memory()
-    output = _score(metric, _Model(staged, staged.open(), dict), job.recipe, "the file")
+    method = job.methods[0]
+    names = [argument.name for argument in job.source.signature(method) or []]
+    complete = job.source.hints(method).complete or dict
+
+    def open_source() -> Scored:
+        return Scored(job.source.reference(), method, names, lambda given: staged.for_source(complete(given)))
+
+    def open_file() -> Scored:
+        job.reclaim_memory()
+        return Scored(staged.open(), method, names, complete)
+
+    return judge_by_metric(job.recipe, staged.report, open_source, open_file)
+
+
+def judge_by_metric(
+    recipe: Recipe, report: Report, open_source: Callable[[], "Scored"], open_file: Callable[[], "Scored"]
+) -> Finding | None:
+    """Only the gate makes a finding of it."""
+    metric = load_metric(recipe)
+    source = _score(metric, open_source(), recipe, "the source")
+    output = _score(metric, open_file(), recipe, "the file")
     if not math.isfinite(source):
-        raise UsageError(f"the metric {job.recipe.metric} gives {source} for the source", "It must return a number.")
+        raise UsageError(f"the metric {recipe.metric} gives {source} for the source", "It must return a number.")
     if not math.isfinite(output):
-        return _failure(f"the metric {job.recipe.metric} gives {output} for the file")
-    staged.report.metric = OwnMetric(str(job.recipe.metric), source, output)
-    limit = job.recipe.gates.max_metric_drop
+        return _failure(f"the metric {recipe.metric} gives {output} for the file")
+    report.metric = OwnMetric(str(recipe.metric), source, output)
+    limit = recipe.gates.max_metric_drop
     if limit is None:
         return None
     drop = source - output
     if drop <= limit or math.isclose(drop, limit):
         return Finding.passed()
-    scores = f"{job.recipe.metric} falls from {source:.6g} to {output:.6g}"
+    scores = f"{recipe.metric} falls from {source:.6g} to {output:.6g}"
     return _failure(f"gate max_metric_drop failed: {scores}, and the limit is {limit:g}")
 
 
@@ -63,7 +79,7 @@ def _failure(message: str) -> Finding:
     return Finding.failed(VerificationError(message, "Tighten max_error or max_kl, so that more layers stay wide."))
 
 
-def _score(metric: Metric, model: "_Model", recipe: Recipe, whose: str) -> float:
+def _score(metric: Metric, model: "Scored", recipe: Recipe, whose: str) -> float:
     """Seeded, so that a metric which draws its examples draws the same for both."""
     try:
         with importable(recipe.folder), repeatable(0):
@@ -84,14 +100,13 @@ class _Outputs(dict[str, Any]):
         return self[name]
 
 
-class _Model:
+class Scored:
     """The source or the file, called in one way: with tensors or arrays, by position or by name."""
 
-    def __init__(self, staged: Staged, runner: Runner, prepare: Callable[[Sample], Sample]) -> None:
-        source = staged.job.source
-        self._method = staged.job.methods[0]
-        self._names = [argument.name for argument in source.signature(self._method) or []]
-        self._complete = source.hints(self._method).complete or dict
+    def __init__(self, runner: Runner, method: str, names: list[str], prepare: Callable[[Sample], Sample]) -> None:
+        """`names` are those of the inputs, in order."""
+        self._method = method
+        self._names = names
         self._runner = runner
         self._prepare = prepare
 
@@ -101,13 +116,13 @@ class _Model:
         sample = {}
         for name, value in (dict(zip(self._names, args, strict=False)) | kwargs).items():
             sample[name] = torch.tensor(value) if isinstance(value, numpy.ndarray) else value
-        values = self._runner.call(self._method, self._prepare(self._complete(sample))).values
+        values = self._runner.call(self._method, self._prepare(sample)).values
         if list(values) == ["output"]:
             return values["output"]
         if all(re.fullmatch(r"output_\d+", name) for name in values):
             return tuple(values.values())
         return _Outputs(values)
 
-    def eval(self) -> "_Model":
+    def eval(self) -> "Scored":
         """Evaluation code tends to call this."""
         return self

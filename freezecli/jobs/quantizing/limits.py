@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from freezecli.base.errors import UsageError
-from freezecli.recipe.schema import Recipe
-from freezecli.report.data import OutputMetrics
+from freezecli.recipe.schema import Gates, Recipe
+from freezecli.report.data import OutputMetrics, Quantization
 from freezecli.verify.metrics import HUGE
 
 GATES = ("max_error", "max_kl", "min_cosine", "min_top1")
@@ -57,10 +57,26 @@ class Reading:
         return text
 
 
+def tightened(record: Quantization, factor: float) -> dict[str, float]:
+    """The gates that a file was held to, at a loss so many times smaller than it has."""
+    worst = Limits(Recipe(gates=Gates.model_validate(record.gates))).worst(record.outputs)
+    share = min(worst.severity if worst else 1.0, 1.0) / factor
+    gates = {}
+    for gate, limit in record.gates.items():
+        if gate == "max_error":
+            gates[gate] = limit * math.sqrt(share)
+        elif gate.startswith("min_"):
+            gates[gate] = 1 - (1 - limit) * share
+        else:
+            gates[gate] = limit * share
+    return gates
+
+
 class Limits:
     def __init__(self, recipe: Recipe, *, is_quantized: bool = True) -> None:
         self._given: dict[str, float] = recipe.gates.model_dump(include=set(GATES), exclude_none=True)
-        defaults = DEFAULT_GATES[recipe.quantize] if is_quantized and recipe.quantize else HALF_PRECISION_GATES
+        mode = recipe.quantize_mode
+        defaults = DEFAULT_GATES[mode] if is_quantized and mode else HALF_PRECISION_GATES
         self.by_gate = dict(self._given or defaults)
 
     def worst(self, outputs: Sequence[OutputMetrics]) -> Reading | None:

@@ -76,10 +76,10 @@ class Search:
     def start(self, draft: OnnxDraft, context: Context) -> OnnxDraft:
         """Fit the layers. They stay in their narrowest forms, unless max_size leaves bytes to spend."""
         recipe = context.recipe
-        assert recipe.quantize is not None
+        assert recipe.quantize_mode is not None
         self._model = draft.model
         layers = _layers_of(draft, context)
-        self._quantizer = Quantizer(draft, layers, recipe.quantize, self._split.calibration, context.progress)
+        self._quantizer = Quantizer(draft, layers, recipe.quantize_mode, self._split.calibration, context.progress)
         self._narrowest: Choice = {layer: forms[0] for layer, forms in self._quantizer.ladders.items()}
         self._choice: Choice = self._narrowest
         if recipe.gates.max_size is not None and Form.INT4 in self._choice.values():

@@ -140,5 +140,5 @@ def _split(unquantized: Staged) -> Split:
         hint = "Some calibrate the file and others judge it. Give more with --data."
         raise UsageError("--quantize int8-static needs at least two real examples", hint)
     parameters = unquantized.written.summary.parameters
-    calibration = enough_to_calibrate(split.calibration, unquantized.job.recipe.quantize, parameters)
+    calibration = enough_to_calibrate(split.calibration, unquantized.job.recipe.quantize_mode, parameters)
     return dataclasses.replace(split, calibration=calibration)

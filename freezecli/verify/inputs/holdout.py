@@ -33,6 +33,7 @@ def split_examples(real: Batches, accepts: Accepts) -> Split:
         border = len(real) - 1
         while border > 1 and real[border:].examples < wanted:
             border -= 1
+        border = real.first_held_out or border
         return Split(in_small_calls(real[:border], accepts), in_small_calls(real[border:], accepts))
     [whole] = real.parts
     border = whole.count - wanted

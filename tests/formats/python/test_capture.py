@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import freezecli
 from freezecli.base.origins import code_name
 from freezecli.formats.python.capture import capture
-from freezecli.formats.python.user_code import code_blueprint
+from freezecli.formats.python.user_code import code_blueprints
 from freezecli.recipe.schema import Recipe
 from tests.support import X, assert_behaves_like, load, rand
 
@@ -61,7 +61,7 @@ def options(model, *inputs):
 
 def captured(model, *inputs):
     recipe = Recipe(**options(model, *inputs))
-    return capture(code_blueprint(NAME, code_name(NAME), recipe, for_onnx=False), for_onnx=False).program.module()
+    return capture(code_blueprints(NAME, code_name(NAME), recipe, for_onnx=False)[0], for_onnx=False).program.module()
 
 
 def assert_rejects(file, *inputs):

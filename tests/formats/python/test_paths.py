@@ -10,7 +10,7 @@ import torch
 import freezecli
 from freezecli.base.origins import code_name
 from freezecli.formats.python.capture import capture
-from freezecli.formats.python.user_code import code_blueprint
+from freezecli.formats.python.user_code import code_blueprints
 from freezecli.recipe.schema import Recipe
 from tests.support import X, assert_behaves_like, load, rand
 
@@ -56,7 +56,7 @@ def write(start, body):
 
 
 def blueprint():
-    return code_blueprint(NAME, code_name(NAME), Recipe(inputs="x:batch=2,4", weights="random"), for_onnx=False)
+    return code_blueprints(NAME, code_name(NAME), Recipe(inputs="x:batch=2,4", weights="random"), for_onnx=False)[0]
 
 
 STATE = {

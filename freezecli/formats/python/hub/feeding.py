@@ -1,18 +1,12 @@
 """Turn the examples of --data into a hub model's arguments."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from freezecli.core.examples import Encode, Example, Feeder, Medium, Text
 from freezecli.core.model import Sample
 from freezecli.data import media
-from freezecli.formats.python.hub import caching
 from freezecli.formats.python.hub.examples import Examples
 
 # How much of an example is used: for verification, and else.
@@ -20,7 +14,6 @@ BRIEF_TOKENS = 48
 MOST_TOKENS = 512
 BRIEF_SECONDS = 2
 MOST_SECONDS = 30
-DECODED_TOKENS = 16
 
 
 def feeder_for(
@@ -62,24 +55,3 @@ def _sounds(examples: Examples, paths: Sequence[Example], is_brief: bool) -> Sam
     sounds = [media.read_sound(path, rate, seconds) for path in paths if isinstance(path, Path)]
     shortest = min(map(len, sounds))
     return examples.processed([sound[:shortest] for sound in sounds], sampling_rate=rate)
-
-
-class Decoding:
-    """Turns an encoder's arguments into a decoder's: the first tokens that the model itself gives for them, at once."""
-
-    def __init__(self, load: Callable[[], Any], first_call: Callable[[Any, Sample], tuple[caching.Forward, Sample]]):
-        self._model = functools.cache(load)
-        self._first_call = first_call
-        # Examples are gone through several times, and generating takes far longer than encoding.
-        self._ids: dict[bytes, Tensor] = {}
-
-    def __call__(self, source: Sample) -> Sample:
-        digest = hashlib.blake2b()
-        for value in source.values():
-            digest.update(str(value.shape).encode() + value.numpy().tobytes())
-        key = digest.digest()
-        with torch.no_grad():
-            step, first = self._first_call(self._model(), source)
-            if key not in self._ids:
-                self._ids[key] = caching.generate(step, first, DECODED_TOKENS, keeps_calls=False).ids
-        return first | {"input_ids": self._ids[key]}
