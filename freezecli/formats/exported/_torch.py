@@ -353,6 +353,10 @@ def deferred_equations(mode: FakeMode) -> list[sympy.Eq]:
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     """The program with no in-place operators, traced anew."""
+    # Loading a program notes a range for a sum of sizes too, such as `past + length`, and tracing stumbles over that.
+    spans = fake_mode_of(program.graph).shape_env.var_to_range
+    for size in [size for size in spans if not size.is_Symbol]:
+        del spans[size]
     with shape_config.patch(backed_size_oblivious=True):
         return program.run_decompositions({})
 

@@ -43,6 +43,14 @@ def is_buffer(holder: object, name: str) -> bool:
     return isinstance(holder, nn.Module) and name in holder._buffers
 
 
+def with_own_buffers(module: nn.Module) -> nn.Module:
+    """A stand-in whose attributes can be set, and whose buffers written to, without changing the module."""
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update(vars(module))
+    vars(stand_in)["_buffers"] = {name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)}
+    return stand_in
+
+
 @contextlib.contextmanager
 def buffer_set_aside(module: nn.Module, name: str) -> Iterator[Tensor]:
     """Free a buffer's name for a plain attribute, unseen by the hooks through which torch.export follows buffers."""

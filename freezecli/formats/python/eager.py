@@ -47,7 +47,7 @@ class _Group(dict[str, Any]):
 
 
 def _container(parts: dict[str, Any]) -> Any:
-    if all(key.isdigit() for key in parts):
+    if parts.keys() == set(map(str, range(len(parts)))):
         return [parts[key] for key in sorted(parts, key=int)]
     return parts
 

@@ -49,6 +49,10 @@ def difference(run: Run, expected: Sequence[Tensor], actual: Sequence[Tensor]) -
     for index, (wanted, found) in enumerate(zip(expected, actual, strict=True)):
         if wanted.shape != found.shape or wanted.dtype != found.dtype:
             return f"{_type(found)} where torch gives {_type(wanted)}"
+        if operator_name(run.node) == "aten::topk" and not (arguments := arguments_of(run.node))["sorted"]:
+            # Their order is not defined.
+            wanted = wanted.sort(arguments["dim"]).values
+            found = found.sort(arguments["dim"]).values
         wrong = _wrong_elements(run, index, wanted, found)
         if wrong is not None and wrong.any():
             return f"{_first(found, wrong)} where torch gives {_first(wanted, wrong)}{_place(run, wrong)}"

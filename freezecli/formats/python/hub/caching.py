@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from freezecli.core.model import Sample
 from freezecli.formats.python.eager import nested
+from freezecli.formats.python.hub import recurrences, states
 
 Forward = Callable[..., dict[str, Tensor]]
 PAST, PRESENT = "past_key_values", "present"
@@ -44,10 +45,17 @@ def _named(cache: Any, pattern: str) -> dict[str, Tensor]:
 def decoder_forward(model: Any) -> Forward:
     forward = model.forward
 
-    def step(past_key_values: Sequence[dict[str, Tensor]] = (), **inputs: Tensor) -> dict[str, Tensor]:
-        cache = _cache_of(past_key_values)
-        logits = forward(**inputs, **_with_cache(forward, cache)).logits
-        return {"logits": logits, **_named(cache, PRESENT + ".{}.{}")}
+    def step(past_key_values: states.Layers = (), **inputs: Tensor) -> dict[str, Tensor]:
+        length = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
+        past = inputs["attention_mask"].shape[1] - length
+        cache = states.cache_for(model.config, past_key_values, past, length)
+        if not states.has_attention(cache):
+            # Such a model takes the mask of its new tokens only.
+            mask = inputs["attention_mask"]
+            inputs["attention_mask"] = mask.index_select(1, torch.arange(length, device=mask.device) + past)
+        with recurrences.as_loops(model, cache):
+            logits = forward(**inputs, **_with_cache(forward, cache)).logits
+        return {"logits": logits, **states.tensors_of(cache, PRESENT)}
 
     return step
 
@@ -95,7 +103,14 @@ def as_past(results: dict[str, Tensor]) -> Sample:
 
 
 def emptied(cache: Sample, batch: int = 1) -> Sample:
-    return {name: value.new_zeros(batch, value.shape[1], 0, value.shape[3]) for name, value in cache.items()}
+    """As it is before the first token."""
+    empty = {}
+    for name, value in cache.items():
+        shape = [batch, *value.shape[1:]]
+        if axis := states.growing_axis(name):
+            shape[axis] = 0
+        empty[name] = value.new_zeros(shape)
+    return empty
 
 
 def as_prompt(empty: Sample, has_positions: bool, given: Sample) -> Sample:

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from freezecli.core.model import FreeAxes, Sample
 from freezecli.formats.python.capture import Blueprint
-from freezecli.formats.python.hub import caching
+from freezecli.formats.python.eager import nested
+from freezecli.formats.python.hub import caching, rotary, states
 from freezecli.formats.python.hub.examples import BATCH, OPENINGS, PROSE, TEXTS_IN_A_CALL
 from freezecli.formats.python.hub.feeding import feeder_for
 from freezecli.formats.python.hub.genai import Generating
 from freezecli.formats.python.hub.hub_model import HubModel
 
-LENGTH, PAST = sympy.symbols("length past")
+LENGTH, PAST, TOTAL_LENGTH = sympy.symbols("length past total_length")
 PROMPT_TOKENS = 16
 OWN_TEXT_TOKENS = 96
 VERIFIED_STEPS = 4
@@ -30,15 +31,16 @@ def decoder_blueprint(hub: HubModel) -> Blueprint:
     samples: list[Sample] = []
     # The first prompts differ in length, so one is padded.
     for texts in (PROSE[:2], PROSE[2:3]):
-        prompt = complete(examples.tokenized(texts, min(PROMPT_TOKENS, _longest_prompt(hub)), "left"))
+        prompt = complete(examples.tokenized(texts, _own_prompt_tokens(hub), "left"))
         generation = caching.generate(step, prompt, VERIFIED_STEPS)
         whole = complete({"input_ids": generation.ids, "attention_mask": generation.calls[-1]["attention_mask"]})
         plain = {name: value for name, value in whole.items() if name not in empty}
         hub.measure_cache(generation.logits, hub.model(**plain, use_cache=False).logits[:, -1])
         samples += generation.calls
-    axes: FreeAxes = {name: {0: BATCH, 1: LENGTH} for name in samples[0]}
-    axes |= {name: {0: BATCH, 2: PAST} for name in empty}
-    axes["attention_mask"] = {0: BATCH, 1: PAST + LENGTH}
+    if not all(map(states.growing_axis, empty)):
+        _measure_start(hub, step, prompt)
+    samples += around_switches(hub.model, samples[0])
+    axes = decoder_axes(samples[0])
     calibration = [complete({"input_ids": ids}) for ids in _own_texts(hub, step, complete)]
     load = hub.loader(caching.decoder_forward)
     hints = dataclasses.replace(
@@ -52,12 +54,51 @@ def decoder_blueprint(hub: HubModel) -> Blueprint:
     return dataclasses.replace(blueprint, decoder=hub.decoder_facts(samples[0], is_causal=True))
 
 
+def decoder_axes(sample: Sample) -> FreeAxes:
+    axes: FreeAxes = {}
+    # Where no state grows, only the mask knows of the past.
+    whole_length = TOTAL_LENGTH
+    for name in sample:
+        axes[name] = {0: BATCH}
+        if not name.startswith(caching.PAST):
+            axes[name][1] = LENGTH
+        elif axis := states.growing_axis(name):
+            axes[name][axis] = PAST
+            whole_length = PAST + LENGTH
+    axes["attention_mask"][1] = whole_length
+    return axes
+
+
+def around_switches(model: nn.Module, prompt: Sample) -> list[Sample]:
+    """The prompt as if it ended just before, just after and far after each length at which frequencies switch."""
+    if "position_ids" not in prompt:
+        return []
+    positions = prompt["position_ids"]
+    samples = []
+    for switch in rotary.switching_lengths(model):
+        for length in (switch, switch + 1, 2 * switch):
+            samples.append(prompt | {"position_ids": (positions + length - 1 - positions.max()).clamp_min(0)})
+    return samples
+
+
+def _measure_start(hub: HubModel, step: caching.Forward, prompt: Sample) -> None:
+    """Zeros must be as good as no state. Only the first tokens may show it, since a state fades."""
+    plain = {name: value for name, value in prompt.items() if not name.startswith(caching.PAST)}
+    hub.measure_cache(step(**nested(prompt))["logits"], hub.model(**plain, use_cache=False).logits)
+
+
 def _longest_prompt(hub: HubModel) -> int:
     """One that leaves room for the verified steps."""
     context = hub.examples.context
     if context is None:
         return torch.iinfo(torch.int64).max
     return max(context - VERIFIED_STEPS, 1)
+
+
+def _own_prompt_tokens(hub: HubModel) -> int:
+    """Keys that were cached before the frequencies switch are not those of a run without a cache."""
+    before_switches = [max(length - VERIFIED_STEPS, 1) for length in rotary.switching_lengths(hub.model)]
+    return min(PROMPT_TOKENS, _longest_prompt(hub), *before_switches)
 
 
 def _own_texts(hub: HubModel, step: caching.Forward, complete: Callable[[Sample], Sample]) -> list[Tensor]:

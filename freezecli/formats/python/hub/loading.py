@@ -19,6 +19,7 @@ from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.base.names import did_you_mean
 from freezecli.base.room import memory_limit
 from freezecli.formats.python.eager import copy_of
+from freezecli.formats.python.hub import rotary
 from freezecli.formats.python.hub.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint
 from freezecli.formats.python.hub.embedders import Embedder
 from freezecli.formats.python.hub.sizing import Destination, weight_file_for
@@ -116,6 +117,7 @@ def _from_pretrained(checkpoint: Checkpoint, cls: Any, config: Any) -> tuple[Any
     for name in report["missing_keys"]:
         if weights[name].is_floating_point():
             weights[name].fill_(torch.nan)
+    rotary.forget_between_calls(model)
     return model.eval(), report
 
 

@@ -56,8 +56,9 @@ def run(path, feeds):
 
 def empty_cache(path, batch):
     inputs = onnxruntime.InferenceSession(path).get_inputs()
+    shapes = {value.name: value.shape[1:] for value in inputs if "past_key" in value.name}
     return {
-        each.name: torch.zeros(batch, each.shape[1], 0, each.shape[3]) for each in inputs if "past_key" in each.name
+        name: torch.zeros(batch, *(0 if size == "past" else size for size in shape)) for name, shape in shapes.items()
     }
 
 
