@@ -6,12 +6,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from freezecli.base.reads import Reads
+from freezecli.base.reads import Reads, noting_reads
 
 # The modules that were imported from a user's folder, each with its file.
 _IMPORTED: dict[str, Path] = {}
 # Those files, and the ones whose content the modules may have kept.
 _READS = Reads()
+# Whoever wants to know what a recipe's own code reads.
+_COLLECTORS: list[Reads] = []
 
 
 @contextlib.contextmanager
@@ -52,3 +54,22 @@ def with_earlier_reads(reads: Reads, *, but: Path | None) -> Reads:
         return reads
     _READS.update(reads)
     return Reads(dict(_READS.files), set(_READS.folders))
+
+
+@contextlib.contextmanager
+def running_recipe_code(folder: Path) -> Iterator[None]:
+    """For a pass or a metric of the user's. What it reads can change the file or its verdict."""
+    with importable(folder), noting_reads() as reads:
+        yield
+    for collector in _COLLECTORS:
+        collector.update(with_earlier_reads(reads, but=None))
+
+
+@contextlib.contextmanager
+def reads_of_recipe_code() -> Iterator[Reads]:
+    reads = Reads()
+    _COLLECTORS.append(reads)
+    try:
+        yield reads
+    finally:
+        _COLLECTORS.pop()

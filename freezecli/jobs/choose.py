@@ -140,7 +140,7 @@ def new_job(command: str, source: Source, recipe: Recipe) -> Job:
     module, function = JOBS[command, source.format]
     if recipe.method and command != "freeze":
         source = _entered_at(recipe.method, source)
-    if recipe.keep_outputs and (command, source.format) != ("freeze", Format.TORCHSCRIPT):
+    if recipe.keep_outputs:
         source = with_only(source, recipe.keep_outputs)
     job: Job = getattr(importlib.import_module(f"freezecli.jobs.{module}"), function)(source, recipe)
     return job

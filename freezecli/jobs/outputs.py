@@ -31,6 +31,8 @@ class _Choosing(Runner):
 
     def call(self, method: str, sample: Sample) -> Results:
         results = self._runner.call(method, sample)
+        if method != "forward":  # one that `freeze` preserves
+            return results
         values = {name: value for name, value in results.values.items() if is_chosen(name, self._patterns)}
         structure = results.structure
         if structure is not None:

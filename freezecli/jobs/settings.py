@@ -38,8 +38,6 @@ def _settings_without_effect(job: Job) -> Iterator[str]:
         yield f"{listing(job.idle_passes)}: not applied, since this kind of file is tuned in other ways"
     if recipe.rename and job.output_format is not Format.ONNX:
         yield "rename: not applied, since only ONNX files name their inputs and outputs"
-    if recipe.keep_outputs and job.output_format is Format.TORCHSCRIPT:
-        yield "keep_outputs: not applied, since a frozen TorchScript file keeps its methods' results. Use `convert`"
     if recipe.further_runtimes and job.output_format is not Format.ONNX:
         yield "runtime: not applied, since only ONNX files run there"
     if recipe.quantize and not job.quantizes:

@@ -10,7 +10,7 @@ from typing import Any
 
 from freezecli.base.errors import FreezeError, UsageError, VerificationError, cause_of
 from freezecli.base.names import did_you_mean
-from freezecli.base.user_modules import importable
+from freezecli.base.user_modules import running_recipe_code
 from freezecli.core.steps import Context, Draft, LoadedPass, Step
 from freezecli.passes.spilling import spilling_to
 from freezecli.recipe.pass_table import PASSES, Level
@@ -36,7 +36,7 @@ def _run(wanted: PassStep, draft: Draft, context: Context) -> Draft:
         context.report.passes.append(PassRecord(wanted.name, 0, 0.0, skipped=reason))
         context.report.warn(f"pass '{wanted.name}' was not run: it {reason}; {WHERE_THEY_RUN[level]}")
         return draft
-    with importable(context.recipe.folder) if wanted.is_custom else contextlib.nullcontext():
+    with running_recipe_code(context.recipe.folder) if wanted.is_custom else contextlib.nullcontext():
         loaded = _load_custom(wanted) if wanted.is_custom else _load_built_in(wanted, draft.level)
         started = time.perf_counter()
         with spilling_to(context.scratch):

@@ -104,14 +104,26 @@ def test_other_results_go_with_their_weights(job, kind):
     assert_close(load(report.output.path)(PICTURE), model(PICTURE)["scores"].detach())
 
 
-def test_a_tuple_keeps_its_places_and_a_wrong_name_gets_the_nearest():
-    path = save(Narrowing(), "export", [PICTURE])
+@pytest.mark.parametrize("kind", ["script", "trace"])
+def test_a_frozen_torchscript_file_loses_results_and_their_weights(kind):
+    model = Heads().eval()
+    (torch.jit.script(model) if kind == "script" else torch.jit.trace(model, PICTURE, strict=False)).save("model.pt")
+
+    report = freezecli.freeze("model.pt", inputs=SPEC, keep_outputs="scores")
+
+    assert report.verification.status == "passed" and report.after.operators["linear"] == 1
+    assert_close(load("model.frozen.pt")(PICTURE), model(PICTURE)["scores"].detach())
+
+
+@pytest.mark.parametrize("kind", ["script", "export"])
+def test_a_tuple_keeps_its_places_and_a_wrong_name_gets_the_nearest(kind):
+    path = save(Narrowing(), kind, [PICTURE])
 
     with pytest.raises(freezecli.UsageError, match="Did you mean 'output_1'"):
         freezecli.freeze(path, keep_outputs="output1")
-    freezecli.freeze(path, keep_outputs="output_1")
+    report = freezecli.freeze(path, inputs="x:2,2,6,8", keep_outputs="output_1")
 
-    assert load("model.frozen.pt2")(PICTURE) == (None, PICTURE.sum())
+    assert load(report.output.path)(PICTURE) == (None, PICTURE.sum())
 
 
 @pytest.mark.slow

@@ -71,15 +71,15 @@ def test_a_target_reads_as_the_top_does_and_overrides_it():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("model: a\npresrve: [b]", "2: unknown key 'presrve'\n  Did you mean 'preserve'"),
-        ("functions:\n- module: A\n  domian: b", "3: unknown key 'functions.domian'\n  Did you mean 'domain'"),
+        ("model: a\npresrve: [b]", "2: unknown key 'presrve'\n  Next: Did you mean 'preserve'"),
+        ("functions:\n- module: A\n  domian: b", "3: unknown key 'functions.domian'\n  Next: Did you mean 'domain'"),
         ("opset: 20\nmodel: a\nopset: 21", "3: the key 'opset' is repeated\n.*line 1"),
         ("input: x:1\ninputs: y:1", "2: the key 'inputs' is repeated"),
         ("\nopset: twenty", "2: 'opset' cannot be 'twenty'"),
         ("checks:\n  when: always", "2: 'checks.when' cannot be 'always'\n.*'each' or 'end'"),
         (
             "passes:\n- [remove_dropout]\n- - fold_constant",
-            "3: unknown pass 'fold_constant'\n  Did you mean 'fold_constants'",
+            "3: unknown pass 'fold_constant'\n  Next: Did you mean 'fold_constants'",
         ),
         ("inputs:\n- x:1\n- y:a", "3: input 'y:a'"),
         ("functions:\n- name: A", "2: 'functions.module' is missing"),
@@ -90,7 +90,7 @@ def test_a_target_reads_as_the_top_does_and_overrides_it():
         ("- model", "1: a recipe is a mapping"),
         ("model: a\ninputs:\n- x: 1,3", "3: an input is one piece of text"),
         ("gates:\n  max_size: big", "2: 'gates.max_size' cannot be 'big'"),
-        ("targets:\n- output: a\n  gates: {max_sise: 1}", "3: unknown key .*\n  Did you mean 'max_size'"),
+        ("targets:\n- output: a\n  gates: {max_sise: 1}", "3: unknown key .*\n  Next: Did you mean 'max_size'"),
         ("model: a\n---\nmodel: b", "2: not valid YAML"),
         ("preserve: &a [*a]", "1: the recipe is too large"),
     ],

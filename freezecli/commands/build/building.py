@@ -9,6 +9,7 @@ from freezecli.base.destination import refuse_overwriting
 from freezecli.base.errors import FreezeError, UsageError, VerificationError
 from freezecli.base.names import counted
 from freezecli.base.origins import settings_in
+from freezecli.base.user_modules import reads_of_recipe_code
 from freezecli.commands.build.branches import head_of
 from freezecli.commands.build.cache import Cache
 from freezecli.commands.build.plan import Target, chosen, targets_of
@@ -87,9 +88,11 @@ def _update(target: Target, cache: Cache, report: Report, run: Run, *, force: bo
         if report.command == "convert" and ".frozen." in target.output.name:
             report.warn("this is converted, not frozen: to freeze it too, make it the `model` of a further target")
         inputs = cache.inputs_now()
-        run.job(target.recipe, target.model, report)
+        with reads_of_recipe_code() as reads:
+            run.job(target.recipe, target.model, report)
+        reads.update(run.reads)
         try:
-            cache.record(inputs, run.reads, report)
+            cache.record(inputs, reads, report)
         except UsageError as error:
             report.warn(f"this target will be built again next time: {error.message}")
 

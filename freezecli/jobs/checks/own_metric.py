@@ -11,7 +11,7 @@ import torch
 
 from freezecli.base.errors import FreezeError, UsageError, VerificationError, cause_of, is_out_of_memory
 from freezecli.base.names import did_you_mean
-from freezecli.base.user_modules import importable
+from freezecli.base.user_modules import running_recipe_code
 from freezecli.core.findings import Finding
 from freezecli.core.model import Runner, Sample
 from freezecli.jobs.checks.staged import Staged
@@ -26,7 +26,7 @@ HINT = "Name it as package.module:function, with the module beside the recipe. I
 def load_metric(recipe: Recipe) -> Metric:
     module_name, _, name = str(recipe.metric).partition(":")
     try:
-        with importable(recipe.folder):
+        with running_recipe_code(recipe.folder):
             module = importlib.import_module(module_name.removesuffix(".py"))
     except Exception as error:  # whatever the user's module raises
         raise UsageError(f"cannot import '{module_name}' for the metric: {cause_of(error)}", HINT) from error
@@ -82,7 +82,7 @@ def _failure(message: str) -> Finding:
 def _score(metric: Metric, model: "Scored", recipe: Recipe, whose: str) -> float:
     """Seeded, so that a metric which draws its examples draws the same for both."""
     try:
-        with importable(recipe.folder), repeatable(0):
+        with running_recipe_code(recipe.folder), repeatable(0):
             return float(metric(model))
     except Exception as error:  # whatever the user's function raises
         if is_out_of_memory(error) or isinstance(error, FreezeError):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import freezecli
 from freezecli.jobs.runs import Run
 from freezecli.report.data import FileRecord
-from tests.support import X, cli, load
+from tests.support import X, cli, load, save
 
 CODE = """
 import glob, os, safetensors, torch
@@ -39,6 +39,26 @@ def reasons():
     except freezecli.VerificationError as error:
         report = error.report
     return {target.stale_reason for target in report.targets}
+
+
+def test_what_a_pass_or_a_metric_opens_counts():
+    save(torch.nn.Linear(4, 4), "export", [X])
+    Path("own.py").write_text(
+        "LEVEL = open('at_import.txt').read()\n"
+        "def prune(module): open('for_the_pass.txt').read()\n"
+        "def score(model): return float(open('labels.txt').read())\n"
+    )
+    Path("freezecli.yaml").write_text("passes: ['own:prune']\nmetric: own:score\ntargets: [a.pt2, b.pt2]")
+    names = ["at_import.txt", "for_the_pass.txt", "labels.txt"]
+    for name in names:
+        Path(name).write_text("1")
+    freezecli.build_targets()
+    assert reasons() == {None}
+
+    for name in names:
+        Path(name).write_text("2")
+        assert reasons() == {f"{name} changed"}
+        Path(name).write_text("1")
 
 
 def test_what_the_code_opens_lists_or_looks_for_counts():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from freezecli.base.errors import cause_of
+from freezecli.base.errors import UsageError, cause_of
 from freezecli.core.model import Runner, Sample
 from freezecli.core.raw_pictures import RawPicture
 from freezecli.core.steps import Condition, LoadedPass, Observation, Written
@@ -18,6 +18,7 @@ from freezecli.formats.torchscript.freeze.editor import editors_for
 from freezecli.formats.torchscript.freeze.evaluation import copy_returned_constants, remove_dead_nodes
 from freezecli.formats.torchscript.freeze.fates import Fates
 from freezecli.formats.torchscript.freeze.methods import Method, inlined_method
+from freezecli.formats.torchscript.freeze.outputs import keep_outputs
 from freezecli.formats.torchscript.freeze.raw_pictures import take_raw
 from freezecli.formats.torchscript.freeze.selection import Selection
 from freezecli.formats.torchscript.graph import walk
@@ -37,6 +38,10 @@ class ScriptDraft:
         for tensor in tensors_of(source.root):
             tensor.requires_grad_(False)
         self._methods = [inlined_method(path, owner, example) for path, owner in selection.methods.items()]
+        if recipe.keep_outputs:
+            if self._entry.path != "forward":
+                raise UsageError(f"--keep-output is for `forward`, and {source.path} has none", "Leave it out.")
+            keep_outputs(self._entry, recipe.keep_outputs)
         self.fates = Fates(source, selection, self._methods, recipe.freeze_interfaces)
         copy_returned_constants(self._methods)
         # Kept while nothing changes: torch's lint takes time in proportion to nodes times blocks.
@@ -77,9 +82,12 @@ class ScriptDraft:
             remove_dead_nodes(method)
 
     def take_raw(self, picture: RawPicture) -> None:
-        entry = self._selection.callable[0]
-        [method] = [method for method in self._methods if method.path == entry]
-        take_raw(method, picture, self._source.device)
+        take_raw(self._entry, picture, self._source.device)
+
+    @property
+    def _entry(self) -> Method:
+        [method] = [method for method in self._methods if method.path == self._selection.callable[0]]
+        return method
 
     def runner(self) -> Runner:
         return self._reloaded(self._methods)
