@@ -15,6 +15,7 @@ import transformers
 from huggingface_hub import errors as hub_errors
 
 from freezecli.base.errors import FreezeError, UsageError, cause_of, is_out_of_memory
+from freezecli.base.mapping import TemporaryFiles
 from freezecli.base.origins import ENTRY_FILES, hub_name
 
 CONFIG, MODULES, ADAPTER_CONFIG = ENTRY_FILES
@@ -43,6 +44,9 @@ class Checkpoint:
     listed: list[str] | None = None
     subfolder: str = ""
     warnings: list[str] = field(default_factory=list)
+    # For a temporary folder: the files that it was made from, and what removes it once nobody holds it.
+    made_from: list[Path] = field(default_factory=list)
+    temporary: TemporaryFiles | None = None
 
     @property
     def folder(self) -> Path:

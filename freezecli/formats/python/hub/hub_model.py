@@ -19,6 +19,7 @@ from freezecli.base.origins import ENTRY_FILES
 from freezecli.core.model import Decoder, FreeAxes, Hints, Sample
 from freezecli.formats.python.capture import Blueprint
 from freezecli.formats.python.hub import accounting, caching, sidecars
+from freezecli.formats.python.hub.adapters import with_adapter_merged
 from freezecli.formats.python.hub.checkpoint import SMALL_FILES, WEIGHT_FILES, find_checkpoint
 from freezecli.formats.python.hub.embedders import find_embedder
 from freezecli.formats.python.hub.examples import Examples
@@ -43,7 +44,8 @@ def _export(module: nn.Module, _: tuple[Any, ...], inputs: dict[str, Any], shape
 class HubModel:
     def __init__(self, name: Path, recipe: Recipe, output: Path | None) -> None:
         self.recipe = recipe
-        self.checkpoint, self.embedder = find_embedder(find_checkpoint(name, trust=recipe.trust), recipe.task)
+        checkpoint, self.embedder = find_embedder(find_checkpoint(name, trust=recipe.trust), recipe.task)
+        self.checkpoint = with_adapter_merged(checkpoint, self.embedder, output)
         self.checkpoint.fetch(*SMALL_FILES)
         self.loaded = load_model(self.checkpoint, recipe.task, self.embedder, Destination.of(recipe, output))
         self.model = self.loaded.model
@@ -148,6 +150,9 @@ class HubModel:
     def _files_read(self, copied: list[Path]) -> list[Path]:
         """The first lies in the model's own folder, and stands for it in a report."""
         checkpoint = self.checkpoint
+        if checkpoint.made_from:
+            lasting = [path for path in copied if not path.is_relative_to(checkpoint.root)]
+            return list(dict.fromkeys([*checkpoint.made_from, *lasting]))
         files = []
         for name in ENTRY_FILES:
             files += checkpoint.within("").present(name)

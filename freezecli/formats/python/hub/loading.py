@@ -15,12 +15,12 @@ import torch
 import transformers
 from torch import nn
 
-from freezecli.base.errors import UnsupportedError, UsageError
+from freezecli.base.errors import UsageError
 from freezecli.base.names import did_you_mean
 from freezecli.base.room import memory_limit
 from freezecli.formats.python.eager import copy_of
 from freezecli.formats.python.hub import rotary
-from freezecli.formats.python.hub.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint
+from freezecli.formats.python.hub.checkpoint import Checkpoint
 from freezecli.formats.python.hub.embedders import Embedder
 from freezecli.formats.python.hub.sizing import Destination, weight_file_for
 from freezecli.formats.python.weight_file import WeightFile
@@ -43,30 +43,25 @@ class Loaded:
 
 def load_model(checkpoint: Checkpoint, task: str | None, embedder: Embedder | None, destination: Destination) -> Loaded:
     """The model in float32, with its weights mapped from a temporary file."""
-    has_adapter = bool(checkpoint.present(ADAPTER_CONFIG))
-    # transformers applies an adapter if peft is installed, and otherwise passes it over in silence.
-    if has_adapter and not (checkpoint.present(CONFIG) and transformers.utils.is_peft_available()):
-        hint = "Merge it into its base model with peft's `merge_and_unload()`, save that, and name the new folder."
-        raise UnsupportedError(f"the adapter of {checkpoint.name} ({ADAPTER_CONFIG}) would be left out", hint)
     with checkpoint.explaining_failures():
         config = checkpoint.load(transformers.AutoConfig)
         if embedder:
             config.update(embedder.config_changes)
-            return _load(checkpoint, _class_for_embedder(config, embedder.task), destination, config)
+            return load_as(checkpoint, class_for_embedder(config, embedder.task), destination, config)
         if task:
-            return _load(checkpoint, _class_for_task(config, task), destination)
-        loaded = _load(checkpoint, _named_class(config), destination)
+            return load_as(checkpoint, _class_for_task(config, task), destination)
+        loaded = load_as(checkpoint, named_class(config), destination)
         if not _lacks_its_head(loaded):
             return loaded
         # Many models still name the class that they were pretrained as.
         head = type(loaded.model).__name__
         del loaded
-        bare = _load(checkpoint, transformers.AutoModel, destination)
+        bare = load_as(checkpoint, transformers.AutoModel, destination)
         bare.warnings.append(f"{checkpoint.name} has no weights for the head of {head}, so it is left out")
         return bare
 
 
-def _load(checkpoint: Checkpoint, cls: Any, destination: Destination, config: Any = None) -> Loaded:
+def load_as(checkpoint: Checkpoint, cls: Any, destination: Destination, config: Any = None) -> Loaded:
     weight_file = weight_file_for(checkpoint, cls, config, destination)
     with _moving_weights_to(weight_file):
         model, report = _from_pretrained(checkpoint, cls, config)
@@ -129,7 +124,7 @@ def _lacks_its_head(loaded: Loaded) -> bool:
     return bool(head) and head <= set(loaded.untrained)
 
 
-def _named_class(config: Any) -> Any:
+def named_class(config: Any) -> Any:
     for name in config.architectures or ():
         for auto, code in getattr(config, "auto_map", {}).items():
             if str(code).endswith(f".{name}") and hasattr(transformers, auto):
@@ -142,7 +137,7 @@ def _named_class(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def _class_for_embedder(config: Any, task: str) -> Any:
+def class_for_embedder(config: Any, task: str) -> Any:
     """sentence-transformers pays no heed to the class that the config names. Of T5 and its kin it takes the encoder."""
     if task != FEATURE_EXTRACTION:
         return _class_for_task(config, task)
@@ -172,7 +167,7 @@ def _class_for_task(config: Any, task: str) -> Any:
             auto.from_config(config, trust_remote_code=False)
             return auto
     # A model that also reads pictures or sounds has one class for all that it generates.
-    named = _named_class(config)
+    named = named_class(config)
     if task == TEXT_GENERATION and issubclass(named, transformers.GenerationMixin) and not config.is_encoder_decoder:
         return named
     raise UsageError(f"a {config.model_type} model has no head for {task}", "Choose another --task, or leave it out.")

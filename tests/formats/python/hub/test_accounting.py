@@ -7,7 +7,6 @@ import numpy
 import pytest
 import safetensors.torch
 import torch
-import transformers
 
 import freezecli
 from freezecli.base.errors import UnsupportedError
@@ -57,15 +56,6 @@ def test_an_input_that_the_model_would_make_up_is_named():
     bert("LayoutLMModel")
 
     with pytest.raises(UnsupportedError, match="bbox"):
-        blueprint_of()
-
-
-def test_an_adapter_that_is_not_applied_is_named(monkeypatch):
-    monkeypatch.setattr(transformers.utils, "is_peft_available", lambda: False)
-    llama()
-    Path("tiny/adapter_config.json").write_text("{}")
-
-    with pytest.raises(UnsupportedError, match="adapter"):
         blueprint_of()
 
 
