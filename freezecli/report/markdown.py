@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from freezecli.base.names import printable
 from freezecli.report import phrases
-from freezecli.report.content import builds, charts, tables
+from freezecli.report.content import builds, charts, parts, tables
 from freezecli.report.content.alerts import alerts_of
 from freezecli.report.content.answers import answers_of
 from freezecli.report.content.blocks import Alert, Chart, Row, Table
@@ -17,15 +17,13 @@ MOST_LINES = 4
 
 def markdown(report: Report) -> str:
     if not report.targets:
-        blocks = [block for job in [report, *report.parts] for block in _job(job, "###")]
-        return _joined(blocks)
+        return _joined(list(_job(parts.as_whole(report), "###")))
     blocks = [f"### {plain(phrases.headline(report))}"]
     blocks += map(_alert, builds.alerts_of(report.targets))
     blocks.append(table(builds.target_table(report.targets)))
     for target in builds.by_importance(report.targets):
         if target.status != "stale":
-            for job in [target, *target.parts]:
-                blocks += _job(job, "####")
+            blocks += _job(parts.as_whole(target), "####")
     return _joined(blocks)
 
 
@@ -39,6 +37,7 @@ def _job(job: Report, heading: str) -> Iterator[str]:
     yield from map(_alert, alerts[:MOST_LINES])
     if alerts[MOST_LINES:]:
         yield f"And {len(alerts) - MOST_LINES} more warnings; see below."
+    yield table(parts.part_table(job))
     yield table(tables.runtimes(job.runtimes))
     yield _captioned(tables.accuracy(job))
     answers = answers_of(job)
@@ -58,6 +57,8 @@ def _job(job: Report, heading: str) -> Iterator[str]:
         yield _folded(detail.title, _captioned(detail))
     if job.tuning:
         yield _folded("To pin the tuning, put in the recipe", "\n".join(f"    {line}" for line in job.tuning.recipe))
+    for part in job.parts:
+        yield from _job(part, f"{heading}#")
 
 
 def _details(job: Report) -> Iterator[Table]:

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from freezecli.base.names import printable
 from freezecli.report import phrases
-from freezecli.report.content import alerts, answers, builds, charts, evidence, modules, tables
+from freezecli.report.content import alerts, answers, builds, charts, evidence, modules, parts, tables
 from freezecli.report.data import Report
 
 # A browser would break these at the hyphen or the space.
@@ -33,6 +33,7 @@ def page(report: Report) -> str:
         charts=charts,
         evidence=evidence,
         modules=modules,
+        parts=parts,
         phrases=phrases,
         tables=tables,
         decimal=decimal,

@@ -3,11 +3,13 @@
 import collections
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from freezecli.report.data import OutputRecord, Report, TensorRecord
 
 SAMENESS = {"passed": "SAME", "failed": "DIFFERENT", "skipped": "NOT COMPARED"}
 VERDICTS = {"passed": "VERIFIED", "failed": "FAILED", "skipped": "NOT VERIFIED"}
+STATES = {"passed": "passed", "failed": "FAILED", "not_run": "NOT RUN", "skipped": "NOT RUN"}
 MOST_NAMED_COMPANIONS = 2
 FEWEST_REPEATS = 3
 
@@ -30,9 +32,14 @@ def headline(report: Report) -> str:
         states = collections.Counter(target.status.replace("_", " ") for target in report.targets)
         counts = ", ".join(f"{count} {state}" for state, count in states.items())
         return f"{report.command}: {counts}"
+    if report.part is not None:
+        return f"part {report.part}"
     source = report.source.path if report.source else "no model"
     if report.output is None:
         return f"{report.command} {source}: nothing written"
+    if report.pipeline:
+        files = [str(Path(report.output.path).with_name(part.file)) for part in report.pipeline.parts]
+        return f"{report.command} {source} -> {' + '.join(files)}"
     others = [file.path for file in report.output.companions]
     if len(others) > MOST_NAMED_COMPANIONS:
         others = [f"{len(others)} files beside it"]

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from freezecli.base.names import listing, printable
 from freezecli.report import phrases
-from freezecli.report.content import builds, tables
+from freezecli.report.content import builds, parts, tables
 from freezecli.report.content.alerts import alerts_of
 from freezecli.report.content.answers import answers_of
 from freezecli.report.content.blocks import Alert, Table
@@ -30,15 +30,28 @@ class _Section:
 
 
 def print_report(report: Report, console: Console) -> None:
-    for part in report.parts:
-        print_report(part, console)
+    whole = parts.as_whole(report)
+    blocks = [_sections(_answers(whole)), _comparison(whole), _sections(_details(whole))]
+    _print_headline(whole, console)
+    for block in blocks:
+        if block.row_count:
+            console.print()
+            print_trimmed(block, console)
+    _print_pinned_tuning(whole, console)
+    for part in whole.parts:
         console.print()
-    console.print(Text(printable(phrases.headline(report)), style="bold"), soft_wrap=True)
-    for block in (_sections(_answers(report)), _comparison(report), _sections(_details(report))):
-        console.print()
-        print_trimmed(block, console)
-    if report.tuning:
-        pinned = "\n".join(["\nTo pin this choice, put in the recipe:", *report.tuning.recipe])
+        _print_headline(part, console)
+        print_trimmed(_sections(_answers(part)), console)
+        _print_pinned_tuning(part, console)
+
+
+def _print_headline(job: Report, console: Console) -> None:
+    console.print(Text(printable(phrases.headline(job)), style="bold"), soft_wrap=True)
+
+
+def _print_pinned_tuning(job: Report, console: Console) -> None:
+    if job.tuning:
+        pinned = "\n".join(["\nTo pin this choice, put in the recipe:", *job.tuning.recipe])
         console.print(Text(pinned), soft_wrap=True)  # unwrapped, to be pasted
 
 
@@ -77,7 +90,8 @@ def _comparison(report: Report) -> grids.Table:
     """Totals on the left, and operators on the right."""
     sides = [tables.totals(report.before, report.after), tables.operators(report)]
     grid = grids.Table.grid(padding=(0, 4))
-    grid.add_row(*(_figures(side) for side in sides if side.rows))
+    if any(side.rows for side in sides):
+        grid.add_row(*(_figures(side) for side in sides if side.rows))
     return grid
 
 
@@ -93,7 +107,7 @@ def _figures(table: Table) -> grids.Table:
     return grid
 
 
-def _sections(sections: Iterable[_Section]) -> RenderableType:
+def _sections(sections: Iterable[_Section]) -> grids.Table:
     grid = grids.Table.grid(padding=(0, 2))
     grid.add_column(no_wrap=True, min_width=len("conditions"))
     grid.add_column(overflow="fold")
@@ -109,6 +123,7 @@ def _section_of(alert: Alert) -> _Section:
 
 def _answers(report: Report) -> Iterator[_Section]:
     yield from map(_section_of, alerts_of(report))
+    yield _Section("parts", tables.as_lines(parts.part_table(report)))
     yield _Section("runtimes", tables.as_lines(tables.runtimes(report.runtimes)))
     yield _Section("accuracy", _cut(_accuracy(report), MOST_OUTPUTS))
     for answer in answers_of(report):

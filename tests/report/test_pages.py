@@ -13,6 +13,8 @@ from freezecli.report.content import builds, charts
 from freezecli.report.data import FileRecord, LayerError, Quantization, Report, RuntimeRecord, Summary, WiderLayer
 from freezecli.report.files import write_report
 from freezecli.report.verdict import conclude
+from tests.formats.python.parts import test_cutting
+from tests.jobs.parts import test_producing
 from tests.report.pages import BROWSER, Page, markdown_text, measured
 from tests.support import IMAGE, Net, X, cli, save, trained
 
@@ -168,6 +170,18 @@ def test_each_runtime_has_a_row_and_one_that_did_not_run_stands_beside_the_verdi
     for text in (Page("r.html").shown, markdown_text("r.md")):
         assert "NOT RUN in tensorrt" in text[:FIRST_SCREEN] and "held to its documented rules" in text
         assert f"onnxruntime {report.runtimes[0].version}" in text
+
+
+def test_a_model_in_parts_has_one_verdict_and_a_row_for_each_part():
+    test_cutting.write()
+    parts = [word for name in test_producing.BOTH for word in ("--part", name)]
+
+    views = Views(*test_cutting.FLAGS, *parts)
+
+    for text in (*views.both, " ".join(views.done.stdout.split())):
+        assert text.count("VERIFIED") == 1 and views.json["pipeline"]["action"] in text
+        for part in views.json["pipeline"]["parts"]:
+            assert f"part {part['name']}" in text and f"worst error {part['worst']['error']:.1e}" in text
 
 
 def test_names_stay_text():

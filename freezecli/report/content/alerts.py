@@ -9,10 +9,11 @@ TONES: dict[Verdict, Tone] = {"passed": "good", "failed": "bad", "skipped": "uns
 
 
 def alerts_of(job: Report) -> list[Alert]:
-    alerts = [verdict_alert(job)]
-    if job.baseline:
-        alerts += baseline_alerts(job.baseline)
-    return alerts + [Alert("unsure", "warning", warning) for warning in job.warnings]
+    """A part has none: the whole speaks for it."""
+    if job.part is not None:
+        return []
+    warnings = [Alert("unsure", "warning", warning) for warning in job.warnings]
+    return [verdict_alert(job), *baseline_alerts(job), *warnings]
 
 
 def verdict_alert(job: Report) -> Alert:
@@ -30,15 +31,20 @@ def error_alert(error: ErrorRecord) -> Alert:
     return Alert("bad", VERDICTS["failed"], cause, [(label, text) for label, text in facts if text])
 
 
-def baseline_alerts(difference: Difference, subject: str = "") -> list[Alert]:
+def baseline_alerts(job: Report, subject: str = "") -> list[Alert]:
     """`subject` goes before the text, where a report has several targets."""
-    alerts = []
-    baseline = f"the baseline {difference.a.file.path}"
-    if difference.outputs.status == "failed":
-        alerts.append(Alert("bad", "DIFFERENT", f"{subject}outputs against {baseline}: {figures(difference.outputs)}"))
-    if not has_same_signature(difference):
-        alerts.append(Alert("bad", "DIFFERENT", f"{subject}ANOTHER SIGNATURE than {baseline}"))
-    return alerts
+    texts = []
+    for difference in differences_of(job):
+        baseline = f"the baseline {difference.a.file.path}"
+        if difference.outputs.status == "failed":
+            texts.append(f"outputs against {baseline}: {figures(difference.outputs)}")
+        if not has_same_signature(difference):
+            texts.append(f"ANOTHER SIGNATURE than {baseline}")
+    return [Alert("bad", "DIFFERENT", subject + text) for text in texts]
+
+
+def differences_of(job: Report) -> list[Difference]:
+    return [file.baseline for file in [job, *job.parts] if file.baseline]
 
 
 def has_same_signature(difference: Difference) -> bool:

@@ -47,7 +47,7 @@ def _conditions(job: Report) -> list[str]:
 
 def _weights(job: Report) -> list[str]:
     record = job.weights
-    if record is None:
+    if record is None or job.part is not None:
         return []
     if record.kind == "random":
         return ["as the model's code makes them, by --weights random"]
@@ -58,7 +58,7 @@ def _weights(job: Report) -> list[str]:
 
 
 def _made_with(job: Report) -> list[str]:
-    if job.output is None:
+    if job.output is None or job.part is not None:
         return []
     names = ["freezecli", "torch"]
     opset = ""

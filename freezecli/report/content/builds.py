@@ -4,9 +4,10 @@ from rich.filesize import decimal
 
 from freezecli.base.names import counted, listing
 from freezecli.report import phrases
-from freezecli.report.content.alerts import baseline_alerts, has_same_signature
+from freezecli.report.content.alerts import baseline_alerts, differences_of, has_same_signature
 from freezecli.report.content.blocks import Alert, Row, Table
-from freezecli.report.content.evidence import verdict_line
+from freezecli.report.content.evidence import runtimes_not_run, verdict_line
+from freezecli.report.content.parts import as_whole
 from freezecli.report.data import Report
 
 
@@ -14,7 +15,7 @@ def by_importance(targets: list[Report]) -> list[Report]:
     """Those that need attention come first. The others keep the recipe's order."""
 
     def attention(target: Report) -> tuple[bool, ...]:
-        differs = target.baseline is not None and bool(baseline_alerts(target.baseline))
+        differs = bool(baseline_alerts(target))
         return target.status == "failed", target.status == "stale", differs, target.verification.status != "passed"
 
     return sorted(targets, key=attention, reverse=True)
@@ -23,9 +24,7 @@ def by_importance(targets: list[Report]) -> list[Report]:
 def alerts_of(targets: list[Report]) -> list[Alert]:
     alerts = [_verdict(targets)]
     for target in targets:
-        for job in [*target.parts, target]:
-            if job.baseline:
-                alerts += baseline_alerts(job.baseline, f"{target.target}: ")
+        alerts += baseline_alerts(target, f"{target.target}: ")
     return alerts
 
 
@@ -48,7 +47,7 @@ def _which(chosen: list[Report], targets: list[Report]) -> str:
 
 
 def target_table(targets: list[Report]) -> Table:
-    has_baselines = any(target.baseline for target in targets)
+    has_baselines = any(map(differences_of, targets))
     header: Row = ("target", "status", "size", "verdict")
     if has_baselines:
         header += ("baseline",)
@@ -74,14 +73,14 @@ def _verdict_cell(target: Report) -> str:
     if target.error:
         return f"{phrases.VERDICTS['failed']}: {target.error.message}"
     verdict = phrases.VERDICTS[target.verification.status]
-    has_reservation = any(runtime.status == "not_run" for runtime in target.runtimes)
-    if target.quantization or has_reservation or target.verification.status != "passed":
-        return f"{verdict}: {verdict_line(target)}"
+    whole = as_whole(target)
+    if whole.quantization or runtimes_not_run(whole) or whole.verification.status != "passed":
+        return f"{verdict}: {verdict_line(whole)}"
     return verdict
 
 
 def _baseline_cell(target: Report) -> str:
-    differences = [job.baseline for job in [*target.parts, target] if job.baseline]
+    differences = differences_of(target)
     if not differences:
         return ""
     statuses = {difference.outputs.status for difference in differences}

@@ -26,14 +26,21 @@ def verdict_line(report: Report) -> str:
         line = _loss(record)
     else:
         line = figures(report.verification)
-    not_run = [runtime.name for runtime in report.runtimes if runtime.status == "not_run"]
+    not_run = runtimes_not_run(report)
     if not_run and report.verification.status == "passed":
         line += f"; NOT RUN in {listing(not_run)}"
     return line
 
 
+def runtimes_not_run(report: Report) -> list[str]:
+    records = [runtime for file in [report, *report.parts] for runtime in file.runtimes]
+    return list(dict.fromkeys(runtime.name for runtime in records if runtime.status == "not_run"))
+
+
 def evidence_lines(report: Report) -> list[str]:
     lines = []
+    if report.pipeline and report.verification.calls:
+        lines.append(f"the source, with the files in place of its parts: {report.pipeline.action}")
     if report.quantization and report.quantization.outputs:
         lines += _of_lossy_file(report.quantization, report.verification)
     if metric := report.metric:

@@ -12,8 +12,6 @@ from freezecli.report.content.blocks import Row, Table
 from freezecli.report.content.evidence import MEANINGLESS, gates_text
 from freezecli.report.data import Candidate, Difference, Report, RuntimeRecord, Summary
 
-STATES = {"passed": "passed", "failed": "FAILED", "not_run": "NOT RUN"}
-
 
 def totals(before: Summary | None, after: Summary | None, header: Row = ("", "before", "after")) -> Table:
     rows: list[Row] = []
@@ -75,14 +73,14 @@ def _with_bound(value: float | None, bound: float | None) -> str:
 def runtimes(records: Sequence[RuntimeRecord]) -> Table:
     """It has no rows where the verdict says it all."""
     header = ("runtime", "status", "error", "time", "notes")
-    if all(record.name == "onnxruntime" for record in records):
+    if all(record.name == "onnxruntime" and not record.nodes_on_cpu for record in records):
         return Table("Runtimes", header, [])
     rows: list[Row] = []
     for record in records:
         error = phrases.error_of(record.worst) if record.worst else ""
         time = "" if record.milliseconds is None else f"{phrases.rounded(record.milliseconds)} ms"
         name = f"{record.name} {record.version}".strip()
-        rows.append((name, STATES[record.status], error, time, "; ".join(_runtime_notes(record))))
+        rows.append((name, phrases.STATES[record.status], error, time, "; ".join(_runtime_notes(record))))
     return Table("Runtimes", header, rows, "each against the source")
 
 
@@ -97,6 +95,9 @@ def _runtime_notes(record: RuntimeRecord) -> list[str]:
         notes.append(f"writes {listing(record.swaps, 3)}")
     if record.name != "onnxruntime" and record.operators and record.operators.unchecked:
         notes.append(f"not checked alone: {listing(record.operators.unchecked, 2)}")
+    if record.nodes_on_cpu:
+        operators = [f"{name} ({count})" for name, count in record.nodes_on_cpu.items()]
+        notes.append(f"ran on the CPU: {listing(operators, 4)}")
     return notes
 
 
@@ -141,7 +142,9 @@ def timing(candidate: Candidate) -> str:
 
 def details(job: Report) -> list[Table]:
     """Those that few readers need, and that are folded away."""
-    checks: list[Row] = [(check.name, STATES[check.status], check.reason or "") for check in job.verification.checks]
+    checks: list[Row] = [
+        (check.name, phrases.STATES[check.status], check.reason or "") for check in job.verification.checks
+    ]
     tables = [Table("Checks", ("check", "status", "reason"), checks), operators(job)]
     if difference := job.baseline:
         changed = changed_operators(difference.a.summary, difference.b.summary)
@@ -155,7 +158,7 @@ def details(job: Report) -> list[Table]:
     if job.tuning:
         timings: list[Row] = [(" + ".join(tried.passes), timing(tried)) for tried in job.tuning.candidates]
         tables.append(Table("Tuning", ("candidate", f"on {job.tuning.device}"), timings))
-    if job.output and job.output.companions:
+    if job.output and job.output.companions and job.part is None:
         files: list[Row] = [(file.path, decimal(file.bytes)) for file in job.output.companions]
         tables.append(Table(f"{counted(len(files), 'file')} beside it", ("file", "size"), files))
     return [table for table in tables if table.rows]
