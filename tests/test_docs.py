@@ -21,21 +21,71 @@ import freezecli
 from freezecli.jobs.checks import table as check_table
 from freezecli.recipe import pass_table, schema
 from freezecli.recipe.reading import read_recipe
+from scripts.demo import Classifier
 from tests.formats.onnx.translating.test_faithful import Running
 from tests.formats.python.hub.test_sources import llama
 from tests.jobs.test_real_examples import write_photos
+from tests.manual import ROOT, blocks, exchanges, missing_from, run
 from tests.support import IMAGE, Net, X, cli, rand, run_job, save, trained
 
-ROOT = Path(__file__).parent.parent
-PAGES = ["README.md", "CHANGELOG.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "freezecli/verify/README.md"]
+PAGES += [f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = "docs/tutorial.md"
+# They go on from the tutorial's checkpoint.
+AFTER_TRAINING = ("docs/sources.md", "docs/shaping.md")
 
 
 def recipes(page):
-    return [block for block in blocks(page, "yaml") if "runs-on" not in block]
+    """Those that no `console` block runs."""
+    return [block for block in blocks(page, "yaml") if "runs-on" not in block and not block.startswith("# ")]
+
+
+def replay(page):
+    for exchange in exchanges(page):
+        if "hf:" in exchange.command:
+            continue
+        exit_code, output = run(exchange.command)
+        assert bool(exit_code) == exchange.shown.startswith("error:"), output
+        assert missing_from(output, exchange.shown) is None, output
+
+
+def save_the_demo():
+    torch.jit.script(Classifier().eval()).save("model.pt")
+    numpy.savez("samples.npz", rand(16, 3, 32, 32) + rand(16, 3, 1, 1))
+
+
+def test_the_tutorial_and_the_pages_that_go_on_from_it(capsys):
+    shutil.copytree(ROOT / "examples/shapes", ".", dirs_exist_ok=True)
+
+    replay(TUTORIAL)
+
+    exec(blocks(TUTORIAL, "python")[0], {})
+    assert capsys.readouterr().out == "square\n"
+    Path("freezecli.yaml").unlink()
+    for page in AFTER_TRAINING:
+        replay(page)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "console") and page not in (TUTORIAL, *AFTER_TRAINING)]
+)
+def test_commands_print_what_the_page_shows(page):
+    save_the_demo()
+
+    replay(page)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_converted_file_goes_through_aotinductor():
+    save_the_demo()
+    replay("docs/torchscript.md")
+    example = {}
+
+    exec(blocks("docs/torchscript.md", "python")[0], example)
+
+    image = rand(3, 3, 32, 32)
+    torch.testing.assert_close(example["compiled"](image), torch.jit.load("model.pt")(image))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh") or recipes(page)])
@@ -59,11 +109,10 @@ def test_commands_and_recipes(page):
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_the_makefile_and_then_the_workflow():
     save(trained(Net()), "script", [])
-    Path("freezecli.yaml").write_text(recipes("docs/ci.md")[0])
+    Path("freezecli.yaml").write_text(blocks("docs/ci.md", "yaml")[0])
     Path("Makefile").write_text(blocks("docs/ci.md", "make")[0])
-    [job] = yaml.safe_load(blocks("docs/ci.md", "yaml")[1])["jobs"].values()
-    [recipe] = job["strategy"]["matrix"]["recipe"]
-    steps = [step["run"].replace("${{ matrix.recipe }}", recipe) for step in job["steps"] if "run" in step]
+    [job] = yaml.safe_load(blocks(TUTORIAL, "yaml")[1])["jobs"].values()
+    steps = [step["run"] for step in job["steps"] if "run" in step]
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": search, "GITHUB_STEP_SUMMARY": "summary.md", "MAKEFLAGS": ""}
 
@@ -71,7 +120,7 @@ def test_the_makefile_and_then_the_workflow():
         subprocess.run(line, shell=True, env=environment, check=True)
 
     summary = Path("summary.md").read_text()
-    assert "build: 2 up to date" in summary and summary.count("**VERIFIED:**") == 2
+    assert "build: 2 up to date" in summary and "**VERIFIED:** 2 of 2 targets" in summary
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -92,7 +141,7 @@ def test_the_python_example(capsys):
 
 
 def test_the_custom_pass(monkeypatch):
-    Path("my_passes.py").write_text(blocks("docs/recipes.md", "python")[0])
+    Path("my_passes.py").write_text(blocks("docs/passes.md", "python")[0])
     monkeypatch.delitem(sys.modules, "my_passes", raising=False)
 
     report = run_job("freeze", trained(Net()), "export", IMAGE, passes=[{"my_passes:relu_as_clamp": {"floor": 0.0}}])

@@ -69,7 +69,7 @@ class Run:
             with self.guarded():
                 yield report_to
         except FreezeError as error:
-            if not error.step and self._stage != FIRST_STAGE:
+            if not (error.step or report.targets) and self._stage != FIRST_STAGE:
                 error.step = self._stage.partition(": ")[0]  # without the count of a loop
             report.error = ErrorRecord(error.exit_code, error.message, error.hint, error.step, error.place)
             error.report = report
