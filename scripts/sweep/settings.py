@@ -32,7 +32,7 @@ SIZES = {
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     # Shorter than the judge's texts.
     r"sliding_window(_size)?|attention_chunk_size|attention_window(_size)?|local_attention|local_radius": 6,
-    r"index_topk|indexer_budget|keep_window_size": 8,
+    r"index_topk|indexer_budget": 8,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len": 512,
     r"image_size": 32,
     r"patch_size": 8,
@@ -72,6 +72,7 @@ LINEAR, FULL, SLIDING = "linear_attention", "full_attention", "sliding_attention
 SHARED_CACHE = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
 SETTINGS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "big_bird": {"attention_type": "original_full"},
     "cohere_compass_text": {
         "rope_parameters": {FULL: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
     },

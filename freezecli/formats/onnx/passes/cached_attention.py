@@ -46,7 +46,17 @@ def cached(edit: Edit, key: ir.Value, value: ir.Value) -> tuple[Cached, Cached] 
         and join.attributes.get_int("axis") in (2, -2)
         and join.outputs[0].is_graph_output()
     ]
-    return (found[0], found[1]) if len(found) == 2 and all(sizes_of(each.new) for each in found) else None
+    if len(found) == 2 and all(sizes_of(each.new) for each in found) and _leads_only_to(edit.node, value):
+        return found[0], found[1]
+    return None
+
+
+def _leads_only_to(attention: ir.Node, value: ir.Value) -> bool:
+    """Not if several layers share a cache: the operator would make it after some have begun to read it."""
+    readers = [node for node in value.consumers() if node.op_type != "Shape"]
+    if len(readers) != 1:
+        return False
+    return readers[0] is attention or _leads_only_to(attention, readers[0].outputs[0])
 
 
 def attend(

@@ -19,6 +19,7 @@ from freezecli.formats.python.hub.decoders import LENGTH, PAST, VERIFIED_STEPS
 from freezecli.formats.python.hub.examples import BATCH
 from freezecli.formats.python.hub.feeding import feeder_for
 from freezecli.formats.python.hub.hub_model import Adapt, HubModel, start_tokens, with_text_defaults
+from freezecli.formats.python.hub.transcribing import transcribing
 
 ENCODER, DECODER = "encoder", "decoder"
 ENCODER_LENGTH, DECODED = sympy.symbols("encoder_length decoded")
@@ -59,7 +60,8 @@ def encoder_decoder_blueprints(hub: HubModel) -> list[Blueprint]:
         entry=ENCODER,
     )
     encoder = hub.blueprint(caching.encoder_forward, encoder_hints, part=ENCODER)
-    decoder = hub.blueprint(adapt, hub.hints(calls, _decoder_axes(calls[0]), []), part=DECODER)
+    decoder_hints = hub.hints(calls, _decoder_axes(calls[0]), [])
+    decoder = hub.blueprint(adapt, decoder_hints, part=DECODER, generating=transcribing(hub, calls[0]))
     facts = hub.decoder_facts(calls[0], is_causal=False)
     return [
         dataclasses.replace(encoder, pipeline=pipeline),

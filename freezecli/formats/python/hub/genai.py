@@ -8,8 +8,13 @@ from freezecli.base.names import listing
 from freezecli.core.model import Sample
 from freezecli.formats.python.hub.caching import PAST, PRESENT
 from freezecli.formats.python.hub.examples import context_length
+from freezecli.formats.python.hub.states import CONVOLUTION, KEY, RECURRENCE, VALUE
 
 GENAI_CONFIG = "genai_config.json"
+# The runtime's words for the states that it keeps.
+STATE_NAMES = {KEY: "key", VALUE: "value", CONVOLUTION: "conv", RECURRENCE: "recurrent"}
+# The one length at which it knows frequencies to switch.
+PHI_SWITCH = 4096
 # For a model that sets no limit. The runtime needs one.
 DEFAULT_CONTEXT = 2048
 # The settings that both libraries know, with transformers' defaults, which are not all the runtime's.
@@ -57,8 +62,15 @@ class Generating:
 
     def objection(self) -> str | None:
         """Why the runtime cannot run it."""
-        if len({tuple(tensor.shape[1:]) for tensor in self._cache().values()}) > 1:
-            return "it needs keys and values of one shape in all layers"
+        if unknown := sorted(self._layers_by_state().keys() - STATE_NAMES.keys()):
+            return f"it keeps no state such as {unknown[0]}"
+        if not self._shapes(KEY):
+            return "it needs a layer with keys and values"
+        if self._shapes(KEY) != self._shapes(VALUE):
+            return "it needs keys and values of one shape"
+        layers = self._layers_by_state()
+        if self._family() == "lfm2" and set(layers[KEY]) & set(layers[CONVOLUTION]):
+            return "it keeps no convolution beside a layer's keys and values"
         if not self._tokens("eos_token_id"):
             return "it needs an end token, and the model has none"
         return None
@@ -74,10 +86,14 @@ class Generating:
             return [f"{GENAI_CONFIG} lacks {listing(lost)}, since onnxruntime-genai has no such setting"]
         return []
 
+    def files(self, output_name: str, renames: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        """The content of each JSON file that the runtime reads."""
+        return {GENAI_CONFIG: self.settings(output_name, renames)}
+
     def settings(self, output_name: str, renames: Mapping[str, str]) -> dict[str, Any]:
         config = self.config.get_text_config()
         context = context_length(config) or DEFAULT_CONTEXT
-        model = {"type": "decoder", "vocab_size": config.vocab_size, "context_length": context}
+        model = {"type": self._family(), "vocab_size": config.vocab_size, "context_length": context}
         if starts := self._tokens("bos_token_id"):
             model["bos_token_id"] = starts[0]
         ends = self._tokens("eos_token_id")
@@ -86,8 +102,28 @@ class Generating:
         model["decoder"] = self._decoder(output_name, renames)
         return {"model": model, "search": self._search(context)}
 
+    def _family(self) -> str:
+        """The runtime has code of its own for convolutions without a recurrence, and for Phi-3's long context."""
+        kinds = self._layers_by_state()
+        if CONVOLUTION in kinds and RECURRENCE not in kinds:
+            return "lfm2"
+        # As transformers does, it then fills the cache anew when the rotary frequencies switch.
+        if self.config.model_type == "phi3" and self.config.original_max_position_embeddings == PHI_SWITCH:
+            return "phi3"
+        return "decoder"
+
     def _cache(self) -> Sample:
         return {name: tensor for name, tensor in self.inputs.items() if name.startswith(PAST)}
+
+    def _layers_by_state(self) -> dict[str, list[int]]:
+        layers: dict[str, list[int]] = {}
+        for name in self._cache():
+            _, number, *_, kind = name.split(".")
+            layers.setdefault(kind, []).append(int(number))
+        return layers
+
+    def _shapes(self, kind: str) -> list[tuple[int, ...]]:
+        return [tuple(tensor.shape) for name, tensor in self._cache().items() if name.endswith(f".{kind}")]
 
     def _tokens(self, name: str) -> list[int]:
         """A generation config need not repeat the tokens of the model's. A default may lie outside the vocabulary."""
@@ -103,13 +139,15 @@ class Generating:
     def _decoder(self, output_name: str, renames: Mapping[str, str]) -> dict[str, Any]:
         config = self.config.get_text_config()
         cache = self._cache()
-        _, heads, _, width = next(iter(cache.values())).shape
+        layers = self._layers_by_state()
+        _, heads, _, width = self._shapes(KEY)[0]
         inputs = {name: renames.get(name, name) for name in self.inputs if name not in cache}
         outputs = {"logits": renames.get("logits", "logits")}
-        for kind in ("key", "value"):
-            inputs[f"past_{kind}_names"] = _name_pattern(f"{PAST}.%d.{kind}", renames)
-            outputs[f"present_{kind}_names"] = _name_pattern(f"{PRESENT}.%d.{kind}", renames)
-        return {
+        for kind, numbers in layers.items():
+            inputs[f"past_{STATE_NAMES[kind]}_names"] = name_pattern(f"{PAST}.%d.{kind}", renames, numbers[0])
+            outputs[f"present_{STATE_NAMES[kind]}_names"] = name_pattern(f"{PRESENT}.%d.{kind}", renames, numbers[0])
+        count = max(map(max, layers.values())) + 1
+        decoder = {
             "filename": output_name,
             "session_options": {"provider_options": []},
             "inputs": inputs,
@@ -118,8 +156,12 @@ class Generating:
             "head_size": width,
             "num_attention_heads": config.num_attention_heads,
             "num_key_value_heads": heads,
-            "num_hidden_layers": len(cache) // 2,
+            "num_hidden_layers": count,
         }
+        if self._family() == "lfm2":
+            decoder["layer_types"] = ["full_attention" if number in layers[KEY] else "conv" for number in range(count)]
+            decoder["conv_cache_size"] = self._shapes(CONVOLUTION)[0][-1]
+        return decoder
 
     def _search(self, context: int) -> dict[str, Any]:
         search: dict[str, Any] = {
@@ -135,7 +177,7 @@ class Generating:
         return search
 
 
-def _name_pattern(pattern: str, renames: Mapping[str, str]) -> str:
+def name_pattern(pattern: str, renames: Mapping[str, str], first_layer: int = 0) -> str:
     """The runtime fills in each layer's number."""
-    first = pattern % 0
-    return renames.get(first, first).replace("0", "%d", 1)
+    first = pattern % first_layer
+    return renames.get(first, first).replace(str(first_layer), "%d", 1)

@@ -15,7 +15,7 @@ import transformers
 
 from freezecli.formats.python.hub.checkpoint import CONFIG, MODULES, Checkpoint
 from freezecli.formats.python.hub.embedders import Embedder
-from freezecli.formats.python.hub.genai import GENAI_CONFIG, Generating
+from freezecli.formats.python.hub.genai import Generating
 from freezecli.formats.python.hub.local_paths import without_local_paths
 from freezecli.formats.python.hub.preprocessors import TOKENIZER_CONFIG, VOCABULARIES, load_tokenizer
 
@@ -93,7 +93,8 @@ class Sidecars:
             if "config" in path.name:
                 _remove_local_paths(path)
         if self.generating and output_name.endswith(".onnx"):
-            _write_json(folder / GENAI_CONFIG, self.generating.settings(output_name, renames))
+            for name, content in self.generating.files(output_name, renames).items():
+                _write_json(folder / name, content)
 
 
 def _name_the_class(path: Path, tokenizer: Any) -> None:
