@@ -235,6 +235,30 @@ def test_an_onnx_source_with_a_recurrent_layer():
     assert cosine(model, rand(4, 6, 32, seed=2), "small.onnx") > 0.9999
 
 
+class WritingThroughViews(nn.Module):
+    """torch has to trace it again to be rid of the write."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(32, 32)
+        self.last = nn.Linear(32, 32)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        left = hidden[:, :16]
+        hidden[:, 8:24].mul_(2)
+        return self.last(hidden) + left.sum(1, keepdim=True)
+
+
+def test_a_program_that_is_traced_again_is_quantized_but_for_what_is_preserved():
+    model = WritingThroughViews()
+
+    record = quantized(model, rand(32, 32), "int8", {0: "batch"}, preserve=["last"]).quantization
+
+    assert record.layers == {"int8": 1} and cosine(model, rand(8, 32, seed=3)) > 0.99
+    assert [(left.weight, left.reason) for left in record.left_in_float] == [("last.weight", "it is preserved")]
+
+
 def faulty_at_one_row(monkeypatch, fault):
     """As if the quantized graph, and it alone, went wrong at a batch of 1."""
     call = OnnxRunner.call

@@ -26,7 +26,7 @@ from freezecli.formats.exported.graph.nodes import (
 from freezecli.formats.exported.graph.weights import weight_nodes, weights_of
 from freezecli.formats.exported.program import Program, to_exported, unlift
 from freezecli.formats.exported.wrappers import uses_autocast
-from freezecli.passes.memory import overlap
+from freezecli.passes.memory import overlap, view_key
 
 aten = torch.ops.aten
 # How the lifter stores state that changes its size.
@@ -59,7 +59,19 @@ def _traced_again(program: Program) -> fx.GraphModule:
         stand_ins.hide(exported.graph_module)
     module = unlift(_torch.functionalized(exported))
     stand_ins.restore(module)
+    _keep_frozen(program.module, module)
     return module
+
+
+def _keep_frozen(earlier: fx.GraphModule, traced: fx.GraphModule) -> None:
+    """A new trace's weights are all live, and so would be neither folded nor quantized."""
+    live = set()
+    frozen = set()
+    for target, weight in weights_of(earlier).items():
+        (live if weight.live else frozen).add(view_key(fetch(earlier, target)))
+    frozen -= live
+    for target, weight in weights_of(traced).items():
+        weight.live = view_key(fetch(traced, target)) not in frozen
 
 
 def _select_instead_of_unbinding(graph: fx.Graph) -> None:
