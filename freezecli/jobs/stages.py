@@ -58,7 +58,6 @@ def _quantized(job: Job, context: Context, path: Path, output: Path) -> Staged:
     unquantized = _finish(job, context, [*earlier_drafts, copy_of(draft)], float_path, output)
     del earlier_drafts
     _check_unquantized(unquantized)
-    unquantized.verifier = unquantized.evidence = None  # their answers are large, and of no further use
     return write_quantized(draft, unquantized, path, _check_quantized)
 
 

@@ -267,7 +267,7 @@ class FloatWeight:
 class Quantization:
     """Of --quantize, or of a narrower --dtype.
 
-    The sizes and times are those of the file with and without quantization, on the first held-out input.
+    The sizes and times are those of the file with and without quantization.
     """
 
     mode: str
@@ -282,6 +282,7 @@ class Quantization:
     bytes: int | None = None
     float_milliseconds: float | None = None
     milliseconds: float | None = None
+    timed_on: str = ""  # such as "a token of generation"
     probes: int = 0  # calls at other sizes and with padding that the quantized file answered
     examples: ExampleCounts = field(default_factory=ExampleCounts)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from freezecli.core.examples import Batches, real_tokens, rows_in
-from freezecli.core.model import Decoder, Sample
+from freezecli.core.model import Sample
 from freezecli.core.results import Results
 from freezecli.report.data import OutputMetrics
 from freezecli.verify.bounds import Mean, share_bound
@@ -25,10 +25,10 @@ HUGE = 1e30
 
 
 def measure(
-    batches: Batches, expected: Iterable[Results], actual: Iterable[Results], decoder: Decoder | None = None
+    batches: Batches, expected: Iterable[Results], actual: Iterable[Results], left_out: Collection[str] = ()
 ) -> list[OutputMetrics]:
     """The results are those of the batches, in order. They may be generators."""
-    meter = Meter(decoder.cache_outputs if decoder else ())
+    meter = Meter(left_out)
     for batch, wanted, found in zip(batches.parts, expected, actual, strict=True):
         meter.add(batch.load(), wanted, found, batch.count)
     return meter.outputs()

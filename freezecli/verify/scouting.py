@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
+from freezecli.base.mapping import trim_heap
 from freezecli.core.model import IsolatedRunner, Runner
 from freezecli.verify.calling import make_call
 from freezecli.verify.plan import Call
@@ -40,6 +41,7 @@ def fatal_calls(runner: Runner, calls: Sequence[Call]) -> list[Call]:
 
 
 def _count_survived(runner: Runner, calls: Sequence[Call]) -> int:
+    trim_heap()  # the less there is, the sooner it is copied
     reading, writing = os.pipe()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forking beside threads
         child = os.fork()

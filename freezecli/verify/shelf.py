@@ -1,6 +1,7 @@
 """Keep answers for later: in memory at first, and in mapped files once there are many."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from freezecli.base.limits import MIB
 from freezecli.core.results import Results
 from freezecli.passes.spilling import mapped_copy
 
-MOST_BYTES_IN_MEMORY = 256 * MIB
+MOST_BYTES_IN_MEMORY = 16 * MIB
+MOST_BYTES_WITHOUT_FOLDER = 256 * MIB
 MOST_BYTES_ON_DISK = 2048 * MIB
-SMALLEST_FILE_BYTES = MIB // 4
+SMALLEST_FILE_BYTES = MIB // 16
 
 
 class Shelf:
@@ -27,11 +29,15 @@ class Shelf:
     def room(self) -> int:
         """The bytes of answers beyond which no further probe is made."""
         if self._folder is None:
-            return MOST_BYTES_IN_MEMORY
+            return MOST_BYTES_WITHOUT_FOLDER
         return MOST_BYTES_ON_DISK
 
-    def keep(self, results: Results) -> Results:
-        values = {name: self.keep_value(value) for name, value in results.values.items()}
+    def keep(self, results: Results, unwanted: Collection[str] = ()) -> Results:
+        """The `unwanted` values become None. They keep their places, by which results may be paired."""
+        values = dict.fromkeys(results.values)
+        for name, value in results.values.items():
+            if name not in unwanted:
+                values[name] = self.keep_value(value)
         return dataclasses.replace(results, values=values)
 
     def keep_value(self, value: Any) -> Any:

@@ -85,6 +85,17 @@ def test_a_quantized_file_takes_raw_pictures():
     torch.testing.assert_close(load("model.onnx")(pixels)[0], model(normalized(pixels)), atol=0.03, rtol=0)
     assert (report.quantization.examples.calibration, report.output.conditions) == (30, [])
 
+    Path("brightness.py").write_text(
+        "import torch\ndef score(model):\n    return model(torch.full((1, 6, 8, 3), 150, dtype=torch.uint8)).mean()\n"
+    )
+    options |= {"baseline": "model.onnx", "metric": "brightness:score"}
+    again = freezecli.export_onnx(path, "again.onnx", quantize="int8-static", data="photos", **options)
+
+    wanted = float(model(normalized(torch.full((1, 6, 8, 3), 150))).mean())
+    assert again.metric.source == pytest.approx(wanted, abs=1e-6)
+    assert again.metric.output == pytest.approx(wanted, abs=0.01)
+    assert again.baseline.outputs.status == "passed" and again.latency.baseline_milliseconds
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from freezecli.core.examples import Batches
-from freezecli.core.model import Decoder
 from freezecli.core.results import Results
 from freezecli.verify.inputs.holdout import split_examples
 from freezecli.verify.metrics import measure
@@ -68,7 +67,7 @@ def test_padding_and_a_cache_are_left_out():
     results = [Results({"present.score": rand(2, 3), "present.0.key": rand(2, 3)})]
 
     assert measured(wanted, found, attention_mask=mask).error_bound == 0
-    [kept] = measure(Batches.of([{}]), results, results, Decoder(frozenset({"present.0.key"})))
+    [kept] = measure(Batches.of([{}]), results, results, {"present.0.key"})
     assert kept.name == "present.score"
 
 

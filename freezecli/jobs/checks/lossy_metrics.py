@@ -1,23 +1,23 @@
 """Measure a lossy file against its source on the held-out examples, and hold it to the gates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from freezecli.base.errors import FreezeError, UsageError, VerificationError, cause_of, is_out_of_memory
 from freezecli.base.names import counted
 from freezecli.core.examples import Batch, Batches
 from freezecli.core.findings import Finding
-from freezecli.core.model import Runner, Sample
+from freezecli.core.model import Runner
 from freezecli.core.results import Results
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.quantizing.limits import Limits, Reading
-from freezecli.jobs.tuning import timing
 from freezecli.report.data import ExampleCounts, OutputMetrics, Quantization
 from freezecli.verify.calling import make_call
 from freezecli.verify.metrics import Meter
 from freezecli.verify.plan import Call
+from freezecli.verify.recording import bytes_in
+from freezecli.verify.shelf import Shelf
 
-SECONDS_FOR_TIMING = 1.0
-FEWEST_TIMINGS = 3
+Load = Callable[[], Runner]
 
 
 def check_lossy_metrics(staged: Staged) -> Finding:
@@ -32,14 +32,7 @@ def check_lossy_metrics(staged: Staged) -> Finding:
         return Finding.not_run("there are no real examples to measure the file on")
     calibration = 0 if split.is_calibration_made_up else split.calibration.examples
     record.examples = ExampleCounts(calibration, split.held_out.examples)
-    sample = split.held_out[0]
-    record.float_milliseconds = _milliseconds(staged, staged.unquantized.open(), sample)
-    staged.job.reclaim_memory()
-    runner = staged.open()
-    finding = judge_by_gates(staged, record, split.held_out, [runner])
-    if finding.error is None:
-        record.milliseconds = _milliseconds(staged, runner, sample)
-    return finding
+    return judge_by_gates(staged, record, split.held_out, [staged.open])
 
 
 def check_half_precision(staged: Staged) -> Finding:
@@ -48,20 +41,20 @@ def check_half_precision(staged: Staged) -> Finding:
     assert inputs is not None and inputs.real is not None and staged.job.dtype is not None
     record = Quantization(staged.job.dtype, "", {}, examples=ExampleCounts(0, inputs.real.examples))
     staged.report.quantization = record
-    runners = [staged.open()]
+    loads: list[Load] = [staged.open]
     # On a CPU, onnxruntime computes most float16 operators in float32, which hides overflow that a GPU would show.
     if staged.draft_in_torch is not None and not staged.job.runtime.engine.has_torch_kernels:
-        runners.append(staged.draft_in_torch.runner())
-    return judge_by_gates(staged, record, inputs.real, runners)
+        loads.append(staged.draft_in_torch.runner)
+    return judge_by_gates(staged, record, inputs.real, loads)
 
 
-def judge_by_gates(staged: Staged, record: Quantization, examples: Batches, runners: Sequence[Runner]) -> Finding:
-    """The first runner is the file. Any other runs it in another way, and must hold the gates too."""
+def judge_by_gates(staged: Staged, record: Quantization, examples: Batches, loads: Sequence[Load]) -> Finding:
+    """The first load is of the file. Any other runs it in another way, and must hold the gates too."""
     job = staged.job
     assert staged.context.inputs is not None
     record.measured_on = f"{counted(examples.examples, 'example')} {staged.context.inputs.real_origin}"
     limits = Limits(job.recipe, is_quantized=job.quantizes)
-    measured = _measure(staged, examples, runners)
+    measured = _measure(staged, examples, loads)
     record.outputs = measured[0]
     if not record.outputs:
         return Finding.not_run("every output is empty or random on the held-out examples")
@@ -74,21 +67,52 @@ def judge_by_gates(staged: Staged, record: Quantization, examples: Batches, runn
     return Finding.passed()
 
 
-def _measure(staged: Staged, examples: Batches, runners: Sequence[Runner]) -> list[list[OutputMetrics]]:
-    job = staged.job
-    left_out = set(staged.report.verification.random_outputs)
-    if job.source.decoder:
-        left_out |= job.source.decoder.cache_outputs
-    meters = [Meter(left_out) for _ in runners]
-    reference = job.source.reference()
-    for number, batch in enumerate(examples.parts, start=1):
-        staged.context.progress(f"measuring the loss: batch {number} of {len(examples)}")
-        sample = batch.load()
-        call = Call(job.methods[0], sample, "a held-out input")
-        expected = answer_of(reference, call, batch, is_source=True)
-        for meter, runner in zip(meters, runners, strict=True):
-            meter.add(sample, expected, answer_of(runner, call, batch, is_source=False), batch.count)
+def outputs_left_out(staged: Staged) -> set[str]:
+    """Random outputs and a decoder's cache are not measured."""
+    decoder = staged.job.source.decoder
+    return {*staged.report.verification.random_outputs, *(decoder.cache_outputs if decoder else ())}
+
+
+def _measure(staged: Staged, examples: Batches, loads: Sequence[Load]) -> list[list[OutputMetrics]]:
+    """The source and the file take turns, so that a large model is in memory once at a time."""
+    left_out = outputs_left_out(staged)
+    meters = [Meter(left_out) for _ in loads]
+    done = 0
+    while done < len(examples):
+        staged.job.reclaim_memory()
+        expected = _source_answers(staged, examples, done, left_out)
+        for meter, load in zip(meters, loads, strict=True):
+            staged.job.reclaim_memory()
+            runner = load()
+            for index, wanted in enumerate(expected, start=done):
+                staged.context.progress(f"measuring the loss: the file's batch {index + 1} of {len(examples)}")
+                batch = examples.parts[index]
+                call = _call_on(batch, staged)
+                meter.add(call.sample, wanted, answer_of(runner, call, batch, is_source=False), batch.count)
+            del runner
+        done += len(expected)
+        del expected
     return [meter.outputs() for meter in meters]
+
+
+def _source_answers(staged: Staged, examples: Batches, start: int, left_out: Collection[str]) -> list[Results]:
+    """To the batches from `start` on, as many as a shelf has room for."""
+    reference = staged.job.source.reference()
+    shelf = Shelf(staged.context.scratch)
+    answers = []
+    kept_bytes = 0
+    for index in range(start, len(examples)):
+        staged.context.progress(f"measuring the loss: the source's batch {index + 1} of {len(examples)}")
+        batch = examples.parts[index]
+        answers.append(shelf.keep(answer_of(reference, _call_on(batch, staged), batch, is_source=True), left_out))
+        kept_bytes += bytes_in(answers[-1].values)
+        if kept_bytes >= shelf.room:
+            break
+    return answers
+
+
+def _call_on(batch: Batch, staged: Staged) -> Call:
+    return Call(staged.job.methods[0], batch.load(), "a held-out input")
 
 
 def answer_of(runner: Runner, call: Call, batch: Batch, *, is_source: bool) -> Results:
@@ -111,12 +135,3 @@ def _failure(worst: Reading, record: Quantization, is_quantized: bool) -> Verifi
     else:
         hint = "Exempt modules with --keep-float32, choose another --dtype, or ease the gate."
     return VerificationError(f"gate {worst.gate} failed on {record.measured_on}: the file reaches {worst}", hint)
-
-
-def _milliseconds(staged: Staged, runner: Runner, sample: Sample) -> float:
-    call = runner.prepare("forward", sample)
-    call()
-    timings: list[float] = []
-    while len(timings) < FEWEST_TIMINGS or (sum(timings) < SECONDS_FOR_TIMING and len(timings) < timing.MOST_ROUNDS):
-        timings.append(timing.seconds_per_call(call, 1, staged.job.source.device))
-    return timing.milliseconds(timings)

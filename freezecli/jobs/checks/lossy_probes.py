@@ -1,44 +1,58 @@
 """Run a quantized file at other sizes and with padding. The held-out inputs alone have too few of either."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
+
 import torch
 
+from freezecli.base.counting import with_progress
 from freezecli.base.errors import VerificationError, cause_of, is_out_of_memory
 from freezecli.core.examples import Batches
 from freezecli.core.findings import Finding
 from freezecli.core.results import Results
-from freezecli.formats.onnx.running.runner import OnnxRunner
+from freezecli.jobs.checks.lossy_metrics import outputs_left_out
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.quantizing.stage import open_onnx
-from freezecli.verify.calling import make_call
+from freezecli.verify.calling import make_call, try_call
 from freezecli.verify.metrics import measure
-from freezecli.verify.plan import Call, Kind, Plan
-from freezecli.verify.probes.explore import Scope, explore
-from freezecli.verify.recording import Recorder
+from freezecli.verify.plan import Call
+from freezecli.verify.rejection import Rejection
+from freezecli.verify.shelf import Shelf
 
-# Other magnitudes are left out: they are beyond any calibrated range.
-KINDS = (Kind.NEAR, Kind.SIZES, Kind.CONDITIONS, Kind.MASKS)
 # A file that is further off than this on a probe gets a warning.
 POOR_CLOSENESS = 0.9
 HINT = "Add --keep-float32 for the module concerned, or choose another --quantize."
 
 
+@dataclass(frozen=True)
+class _Expected:
+    call: Call
+    results: Results
+    finite_outputs: list[str]
+
+
 def check_lossy_probes(staged: Staged) -> Finding:
     """The file must answer each call, and with finite numbers wherever the float file has nothing else."""
     assert staged.unquantized is not None and staged.report.quantization is not None
-    expected = _record_probes(staged.unquantized)
+    left_out = outputs_left_out(staged)
+    staged.job.reclaim_memory()
+    expected = _float_answers(staged.unquantized, left_out)
+    staged.job.reclaim_memory()
     runner = open_onnx(staged)
     readings = []
-    for call, wanted in expected.items():
+    for wanted in with_progress(expected, "probing the quantized file: call", staged.context.progress):
+        call = wanted.call
+        runner.reset()
         try:
-            found = _from_the_start(runner, call)
+            found = make_call(runner, call).results
         except Exception as error:  # onnxruntime's errors share no class
             if is_out_of_memory(error):
                 raise
             return _failure(f"the quantized file rejects {call.label}: {cause_of(error)}")
-        for name, value in wanted.values.items():
-            if _is_finite(value) and not _is_finite(found.values[name]):
+        for name in wanted.finite_outputs:
+            if not _is_finite(found.values[name]):
                 return _failure(f"the quantized file has NaN or infinity in '{name}' in {call.label}")
-        for output in measure(Batches.of([call.sample]), [wanted], [found], staged.job.source.decoder):
+        for output in measure(Batches.of([call.sample]), [wanted.results], [found], left_out):
             readings.append((output.closeness, output.name, call.label))
     closeness, name, label = min(readings, default=(1.0, "", ""))
     if closeness < POOR_CLOSENESS:  # no gate holds on made-up inputs
@@ -49,23 +63,21 @@ def check_lossy_probes(staged: Staged) -> Finding:
     return Finding.passed()
 
 
-def _record_probes(unquantized: Staged) -> dict[Call, Results]:
-    """The verified float file's answers."""
-    inputs = unquantized.context.inputs
-    assert inputs is not None
+def _float_answers(unquantized: Staged, left_out: Collection[str]) -> list[_Expected]:
+    """Each from the first state, since a quantized file's state drifts from call to call."""
     runner = open_onnx(unquantized)
-    first = Call("forward", inputs.samples[0], "the first input")
-    recorder = Recorder(runner)
-    recorder.make(first)
-    written = unquantized.written
-    scope = Scope(written.size_conditions, written.turning_points, tries_empty_axes=False)
-    explore(Plan(inputs, [first], {"forward": []}), scope, recorder)
-    return {call: _from_the_start(runner, call) for call in recorder.answers if call.kind in KINDS}
-
-
-def _from_the_start(runner: OnnxRunner, call: Call) -> Results:
-    runner.reset()
-    return make_call(runner, call).results
+    shelf = Shelf(unquantized.context.scratch)
+    expected = []
+    label = "probing the quantized file: the float file's call"
+    for call in with_progress(unquantized.probes, label, unquantized.context.progress):
+        runner.reset()
+        try:
+            results = try_call(runner, call).results
+        except Rejection:
+            continue  # it needs the state that earlier calls have left
+        finite_outputs = [name for name, value in results.values.items() if _is_finite(value)]
+        expected.append(_Expected(call, shelf.keep(results, left_out), finite_outputs))
+    return expected
 
 
 def _is_finite(value: object) -> bool:

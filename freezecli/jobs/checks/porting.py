@@ -66,7 +66,7 @@ class Port:
         record = copy.deepcopy(self.staged.report.quantization)
         if record is None:
             return None
-        error = judge_by_gates(self.staged, record, examples, [self.runner()]).error
+        error = judge_by_gates(self.staged, record, examples, [self.runner]).error
         self.record.metrics = record.outputs
         if error is None:
             return None

@@ -32,6 +32,8 @@ class Staged:
     # For a quantized file: the verified one that it was made from, and the inputs that calibrate and judge it.
     unquantized: "Staged | None" = None
     split: Split | None = None
+    # For the file that is to be quantized: the probes that it has answered rightly, and that suit a quantized one.
+    probes: Sequence[Call] = ()
     # Under --preprocess: the draft that the last stage goes on from. Then that stage's inputs, and the file before it.
     finished: Draft | None = None
     raw_pictures: Sequence[RawPicture] = ()

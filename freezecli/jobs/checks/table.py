@@ -83,6 +83,7 @@ CHECKS = (
     ),
     Check("lossy_probes", "lossy_probes", Subject.QUANTIZED, "probing the quantized file", is_verification=True),
     Check("lossy_metrics", "lossy_metrics", Subject.QUANTIZED, "measuring the quantized file"),
+    Check("lossy_speed", "lossy_speed", Subject.QUANTIZED, "timing the quantized file"),
     Check(
         "quantized_in_runtimes",
         "derived_files",

@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from freezecli.base.errors import UnsupportedError, UsageError, VerificationError
+from freezecli.base.mapping import trim_heap
 from freezecli.base.names import listing, module_label
 from freezecli.core.examples import Batches, real_tokens
 from freezecli.core.results import Results
@@ -26,9 +27,9 @@ from freezecli.jobs.quantizing.limits import Limits, Reading
 from freezecli.jobs.quantizing.widening import Widening
 from freezecli.report.data import LayerError, OutputMetrics, Quantization, WiderLayer
 from freezecli.verify.inputs.holdout import Split
-from freezecli.verify.metrics import Meter
+from freezecli.verify.metrics import measure
 
-# The held-out inputs are few, so the search goes on a little past the gate, to this share of the loss that it allows.
+# The examples that steer a search also judge its result. So it goes past the gate, to this share of the loss allowed.
 MARGIN = 0.8
 MOST_ROUNDS_FOR_MARGIN = 2
 MOST_BLAMED = 3
@@ -137,7 +138,7 @@ class Search:
         """On examples that calibration saw, a range that is too narrow would do no harm."""
         batches = _fullest(self._split.held_out or self._split.calibration)
         expected, *found = self._quantizer.answers(batches, groups, self._left_out, "measuring each layer's harm")
-        return [self._limits.loss(self._metrics(batches, expected, actual)) for actual in found]
+        return [self._limits.loss(measure(batches, expected, actual)) for actual in found]
 
     @functools.cached_property
     def _expected(self) -> list[Results]:
@@ -149,21 +150,18 @@ class Search:
         if not held_out:
             return None
         expected = self._expected
+        trim_heap()
         actual = self._results(self._quantizer.quantized(choice).runner(), f"measuring attempt {number}")
-        reading = self._limits.worst(self._metrics(held_out, expected, actual))
+        reading = self._limits.worst(measure(held_out, expected, actual))
         return None if reading is None else _Outcome(choice, reading)
 
     def _results(self, runner: OnnxRunner, label: str) -> Iterator[Results]:
         for number, sample in enumerate(self._split.held_out, start=1):
             self._context.progress(f"quantizing: {label}: {number} of {len(self._split.held_out)}")
-            values = runner.call("forward", sample).values
-            yield Results({name: value for name, value in values.items() if name not in self._left_out})
+            yield self._to_measure(runner.call("forward", sample))
 
-    def _metrics(self, batches: Batches, expected: Iterable[Results], actual: Iterable[Results]) -> list[OutputMetrics]:
-        meter = Meter()
-        for batch, wanted, found in zip(batches.parts, expected, actual, strict=True):
-            meter.add(batch.load(), wanted, found, batch.count)
-        return meter.outputs()
+    def _to_measure(self, results: Results) -> Results:
+        return Results({name: value for name, value in results.values.items() if name not in self._left_out})
 
     def _within_size(self, start: Choice, widen: Callable[[float], Choice]) -> Choice:
         """`widen` is told how many bytes it may add. Its estimates are checked against the written file."""

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,11 +22,13 @@ from freezecli.jobs.quantizing.search import Search, enough_to_calibrate
 from freezecli.runtimes.onnxruntime import OnnxRuntime
 from freezecli.verify.calling import try_call
 from freezecli.verify.inputs.holdout import Split, split_examples
-from freezecli.verify.plan import Call
+from freezecli.verify.plan import Call, Kind
 from freezecli.verify.rejection import Rejection
 
 NAN_EVERY = 7
 CACHE = "past_key_values."
+# Probes of other magnitudes are left out: they are beyond any calibrated range.
+PROBE_KINDS = (Kind.NEAR, Kind.SIZES, Kind.CONDITIONS, Kind.MASKS)
 
 
 def copy_of(draft: Draft) -> Draft:
@@ -35,32 +38,42 @@ def copy_of(draft: Draft) -> Draft:
 
 
 def write_quantized(draft: Draft, unquantized: Staged, path: Path, check: Callable[[Staged], None]) -> Staged:
-    """`check` raises if a file fails. One that misses a gate, or nearly, is written again with wider layers."""
+    """`check` raises if a file fails. One that misses a gate is written again with wider layers."""
     context = unquantized.context
     report = context.report
+    _keep_only_probes(unquantized)
     split = _split(unquantized)
     unquantized.job.reclaim_memory()
     search = Search(split, unquantized.job.finishing_steps(), context)
     quantized = run_steps([Step("quantize", "quantizing", search.start)], context, context.progress, start=draft)[-1]
     unchecked = copy.deepcopy(report)
     staged = _write(quantized, unquantized, split, path)
-    failure = None
     try:
         check(staged)
     except VerificationError as error:
         failure = error.with_traceback(None)  # its frames hold the sessions
-    assert report.quantization is not None
-    if not search.widen(report.quantization.outputs):
-        if failure:
-            raise failure
+    else:
         return staged
+    assert report.quantization is not None
+    unquantized.job.reclaim_memory()
+    if not search.widen(report.quantization.outputs):
+        raise failure
     for file in staged.files:
         file.unlink()
     report.restore(unchecked)
+    unquantized.job.reclaim_memory()
     quantized = run_steps([Step("widen", "widening layers", search.chosen)], context, context.progress, start=draft)[-1]
     staged = _write(quantized, unquantized, split, path)
     check(staged)
     return staged
+
+
+def _keep_only_probes(unquantized: Staged) -> None:
+    """The source's answers are large, and of no further use."""
+    if unquantized.evidence is not None:
+        unquantized.probes = [call for call in unquantized.evidence.answered if call.kind in PROBE_KINDS]
+    unquantized.verifier = None
+    unquantized.evidence = None
 
 
 def _write(quantized: Draft, unquantized: Staged, split: Split, path: Path) -> Staged:
@@ -120,9 +133,10 @@ def open_onnx(staged: Staged) -> OnnxRunner:
 
 
 def _split(unquantized: Staged) -> Split:
-    runner = unquantized.open()
+    load = functools.cache(unquantized.open)
 
     def accepts(sample: Sample) -> bool:
+        runner = load()
         try:
             runner.call("forward", sample)
         except Exception as error:  # onnxruntime's errors share no class

@@ -124,6 +124,8 @@ def _quantization(job: Report) -> list[str]:
     if slowdown := slowdown_of(record):
         times = f"{phrases.rounded(record.float_milliseconds or 0)} -> {phrases.rounded(record.milliseconds or 0)} ms"
         size += f"; {times}, {1 / slowdown:.2f}x"
+        if record.timed_on:
+            size += f", for {record.timed_on}"
     lines = [size, "; ".join(f"{counted(count, 'layer')} {form}" for form, count in record.layers.items())]
     if record.probes:
         lines.append(f"also run in {counted(record.probes, 'call')} at other sizes or with padding")

@@ -33,12 +33,14 @@ class Compensation:
         # For each row of the weight, the energy of its input that the others cannot stand in for.
         self.energies = torch.empty(width)
         self._spans = []
-        inputs = inputs / inputs.abs().max().clamp_min(SMALLEST_SCALE)
+        low, high = torch.aminmax(inputs)
+        peak = torch.maximum(-low, high).clamp_min(SMALLEST_SCALE)
         for rows in torch.arange(width).tensor_split(math.ceil(width / WIDEST_SPAN)):
-            part = inputs[:, int(rows[0]) : int(rows[-1]) + 1]
-            products = _products(part)
-            order = products.diagonal().argsort(stable=True)
-            factor = _factor(products[order][:, order])
+            part = (inputs[:, int(rows[0]) : int(rows[-1]) + 1] / peak).numpy()
+            products = part.T @ part  # numpy sees that it is symmetric, and computes only half
+            ranking = products.diagonal().argsort(kind="stable")
+            factor = _factor(torch.from_numpy(products.take(ranking, 0).take(ranking, 1)))
+            order = torch.from_numpy(ranking)
             self.energies[rows[order]] = factor.diagonal().square()
             self._spans.append(_Span(rows[order], (factor / factor.diagonal()).t().contiguous()))
 
@@ -54,16 +56,6 @@ class Compensation:
                 responses = span.responses[start:end, start:end]
                 codes[rows] = _encode_rows(wanted, errors[start:end], responses, grid, rows // grid.block)
         return codes
-
-
-def _products(inputs: Tensor) -> Tensor:
-    """inputs.T @ inputs. It is symmetric, so a quarter of it is copied."""
-    half = inputs.shape[1] // 2
-    products = torch.empty(inputs.shape[1], inputs.shape[1])
-    products[:half] = inputs[:, :half].t() @ inputs
-    products[half:, half:] = inputs[:, half:].t() @ inputs[:, half:]
-    products[half:, :half] = products[:half, half:].t()
-    return products
 
 
 def _factor(products: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import onnx_ir as ir
 from torch import Tensor
 
-from freezecli.base.mapping import release_pages
+from freezecli.base.mapping import release_pages, trim_heap
 from freezecli.core.examples import real_tokens
 from freezecli.core.model import Sample
 from freezecli.core.results import Results
@@ -95,6 +95,7 @@ class Quantizer:
             self._ranges = activations.with_pooling_ranges(ranged, self._ranges)
             while watchers:
                 self._fit(watchers.pop(0), static)
+                trim_heap()
 
     def _fit(self, watcher: Watcher, static: Collection[Layer]) -> None:
         self._report_fitting()

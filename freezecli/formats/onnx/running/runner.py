@@ -78,6 +78,10 @@ class OnnxRunner(FileRunner):
             self._is_packed = True
         return self._prepared(sample)
 
+    def prepare_as_loaded(self, sample: Sample) -> Callable[[], list[torch.Tensor]]:
+        """As `prepare`, but large float weights stay in their file. Packed, they might not fit in memory."""
+        return self._prepared(sample)
+
     def _prepared(self, sample: Sample) -> Callable[[], list[torch.Tensor]]:
         feeds = self._feeds(sample)
         run = sessions.prepared(self._session, feeds)

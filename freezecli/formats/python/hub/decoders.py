@@ -109,7 +109,9 @@ def _own_texts(hub: HubModel, step: caching.Forward, complete: Callable[[Sample]
     chance = torch.Generator().manual_seed(0)
 
     def draw(logits: Tensor) -> Tensor:
-        return logits.softmax(-1).multinomial(1, generator=chance)
+        """`multinomial` takes a random number for each word, and so ten times as long."""
+        totals = logits.softmax(-1).cumsum(-1)
+        return torch.searchsorted(totals, totals[:, -1:] * torch.rand(len(totals), 1, generator=chance))
 
     count = hub.examples.longest(OWN_TEXT_TOKENS) - prompts.shape[1] + 1
     generation = caching.generate(step, complete({"input_ids": prompts}), count, draw, keeps_calls=False)

@@ -36,6 +36,16 @@ def test_a_decoder_is_fed_chats_with_an_empty_cache():
 
 
 @pytest.mark.slow
+def test_a_quantized_decoder_is_judged_on_its_own_text_and_timed_on_a_token():
+    llama()
+
+    record = freezecli.export_onnx("tiny", "out/model.onnx", quantize="int4", gates=ANY_LOSS).quantization
+
+    assert ([output.name for output in record.outputs], record.timed_on) == (["logits"], "a token of generation")
+    assert record.measured_on == "8 examples of the built-in text" and record.probes >= 3
+
+
+@pytest.mark.slow
 def test_pairs_calibrate_and_judge_a_classifier():
     bert()
     pairs = [{"text": first, "text_pair": second} for first in WORDS[3:7] for second in WORDS[3:]]
