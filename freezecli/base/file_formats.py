@@ -5,7 +5,7 @@ from pathlib import Path
 
 from freezecli.base.archives import FETCH_AGAIN, Records
 from freezecli.base.errors import UsageError
-from freezecli.base.origins import ENTRY_FILES, code_name, hub_name
+from freezecli.base.origins import ENTRY_FILES, PIPELINE_INDEX, code_name, hub_name
 
 HOW_TO_EXPORT = """Load it where the model's code is, and save a model file:
   program = torch.export.export(model.eval(), (example_input,))
@@ -28,7 +28,7 @@ CAPTURED = (Format.PYTHON, Format.HUB)
 
 def detect_format(path: Path, *, trust: bool = False) -> Format:
     """With `trust`, a pickle is taken to hold a module, which is Python code like any other."""
-    if hub_name(path) or any((path / name).is_file() for name in ENTRY_FILES):
+    if hub_name(path) or any((path / name).is_file() for name in (*ENTRY_FILES, PIPELINE_INDEX)):
         return Format.HUB
     if code_name(path):
         return Format.PYTHON

@@ -7,7 +7,17 @@ from pathlib import Path
 HUB_PREFIX = "hf:"
 # A model's folder has at least one of these.
 ENTRY_FILES = ("config.json", "modules.json", "adapter_config.json")
-SETTINGS_FILES = ("*config.json", "*/config.json", "modules.json", "*token*.json", "vocab*.json", "*.index.json")
+# A diffusers pipeline has this instead.
+PIPELINE_INDEX = "model_index.json"
+SETTINGS_FILES = (
+    "*config.json",
+    "*/*config.json",
+    PIPELINE_INDEX,
+    "modules.json",
+    "*token*.json",
+    "vocab*.json",
+    "*.index.json",
+)
 # A module has at least two letters, so that a Windows drive is none.
 CODE_NAME = re.compile(r"(?P<where>.+\.py|[^\W\d][\w.]+):(?P<what>[^\W\d][\w.]*)")
 

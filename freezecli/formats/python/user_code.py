@@ -103,14 +103,14 @@ class _Code:
     def _find_inputs(self) -> Hints:
         built = self._built
         try:
-            return _find_inputs(self._name, self._with_plain_results(self._load_as_built()), self._recipe)
+            return find_inputs(self._name, self._with_plain_results(self._load_as_built()), self._recipe)
         except UsageError:
             if not _is_pickled_in_half_precision(built):
                 raise
         built.model.float()
         self._at_start = Variables(built.model, built.package)
         built.warnings.append(f"the module in {built.files[-1]} was cast to float32, as its inputs need")
-        return _find_inputs(self._name, self._with_plain_results(self._load_as_built()), self._recipe)
+        return find_inputs(self._name, self._with_plain_results(self._load_as_built()), self._recipe)
 
     def _blueprint(self, load_as_built: Callable[[], nn.Module], hints: Hints) -> Blueprint:
         built = self._built
@@ -172,7 +172,7 @@ class _Uncaptured:
         return Hints()
 
 
-def _find_inputs(name: Path, model: nn.Module, recipe: Recipe) -> Hints:
+def find_inputs(name: Path, model: nn.Module, recipe: Recipe) -> Hints:
     parameters = inspect.signature(model.forward).parameters.values()
     named = [parameter for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
     arguments = list(map(_argument, named))

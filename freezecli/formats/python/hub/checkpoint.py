@@ -16,7 +16,7 @@ from huggingface_hub import errors as hub_errors
 
 from freezecli.base.errors import FreezeError, UsageError, cause_of, is_out_of_memory
 from freezecli.base.mapping import TemporaryFiles
-from freezecli.base.origins import ENTRY_FILES, hub_name
+from freezecli.base.origins import ENTRY_FILES, PIPELINE_INDEX, hub_name
 
 CONFIG, MODULES, ADAPTER_CONFIG = ENTRY_FILES
 # All that transformers reads from a folder but for the weights.
@@ -139,7 +139,7 @@ def _download_entry_file(repository: str, revision: str | None) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(repository, CONFIG, revision=revision))
     except hub_errors.EntryNotFoundError:
-        for name in (MODULES, ADAPTER_CONFIG):
+        for name in (MODULES, ADAPTER_CONFIG, PIPELINE_INDEX):
             with contextlib.suppress(hub_errors.EntryNotFoundError):
                 return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
         raise
@@ -174,7 +174,9 @@ def _explaining_refusals(name: Path, repository: str, revision: str | None) -> I
         hint = "Check the name, the connection and HF_HUB_OFFLINE, or name a folder that holds the model."
         raise UsageError(f"{name} is not in the cache, and the hub is offline or refuses to send it", hint) from error
     except hub_errors.EntryNotFoundError as error:
-        raise UsageError(f"{name} has no config.json", "Check its name. It must be a transformers model.") from error
+        raise UsageError(
+            f"{name} has no config.json", "Check its name. It must be a model of transformers or diffusers."
+        ) from error
     except Exception as error:  # the errors of the hub's HTTP library share no class with OSError
         hint = "Check its name and the connection, and try again. With HF_HUB_OFFLINE=1, the cache alone is used."
         raise UsageError(f"cannot download {name}: {cause_of(error)}", hint) from error

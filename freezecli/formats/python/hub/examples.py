@@ -45,6 +45,14 @@ def context_length(config: Any) -> int | None:
     return None
 
 
+def blotches(count: int, channels: int, sides: int | Sequence[int]) -> Tensor:
+    """Made-up pictures, channels first, with values between 0 and 1."""
+    chance = torch.Generator().manual_seed(0)
+    coarse = torch.rand(count, channels, 9, 9, generator=chance)
+    smooth: Tensor = torch.nn.functional.interpolate(coarse, sides, mode="bilinear")
+    return 0.9 * smooth + 0.1 * torch.rand(smooth.shape, generator=chance)
+
+
 class Examples:
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._name = checkpoint.name
@@ -168,10 +176,7 @@ class Examples:
 
     def _pictures(self) -> Sample:
         sides = getattr(self._vision, "image_size", PICTURE_SIDE)
-        chance = torch.Generator().manual_seed(0)
-        coarse = torch.rand(2, self.channels, 9, 9, generator=chance)
-        blotches = torch.nn.functional.interpolate(coarse, sides, mode="bilinear")
-        pictures = 0.9 * blotches + 0.1 * torch.rand(blotches.shape, generator=chance)
+        pictures = blotches(2, self.channels, sides)
         if self.processor is None:
             return {"pixel_values": 4 * pictures - 2}
         return self.processed(list((255 * pictures).byte().permute(0, 2, 3, 1).numpy()))

@@ -20,7 +20,7 @@ from freezecli.core.model import Decoder, FreeAxes, Hints, Sample
 from freezecli.formats.python.capture import Blueprint
 from freezecli.formats.python.hub import accounting, caching, sidecars
 from freezecli.formats.python.hub.adapters import with_adapter_merged
-from freezecli.formats.python.hub.checkpoint import SMALL_FILES, WEIGHT_FILES, find_checkpoint
+from freezecli.formats.python.hub.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint
 from freezecli.formats.python.hub.embedders import find_embedder
 from freezecli.formats.python.hub.examples import Examples
 from freezecli.formats.python.hub.feeding import feeder_for
@@ -42,9 +42,9 @@ def _export(module: nn.Module, _: tuple[Any, ...], inputs: dict[str, Any], shape
 
 
 class HubModel:
-    def __init__(self, name: Path, recipe: Recipe, output: Path | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, output: Path | None) -> None:
         self.recipe = recipe
-        checkpoint, self.embedder = find_embedder(find_checkpoint(name, trust=recipe.trust), recipe.task)
+        checkpoint, self.embedder = find_embedder(checkpoint, recipe.task)
         self.checkpoint = with_adapter_merged(checkpoint, self.embedder, output)
         self.checkpoint.fetch(*SMALL_FILES)
         self.loaded = load_model(self.checkpoint, recipe.task, self.embedder, Destination.of(recipe, output))

@@ -1,4 +1,4 @@
-"""The blueprints of a hub model: one for most, and an encoder and a decoder for those that have both."""
+"""The blueprints of a hub model: one for most, and one for each part of those that are a pipeline."""
 
 import contextlib
 import dataclasses
@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freezecli.base.errors import FreezeError, UnsupportedError, cause_of, is_out_of_memory
+from freezecli.base.errors import FreezeError, UnsupportedError, UsageError, cause_of, is_out_of_memory
+from freezecli.base.origins import PIPELINE_INDEX
 from freezecli.core.model import Sample
 from freezecli.formats.python.capture import Blueprint
 from freezecli.formats.python.hub import caching
+from freezecli.formats.python.hub.checkpoint import CONFIG, Checkpoint, find_checkpoint
 from freezecli.formats.python.hub.decoders import decoder_blueprint
 from freezecli.formats.python.hub.encoder_decoders import encoder_decoder_blueprints
 from freezecli.formats.python.hub.hub_model import HubModel, without_cache
@@ -23,7 +25,10 @@ from freezecli.recipe.schema import Recipe
 
 def hub_blueprints(name: Path, recipe: Recipe, output: Path | None = None) -> list[Blueprint]:
     """`output` is where a job is going to write the model."""
-    hub = HubModel(name, recipe, output)
+    checkpoint = find_checkpoint(name, trust=recipe.trust)
+    if checkpoint.fetch(PIPELINE_INDEX) or "_diffusers_version" in checkpoint.settings(CONFIG):
+        return _of_diffusers(checkpoint, recipe, output)
+    hub = HubModel(checkpoint, recipe, output)
     with torch.no_grad():
         with _failing_as(functools.partial(_cannot_run, name)):
             hub.refuse_leaving_out()
@@ -33,6 +38,20 @@ def hub_blueprints(name: Path, recipe: Recipe, output: Path | None = None) -> li
             if hub.model.config.is_encoder_decoder:
                 return encoder_decoder_blueprints(hub)
             return [decoder_blueprint(hub)]
+
+
+def _of_diffusers(checkpoint: Checkpoint, recipe: Recipe, output: Path | None) -> list[Blueprint]:
+    if recipe.task:
+        raise UsageError(f"--task is for a transformers model, and {checkpoint.name} is none", "Leave it out.")
+    try:
+        from freezecli.formats.python.hub.diffusion.components import component_blueprints
+        from freezecli.formats.python.hub.diffusion.pipelines import pipeline_blueprints
+    except ImportError as error:
+        hint = "Install freezecli with its extra, as in `pip install '.[diffusers]'`."
+        raise UsageError(f"{checkpoint.name} needs diffusers: {cause_of(error)}", hint) from error
+    if checkpoint.present(PIPELINE_INDEX):
+        return pipeline_blueprints(checkpoint, recipe, output)
+    return component_blueprints(checkpoint, recipe, output)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Pipelines and single components of diffusers. Only these files import that library."""
