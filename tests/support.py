@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from pathlib import Path
 
 import numpy
@@ -185,3 +186,12 @@ class Net(nn.Module):
 
 IMAGE = rand(2, 3, 6, 6)
 X = rand(2, 4)
+
+
+def manual_code(page):
+    """What the Python blocks of a page of the manual define."""
+    scope = {}
+    text = (Path(__file__).parent.parent / "docs" / page).read_text()
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block, scope)
+    return scope

@@ -49,7 +49,7 @@ class Feeder:
     encoders: Mapping[Medium, Encode]
     # Adds the arguments that follow from those, such as an empty cache.
     finish: Callable[[Sample], Sample]
-    # The media that `finish` can do without.
+    # Media that `finish` can do without. They count only in files that the user named, not in a folder's labels.
     optional: Sequence[Medium] = ()
 
 

@@ -111,7 +111,8 @@ class _Data:
             self._refuse_other_media([Medium.INPUT_FILE])
             return self._from_input_files()
         feeder = self._feeder()
-        absent = [medium for medium in feeder.optional if not counts[medium]]
+        named = finding.named_media(self._paths).values()
+        absent = [medium for medium in feeder.optional if medium not in named]
         encoders = {medium: encode for medium, encode in feeder.encoders.items() if medium not in absent}
         feeder = dataclasses.replace(feeder, encoders=encoders)
         missing = [medium for medium in feeder.encoders if not counts[medium]]

@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from sweep.pictures import prompt_with_picture
+from sweep.pictures import TYPE_INPUTS, prompt_with_picture
 
 STEPS = 5
 TOLERANCE = 1e-3
@@ -70,6 +70,8 @@ def judge(model: Any, prompt: Feeds, wanted: Any, output: Path) -> None:
         token = wanted.sequences[:, step - STEPS, None]
         position = positions[..., -1:] + 1
         mask = torch.cat([mask, torch.ones_like(token)], 1)
+        for name in feeds.keys() & TYPE_INPUTS:
+            feeds[name] = torch.cat([feeds[name], torch.zeros_like(token)], 1)
         if cache:
             ids, positions = token, position
         else:

@@ -70,7 +70,15 @@ LAYER_NUMBERS = re.compile(
 # Where the sizes above do not fit each other, or the default lacks a kind of layer that the published models have.
 LINEAR, FULL, SLIDING = "linear_attention", "full_attention", "sliding_attention"
 SHARED_CACHE = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+
+
+def _sections(*sections: int) -> dict[str, Any]:
+    """How a model with three-axis positions deals its frequencies out, if its default has no such key."""
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}}
+
+
 SETTINGS: dict[str, dict[str, Any]] = {
+    "aria": {"projector_patch_to_query_dict": {16: 4}},
     "bamba": {"attn_layer_indices": [1]},
     "big_bird": {"attention_type": "original_full"},
     "cohere_compass_text": {
@@ -90,14 +98,20 @@ SETTINGS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["swa_num_attention_heads", "swa_num_key_value_heads"], 4),
         "swa_qk_nope_head_dim": 8,
     },
+    "ernie4_5_vl_moe_text": _sections(3, 3, 2) | {"moe_intermediate_size": [32, 16]},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3": {"mm_tokens_per_image": 4},
     "gemma3n_text": SHARED_CACHE | {"activation_sparsity_pattern": [0.95, 0.0] * 2},
     "gemma4_text": SHARED_CACHE | {"global_head_dim": 2 * HEAD},
+    "glm4v_moe_text": _sections(1, 1, 2),
+    "glm4v_text": _sections(2, 3, 3),
+    "glm5_next_text": {"index_kpool": 4},
+    "glm_ocr_text": _sections(2, 3, 3),
     "granitemoehybrid": {"layer_types": [LINEAR, FULL]},
     "hrm_text": {"num_hidden_layers": 1, "num_layers_per_stack": None, "H_cycles": 1, "L_cycles": 2},
     "hunyuan_v1_dense": {"head_dim": HEAD},
     "hunyuan_v1_moe": {"head_dim": HEAD},
+    "hunyuan_vl_text": _sections(2, 2, 2, 2) | {"head_dim": HEAD},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
         "num_hidden_layers": 3,
@@ -109,9 +123,14 @@ SETTINGS: dict[str, dict[str, Any]] = {
     },
     "lfm2": {"layer_types": ["conv", FULL], "full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", FULL]},
+    "llama4_vision_model": {"intermediate_size": 4 * WIDTH},
     "mamba2": {"num_heads": 8},
     "ministral": {"head_dim": HEAD},
     "nemotron": {"num_key_value_heads": 2},
+    "paddleocr_vl_text": _sections(2, 3, 3),
+    "qwen2_5_vl_text": _sections(2, 3, 3),
+    "qwen2_5_vl_vision": {"window_size": 32},
+    "qwen2_vl_text": _sections(2, 3, 3),
     "qwen4_exp_text": {
         "indexer_n_heads": 32,
         "indexer_kv_heads": 1,
@@ -121,6 +140,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     },
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "step3p5": {"sliding_window": 6},
+    "vipllava": {"vision_feature_layer": [-2, 0]},
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": [LINEAR, "hybrid", "hybrid"], "attention_hidden_size": 128},

@@ -1,15 +1,18 @@
 """A loaded hub model, with what all of its blueprints share."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from transformers import masking_utils
 from transformers.exporters import DynamoConfig, DynamoExporter
 
 from freezecli.base._torch import pytree
@@ -38,7 +41,26 @@ Adapt = Callable[[Any], caching.Forward]
 
 def _export(module: nn.Module, _: tuple[Any, ...], inputs: dict[str, Any], shapes: Any) -> ExportedProgram:
     config = DynamoConfig(dynamic_shapes=pytree.tree_map(shapes.__getitem__, inputs))
-    return DynamoExporter().export_program(module, inputs, config)[0]  # type: ignore[no-any-return]
+    with _masks_by_broadcasting():
+        return DynamoExporter().export_program(module, inputs, config)[0]  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _masks_by_broadcasting() -> Iterator[None]:
+    """A model's own rule for a mask goes through `vmap`, which a saved program cannot hold."""
+
+    def broadcasting(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def mask(*ranges: Tensor) -> Tensor:
+            batch, head, query, key = ranges
+            allowed = rule(batch[:, None, None, None], head[:, None, None], query[:, None], key)
+            return allowed.expand([numbers.shape[0] for numbers in ranges])
+
+        return mask
+
+    with mock.patch.multiple(
+        masking_utils, _vmap_expansion_sdpa=broadcasting, TransformGetItemToIndex=contextlib.nullcontext
+    ):
+        yield
 
 
 class HubModel:
@@ -71,12 +93,13 @@ class HubModel:
             message = f"{self.checkpoint.name} lacks {listing(untrained)}, which {type(self.model).__name__} needs"
             raise UsageError(message, "They would be random. Choose a --task that the model was trained for.")
 
-    def measure_cache(self, through_cache: Tensor, without: Tensor) -> None:
+    def measure_cache(self, through_cache: Tensor, without: Tensor) -> float:
         """The file is compared with the model that has our cache, so that in turn is compared with the plain one."""
         self.refuse_if_untrained(without)
         errors = torch.where(through_cache == without, 0, (through_cache - without).abs())
         largest = without.nan_to_num(0, 0, 0).abs().max().clamp_min(torch.finfo(without.dtype).tiny)
         self._cache_errors.append(float((errors.max() / largest).nan_to_num(math.inf)))
+        return self._cache_errors[-1]
 
     def decoder_facts(self, sample: Sample, *, is_causal: bool) -> Decoder:
         pasts = [name for name in sample if name.startswith(caching.PAST)]

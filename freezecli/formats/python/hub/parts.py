@@ -19,6 +19,9 @@ from freezecli.formats.python.hub.checkpoint import CONFIG, Checkpoint, find_che
 from freezecli.formats.python.hub.decoders import decoder_blueprint
 from freezecli.formats.python.hub.encoder_decoders import encoder_decoder_blueprints
 from freezecli.formats.python.hub.hub_model import HubModel, without_cache
+from freezecli.formats.python.hub.loading import kind_of_input
+from freezecli.formats.python.hub.pictures.blueprints import TEXT_ALONE, picture_blueprints
+from freezecli.formats.python.hub.pictures.splitting import has_vision_part
 from freezecli.formats.python.hub.stages import PROMPT_LENGTH
 from freezecli.recipe.schema import Recipe
 
@@ -30,6 +33,9 @@ def hub_blueprints(name: Path, recipe: Recipe, output: Path | None = None) -> li
         return _of_diffusers(checkpoint, recipe, output)
     hub = HubModel(checkpoint, recipe, output)
     with torch.no_grad():
+        if _reads_pictures_and_text(hub):
+            with _failing_as(functools.partial(_no_parts, name)):
+                return picture_blueprints(hub)
         with _failing_as(functools.partial(_cannot_run, name)):
             hub.refuse_leaving_out()
             if hub.embedder or not hub.model.can_generate():
@@ -38,6 +44,14 @@ def hub_blueprints(name: Path, recipe: Recipe, output: Path | None = None) -> li
             if hub.model.config.is_encoder_decoder:
                 return encoder_decoder_blueprints(hub)
             return [decoder_blueprint(hub)]
+
+
+def _reads_pictures_and_text(hub: HubModel) -> bool:
+    """A task for text alone asks to drop the pictures."""
+    model = hub.model
+    task = hub.recipe.task
+    is_decoder = model.can_generate() and not (hub.embedder or model.config.is_encoder_decoder)
+    return bool(is_decoder and has_vision_part(model) and not (task and kind_of_input(task) == "text"))
 
 
 def _of_diffusers(checkpoint: Checkpoint, recipe: Recipe, output: Path | None) -> list[Blueprint]:
@@ -67,6 +81,12 @@ def _failing_as(refusal: Callable[[str], UnsupportedError]) -> Iterator[None]:
 def _cannot_run(name: Path, cause: str) -> UnsupportedError:
     hint = "Write a function that builds it, and name that as net.py:function with --input."
     return UnsupportedError(f"{name} does not run on the inputs that are usual for its kind: {cause}", hint)
+
+
+def _no_parts(name: Path, cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} does not split into a vision part, an embedding and a decoder: {cause}", TEXT_ALONE
+    )
 
 
 def _no_cache(name: Path, cause: str) -> UnsupportedError:

@@ -29,27 +29,26 @@ def change_config(**changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize(
-    ("cls", "tower", "named"),
-    [
-        ("LlavaForConditionalGeneration", {"vision_config": VISION}, "vision_tower.*pixel_values"),
-        ("Qwen2AudioForConditionalGeneration", {"audio_config": AUDIO}, "audio_tower.*input_features"),
-    ],
-)
-def test_a_tower_is_left_out_only_on_request(cls, tower, named):
-    saved(cls, text_config=dict(TEXT), **tower)
+def test_a_tower_is_left_out_only_on_request():
+    saved("Qwen2AudioForConditionalGeneration", text_config=dict(TEXT), audio_config=AUDIO)
 
-    with pytest.raises(UnsupportedError, match=named):
+    with pytest.raises(UnsupportedError, match=r"audio_tower.*input_features"):
         blueprint_of()
 
     assert blueprint_of(task="text-generation").decoder
 
 
-def test_a_task_for_pictures_does_not_ask_to_drop_them():
-    saved("LlavaForConditionalGeneration", text_config=dict(TEXT), vision_config=VISION)
+def test_only_a_task_for_text_asks_to_drop_the_pictures():
+    saved(
+        "LlavaForConditionalGeneration",
+        text_config=dict(TEXT),
+        vision_config=VISION,
+        image_token_id=39,
+        vision_feature_layer=-1,
+    )
 
-    with pytest.raises(UnsupportedError, match="vision_tower"):
-        blueprint_of(task="image-text-to-text")
+    assert "inputs_embeds" in blueprint_of(task="image-text-to-text").hints.sample
+    assert "input_ids" in blueprint_of(task="text-generation").hints.sample
 
 
 def test_an_input_that_the_model_would_make_up_is_named():

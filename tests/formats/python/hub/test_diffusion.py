@@ -13,7 +13,7 @@ import transformers
 import freezecli
 from tests.cli.test_errors import refusal
 from tests.formats.python.hub.test_sources import run
-from tests.support import assert_close
+from tests.support import assert_close, manual_code
 
 diffusers = pytest.importorskip("diffusers")
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -79,7 +79,7 @@ def test_a_pipeline_is_verified_over_its_steps():
     report = freezecli.export_onnx("tiny", "out/model.onnx")
 
     inputs = {"sample": torch.randn(3, 3, 4, 4), "timestep": torch.tensor(617)}
-    assert_close(run("out/model.unet.onnx", inputs)["sample"], unet(**inputs).sample)
+    assert_close(run("out/model.unet.onnx", inputs)["out_sample"], unet(**inputs).sample)
     assert report.verification.status == "passed" and report.pipeline.verification.worst.name == "images"
     assert json.loads(Path("out/scheduler/scheduler_config.json").read_text())["_class_name"] == "DDPMScheduler"
 
@@ -96,11 +96,12 @@ def test_stable_diffusion_with_its_safety_checker():
 
     assert set(names_of(report)) == {"text_encoder", "unet", "vae_decoder", "vae_encoder", "safety_checker"}
     assert report.verification.status == "passed"
-    ids, latents = torch.randint(54, (3, 9)), torch.randn(3, 4, 12, 6)
-    text = run("out/model.text_encoder.onnx", {"input_ids": ids})["last_hidden_state"]
-    noise = run("out/model.unet.onnx", {"sample": latents, "timestep": 40, "encoder_hidden_states": text})["sample"]
-    assert_close(noise, pipeline.unet(latents, 40, pipeline.text_encoder(ids)[0]).sample)
-    assert_close(run("out/model.vae_decoder.onnx", {"z": latents})["sample"], pipeline.vae.decode(latents).sample)
+    prompt, latents = "a red kite", torch.randn(1, 4, 12, 8)
+    ids = pipeline.tokenizer(["", prompt], padding="max_length", truncation=True, return_tensors="np")["input_ids"]
+    painted = manual_code("parts.md")["paint"](ids, latents, pipeline.scheduler, pipeline.vae.config.scaling_factor, 3)
+    wanted = pipeline(prompt, 24, 16, num_inference_steps=3, latents=latents, output_type="pt").images
+    torch.testing.assert_close(torch.from_numpy(painted).clamp(0, 1), wanted, atol=1e-3, rtol=0)
+    assert len(run("out/model.safety_checker.onnx", {"clip_input": torch.randn(5, 3, 8, 8)})["has_nsfw_concepts"]) == 5
 
 
 @pytest.mark.slow
@@ -141,7 +142,7 @@ def test_the_folder_of_one_denoiser():
     inputs = {"sample": torch.randn(3, 4, 4, 12), "timestep": 40, "encoder_hidden_states": torch.randn(3, 5, 8)}
     added = {"text_embeds": torch.randn(3, 8), "time_ids": torch.rand(3, 6)}
     found = run("out/model.onnx", inputs | {f"added_cond_kwargs.{name}": value for name, value in added.items()})
-    assert_close(found["sample"], unet(**inputs, added_cond_kwargs=added).sample)
+    assert_close(found["out_sample"], unet(**inputs, added_cond_kwargs=added).sample)
 
 
 @pytest.mark.slow

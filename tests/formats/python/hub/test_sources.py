@@ -18,7 +18,7 @@ import freezecli
 from freezecli.formats.python.hub.parts import hub_blueprints
 from freezecli.recipe.schema import Recipe
 from tests.cli.test_errors import refusal
-from tests.support import assert_close, cli
+from tests.support import assert_close, cli, manual_code
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 WORDS = ["<pad>", "<unk>", "</s>", *"the a and to of in on it was by for that".split()]  # noqa: SIM905
@@ -191,7 +191,7 @@ def test_an_encoder_and_a_decoder_are_built_together_and_cached():
         assert_close(results["scores"][:, -1], wanted)
         feeds |= {name.replace("present", "past_key_values"): each for name, each in results.items()}
         ids = torch.cat([ids, wanted.argmax(-1, keepdim=True)], 1)
-    assert [each.verification.status for each in (*report.parts, report)] == ["passed"] * 2
+    assert [each.verification.status for each in (*report.parts, report, report.pipeline)] == ["passed"] * 3
     assert not [
         each for each in onnx.load("out/model.decoder.onnx").graph.initializer if "EncDecAttention.k" in each.name
     ]
@@ -301,3 +301,16 @@ def test_a_model_that_pads_to_windows_keeps_its_picture_size():
     results = run("out/model.onnx", {"pixel_values": pictures})
     assert_close(results["pooler_output"], model(pictures).pooler_output.detach())
     assert report.output.signature.inputs[0].shape == ["batch", 3, 32, 32]
+
+
+@pytest.mark.slow
+def test_the_manuals_loop_for_an_encoder_and_a_decoder_with_a_fixed_batch():
+    sizes = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2, "initializer_factor": 3.0}
+    model = saved("T5ForConditionalGeneration", vocab_size=40, decoder_start_token_id=0, **sizes)
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx", inputs="input_ids:1,length=5:int64")
+
+    source = {"input_ids": torch.randint(3, 40, (1, 7)), "attention_mask": torch.ones(1, 7, dtype=torch.int64)}
+    wanted = model.generate(**source, max_new_tokens=5, do_sample=False, eos_token_id=None)
+    assert list(manual_code("parts.md")["translate"](source, 0, 5)) == wanted[0, 1:].tolist()
+    assert report.parts[0].output.signature.inputs[0].shape == [1, "length"]

@@ -9,7 +9,7 @@ import torch
 import freezecli
 from tests.cli.test_errors import refusal
 from tests.formats.python.hub.test_sources import bert, run
-from tests.support import assert_close
+from tests.support import assert_close, manual_code
 
 CODE = """
 import collections, dataclasses, torch
@@ -62,6 +62,8 @@ def test_the_parts_of_a_loop_that_cannot_be_captured():
     x, history = torch.randn(5, 6), torch.randn(3, 7, 4)
     assert_close(run("out/model.encoder.onnx", {"input": x})["output"], model.encoder(x))
     assert_close(run("out/model.step.onnx", {"history": history})["output"], model.step(history))
+    grown = torch.from_numpy(manual_code("parts.md")["forecast"](x.numpy(), 3))
+    assert_close(grown[:, 3], model.step(grown[:, :3]))
     assert report.output.signature.inputs[0].shape == ["batch", "history_dim1", 4]
     assert [(part.name, part.file, part.status) for part in report.pipeline.parts] == [
         ("encoder", "model.encoder.onnx", "passed"),

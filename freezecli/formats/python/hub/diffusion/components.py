@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,10 @@ from torch import Tensor, nn
 from freezecli.base.errors import UsageError
 from freezecli.core.model import FreeAxes, Hints, Sample
 from freezecli.formats.python.capture import Blueprint
-from freezecli.formats.python.eager import EagerRunner, in_plain_containers
+from freezecli.formats.python.eager import EagerRunner
 from freezecli.formats.python.hub.checkpoint import Checkpoint
 from freezecli.formats.python.hub.diffusion.loading import Networks, load_component
-from freezecli.formats.python.hub.diffusion.networks import blueprints_of, is_autoencoder, parts_of
+from freezecli.formats.python.hub.diffusion.networks import blueprints_of, is_autoencoder, parts_of, with_plain_results
 from freezecli.formats.python.hub.examples import BATCH, blotches
 from freezecli.formats.python.parts.cutting import CPU, Cutting, Whole
 from freezecli.formats.python.user_code import find_inputs
@@ -39,21 +38,13 @@ def component_blueprints(checkpoint: Checkpoint, recipe: Recipe, output: Path | 
     if is_autoencoder(networks.modules[""]):
         return _encoder_and_decoder(networks)
 
-    def load() -> nn.Module:
-        network = networks.copies()[""]
-        forward = network.forward
-        network.forward = functools.wraps(forward)(
-            lambda *args, **kwargs: in_plain_containers(forward(*args, **kwargs), keeps_fields=True)
-        )
-        return network
-
-    hints = _own_or_usual_inputs(checkpoint.name, load(), recipe)
+    hints = _own_or_usual_inputs(checkpoint.name, with_plain_results(networks.copies()[""], ()), recipe)
     spare_axes = () if recipe.inputs else (HEIGHT, WIDTH, LENGTH)
     return [
         Blueprint(
             checkpoint.name,
             networks.files,
-            load,
+            lambda: with_plain_results(networks.copies()[""], hints.sample),
             dataclasses.replace(hints, is_stock=True),
             write_sidecars=networks.write_sidecars,
             warnings=checkpoint.warnings,

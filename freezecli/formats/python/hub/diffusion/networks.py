@@ -1,7 +1,8 @@
 """The parts that a network of diffusers becomes, and their blueprints."""
 
 import copy
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from freezecli.core.pipeline import Pipeline
 from freezecli.formats.python.capture import Blueprint
+from freezecli.formats.python.eager import in_plain_containers
 from freezecli.formats.python.hub.diffusion.loading import Networks
 from freezecli.formats.python.hub.examples import BATCH
 from freezecli.formats.python.parts.cutting import Cut
@@ -83,6 +85,21 @@ class _SafetyChecker(Part):
         return images, flags
 
 
+def with_plain_results(network: nn.Module, inputs: Collection[str]) -> nn.Module:
+    """A denoiser's result has the name of its input. Programs that run one from ONNX know it as `out_sample`."""
+    forward = network.forward
+
+    @functools.wraps(forward)
+    def renaming(*args: Any, **kwargs: Any) -> Any:
+        results = in_plain_containers(forward(*args, **kwargs), keeps_fields=True)
+        if not isinstance(results, dict):
+            return results
+        return {f"out_{name}" if name in inputs else name: value for name, value in results.items()}
+
+    network.forward = renaming
+    return network
+
+
 def blueprints_of(
     networks: Networks, load_whole: Callable[[], nn.Module], cuts: Sequence[Cut], pipeline: Pipeline
 ) -> list[Blueprint]:
@@ -91,7 +108,7 @@ def blueprints_of(
         return Blueprint(
             networks.checkpoint.name,
             networks.files,
-            lambda: cut.take(load_whole()),
+            lambda: with_plain_results(cut.take(load_whole()), cut.hints.sample),
             cut.hints,
             part=cut.name,
             pipeline=pipeline,
