@@ -25,6 +25,7 @@ from freezecli.report.data import FileRecord, Report
 from freezecli.verify.inputs.resolve import flags_to_add, resolve_inputs, why_no_inputs, with_fewer_free_axes
 from freezecli.verify.inputs.samples import Trial
 
+PUBLISHING = "publishing"
 Progress = Callable[[str], None]
 Stamp = tuple[int, ...]
 # Is given the file that has passed, while those that it was made from still exist.
@@ -111,7 +112,7 @@ def _attempt(
             # Weights are read from the file as needed, so the output and its reference may both mix two models.
             raise UsageError(f"{job.source.path} changed while it was being read", "Run again once it is complete.")
         before_publishing(checked)
-        progress(f"publishing {output}")
+        progress(f"{PUBLISHING} {output}")
         _publish(checked)
 
 

@@ -19,7 +19,7 @@ from freezecli.jobs.parts.examples import RealCalls, whole_inputs
 from freezecli.jobs.parts.files import PartFiles
 from freezecli.jobs.parts.settings import part_path, settings_by_part
 from freezecli.jobs.parts.whole import Whole
-from freezecli.jobs.produce import produce
+from freezecli.jobs.produce import PUBLISHING, produce
 from freezecli.jobs.quantizing.limits import tightened
 from freezecli.jobs.settings import check_metric
 from freezecli.recipe.schema import Recipe
@@ -82,7 +82,8 @@ class Production:
             self._reports[name].warnings.clear()
         blank = copy.deepcopy(self._reports)
         try:
-            self._write(list(self._sources))
+            for name in self._sources:
+                self._write(name)
             for attempt in range(1, MOST_ATTEMPTS + 1):
                 whole = Whole(self._pipeline, self._files, inputs, self._recipe, self._record)
                 try:
@@ -110,19 +111,18 @@ class Production:
                 self._sources[name] = self._sources[name].with_hints(real=calls, real_origin=inputs.real_origin)
         return inputs
 
-    def _write(self, names: list[str]) -> None:
-        for name in names:
-            source = self._sources[name]
+    def _write(self, name: str) -> None:
+        source = self._sources[name]
 
-            def keep(checked: Staged, name: str = name, source: CapturedSource = source) -> None:
-                self._files[name] = PartFiles.of(checked, source, self._scratch)
+        def keep(checked: Staged) -> None:
+            self._files[name] = PartFiles.of(checked, source, self._scratch)
 
-            def progress(text: str, name: str = name) -> None:
-                self._progress(f"{text} ({name})")
+        def progress(text: str) -> None:
+            if not text.startswith(PUBLISHING):  # it only goes to the staging folder
+                self._progress(text)
 
-            produce_part(
-                source, self._settings[name], part_path(self._stage, name), self._reports[name], progress, keep
-            )
+        self._progress(f"starting on the part {name}")
+        produce_part(source, self._settings[name], part_path(self._stage, name), self._reports[name], progress, keep)
 
     def _widen(self, factor: float, blank: Mapping[str, Report]) -> bool:
         """Write the quantized parts again, for a loss so many times smaller. Returns whether any could be."""
@@ -135,7 +135,7 @@ class Production:
             self._settings[name] = settings.model_copy(update={"gates": gates})
             self._reports[name] = copy.deepcopy(blank[name])
             try:
-                self._write([name])
+                self._write(name)
                 has_changed = True
             except VerificationError:
                 self._settings[name] = settings

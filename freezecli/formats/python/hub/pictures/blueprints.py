@@ -176,7 +176,7 @@ def _whole_hints(hub: HubModel, prompts: Prompts, samples: list[Sample]) -> Hint
         paths: list[Path] = given["pictures"]
         texts: list[Text] = given.get("texts") or [Text(QUESTIONS[-1])] * len(paths)
         prompt = prompts.of([text.first for text in texts], [[media.read_picture(path, 3)] for path in paths])
-        key = (*paths, *texts)
+        key: tuple[Example, ...] = (*paths, *texts)
         if key not in known_tokens:
             known_tokens[key] = completed(prompt)[TOKENS]
         return prompt | {TOKENS: known_tokens[key]}
