@@ -13,6 +13,7 @@ from freezecli.core.results import Results
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.passes.target import target_of
 from freezecli.formats.onnx.quantizing import activations, answering, balancing, encoding, fitting, pieces
+from freezecli.formats.onnx.quantizing.absorbing import absorb_factors
 from freezecli.formats.onnx.quantizing.calibration import Watcher, channel_peaks, in_groups
 from freezecli.formats.onnx.quantizing.fitting import Fit
 from freezecli.formats.onnx.quantizing.layers import Kind, Layer
@@ -57,6 +58,7 @@ class Quantizer:
         model = self._draft.copy().model
         copies = dict(zip(self._draft.model.graph.all_nodes(), model.graph.all_nodes(), strict=True))
         self._write(model, copies, choice)
+        absorb_factors(model)
         return dataclasses.replace(self._draft, model=model, module_results={})
 
     def answers(

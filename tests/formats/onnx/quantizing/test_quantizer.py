@@ -13,6 +13,7 @@ from freezecli.formats.onnx import flat
 from freezecli.formats.onnx.draft import OnnxDraft
 from freezecli.formats.onnx.passes.editing import RUNTIME
 from freezecli.formats.onnx.quantizing import encoding, pieces
+from freezecli.formats.onnx.quantizing import quantizer as quantizing
 from freezecli.formats.onnx.quantizing.layers import find_layers
 from freezecli.formats.onnx.quantizing.quantizer import Quantizer
 from freezecli.formats.onnx.quantizing.schemes import Form
@@ -28,6 +29,16 @@ tokens (float[batch, length, 80] x, int64[batch, length] attention_mask) => (flo
     mixed = Mul(query, gate)
     y = MatMul(mixed, c)
 }"""
+GATED = """
+gated (float[batch, 80] x) => (float[batch, 80] y) {{
+    {norm}
+    gate = MatMul(normed, a)
+    up = MatMul(normed, b)
+    active = Tanh(gate)
+    mixed = Mul(active, up)
+    down = MatMul(mixed, c)
+    y = Add(down, {residual})
+}}"""
 # A sequence, a residual stream and a transposed weight cross the layers, of which one lies in a branch.
 AWKWARD = """
 awkward (float[batch, 80] x, float[80] "state.h")
@@ -57,6 +68,9 @@ def draft_of(text, runtime=None, state=None):
     for seed, name in enumerate("abc"):
         weight = rand(WIDTH, WIDTH, seed=seed) / WIDTH**0.5
         proto.graph.initializer.append(onnx.numpy_helper.from_array(weight.numpy(), name))
+    for seed, name in enumerate(("gain", "shift")):
+        if name in text:
+            proto.graph.initializer.append(onnx.numpy_helper.from_array(rand(WIDTH, seed=seed).numpy(), name))
     model = ir.from_proto(proto)
     flat.prepare(model)
     model.meta[RUNTIME] = runtime
@@ -111,6 +125,30 @@ def test_blocks_run_in_their_kernel_and_are_right_without_optimizations_too(step
     assert all(numpy.linalg.norm(result - results[0]) < 0.02 * numpy.linalg.norm(results[0]) for result in results)
     operators = [node.op_type for node in onnx.load("as_run.onnx").graph.node]
     assert (operators.count("MatMulNBits"), operators.count("Cast"), operators.count("Identity")) == (3, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("norm", "residual", "absorbed"),
+    [
+        ("normed = LayerNormalization(x, gain, shift)", "x", 2),
+        ("normed = Mul(gain, x)", "x", 2),
+        ("normed = LayerNormalization(x, gain)", "normed", 1),
+        ("normed = LayerNormalization(x, gain)", "up", 1),
+        ("normed = Add(x, shift)", "mixed", 0),
+    ],
+)
+def test_smoothing_takes_no_node_of_its_own_unless_a_value_has_another_reader(norm, residual, absorbed, monkeypatch):
+    draft = draft_of(GATED.format(norm=norm, residual=residual), "onnxruntime")
+    quantizer = quantizer_of(draft, "int4", [{"x": rand(200, WIDTH)}])
+    shorter = at_step(quantizer, 0)
+    monkeypatch.setattr(quantizing, "absorb_factors", lambda _: None)
+    plain = at_step(quantizer, 0)
+
+    results = [graph.runner().call("forward", {"x": rand(9, WIDTH, seed=5)}).values["y"] for graph in (shorter, plain)]
+
+    assert (results[0] - results[1]).norm() < 0.002 * results[1].norm()
+    smoothings = [node for node in shorter.model.graph if node.op_type == "Mul"]
+    assert sum(node.inputs[1].name.endswith("_smoothing") for node in smoothings) == 2 - absorbed
 
 
 @pytest.mark.parametrize(("mode", "runtime"), [("int8-static", None), ("int4", None), ("int4", "onnxruntime")])
