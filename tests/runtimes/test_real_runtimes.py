@@ -20,7 +20,7 @@ from freezecli.runtimes.child.runner import ChildRunner
 from freezecli.runtimes.table import further_runtime
 from tests.formats.onnx.portable.test_branches import Shrinking
 from tests.jobs.quantizing.test_quantizing import perceptron, quantized
-from tests.support import assert_behaves_like, rand, run_job
+from tests.support import Function, X, assert_behaves_like, rand, run_job
 
 pytestmark = pytest.mark.runtimes
 RUNNABLE = [name for name in FURTHER_RUNTIMES if further_runtime(name).why_not_run is None]
@@ -138,6 +138,16 @@ def test_a_quantized_file_is_measured_in_openvino(mode):
     report = quantized(perceptron(64, 64, 16), rand(64, 64), mode, {0: "batch"}, runtime="openvino")
 
     assert report.runtimes[-1].status == "passed" and report.runtimes[-1].metrics[0].cosine > 0.99
+
+
+def test_comparisons_that_openvino_gets_wrong_on_nan_are_mended_and_need_no_condition():
+    model = Function(lambda x: (x > 0, x.bool()))
+
+    report = run_job("onnx", model, "export", X, runtime="openvino")
+
+    assert not report.output.conditions
+    with Child("openvino", further_runtime("openvino")) as child:
+        assert_behaves_like(model, in_runtime(child, report), [(X.log(),)])
 
 
 def test_openvino_is_imported_without_its_telemetry():

@@ -72,7 +72,7 @@ def _check_operators(port: Port) -> VerificationError | None:
         if not mender.mend_call(port.trials, wrong.call, wrong.model):
             return port.blame(as_fault(port.trials, report), *_origin_of(wrong.call))
     for safeguard in report.safeguards:
-        mender.need(safeguard)
+        mender.mend_special(port.trials, safeguard)
     if report.inexact:
         operators = listing(sorted(report.inexact))
         port.staged.report.warn(f"in {port.trials.name}, integers beyond 2^24 are not exact in {operators}")

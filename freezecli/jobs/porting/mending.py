@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 from torch import fx
 
-from freezecli.core.safeguards import OtherForm, OtherRoute, Route, Safeguard
+from freezecli.core.safeguards import CheckedOperands, OtherForm, OtherRoute, Route, Safeguard
 from freezecli.formats.exported.graph.nodes import operator_name
 from freezecli.formats.onnx.passes.reading import opset_of
-from freezecli.formats.onnx.portable.forms import JOINED_LATER, forms_for, use_forms
+from freezecli.formats.onnx.portable.forms import JOINED_LATER, forms_for, free_forms_of, use_forms
 from freezecli.formats.onnx.translating.emitter import OPERATOR
 from freezecli.formats.onnx.translating.lowering import Lowering
 from freezecli.jobs.porting.locating import Fault, locate
@@ -70,6 +70,18 @@ class Mender:
                 self.needs.append(form.because_of(trials.name))
                 return True
         return False
+
+    def mend_special(self, trials: Trials, check: CheckedOperands) -> None:
+        """For an operator that is wrong only on NaN or infinity: a form that costs nothing, or else the check."""
+        assert self.lowering is not None
+        calls = self._calls_of(f"aten::{check.operator}")
+        operators = [name for call in calls for name in nodes_of(call, self.lowering) or ()]
+        for form in free_forms_of(operators):
+            report = check_calls(trials, self.lowering, calls, [*self.forms, form])
+            if not (report.wrong or report.unanswered or check in report.safeguards):
+                self.need(form.because_of(trials.name))
+                return
+        self.need(check)
 
     def _is_new(self, safeguard: Safeguard) -> bool:
         return safeguard not in self.in_force and safeguard not in self.needs

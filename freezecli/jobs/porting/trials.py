@@ -130,7 +130,10 @@ def _in_onnxruntime(loading: Loading, feeds: Feeds) -> list[Array] | None:
         if is_out_of_memory(error):
             raise
         return None
-    return results if all(isinstance(result, numpy.ndarray) for result in results) else None
+    if not all(isinstance(result, numpy.ndarray) for result in results):
+        return None
+    # numpy has two types for uint64. onnxruntime gives the one that torch does not take.
+    return [result.view(result.dtype.name) for result in results]
 
 
 def difference_of(expected: Sequence[Array], actual: Sequence[Array], tolerance: Tolerance) -> str | None:

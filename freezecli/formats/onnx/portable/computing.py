@@ -7,13 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from freezecli.formats.onnx.passes.editing import Change, Edit
-from freezecli.formats.onnx.passes.reading import (
-    made_by,
-    number,
-    operand,
-    optional_input,
-    rank_of,
-)
+from freezecli.formats.onnx.passes.reading import made_by, number, operand, optional_input, rank_of
 
 Type = ir.DataType
 NARROW_TYPES = (Type.BOOL, Type.UINT8, Type.INT8, Type.INT16, Type.UINT16)
@@ -78,6 +72,20 @@ def by_comparing(node: ir.Node, _: int) -> Change | None:
         return functools.reduce(functools.partial(edit.add, "Or"), tests)
 
     return is_nan if node.op_type == "IsNaN" else is_infinite
+
+
+def with_sides_swapped(node: ir.Node, _: int) -> Change | None:
+    """For a kernel that computes `a > b` as `not a <= b`, which holds of NaN."""
+    operator = node.op_type.replace("Greater", "Less")
+    return lambda edit: edit.add(operator, operand(node, 1), operand(node), dtype=Type.BOOL)
+
+
+def unequal_to_zero(node: ir.Node, _: int) -> Change | None:
+    """A cast from floats to truths."""
+    x = operand(node)
+    if node.attributes.get_int("to") != Type.BOOL or x.dtype not in (Type.FLOAT, Type.FLOAT16, Type.DOUBLE):
+        return None
+    return lambda edit: edit.add("Not", edit.add("Equal", x, edit.number_like(x, 0), dtype=Type.BOOL))
 
 
 def in_pairs(node: ir.Node, _: int) -> Change | None:

@@ -12,10 +12,7 @@ import onnx_ir as ir
 from freezecli.core.safeguards import OtherForm
 from freezecli.formats.onnx.flat import infer_shapes
 from freezecli.formats.onnx.passes.editing import Change, rewrite
-from freezecli.formats.onnx.passes.reading import (
-    operator_of,
-    opset_of,
-)
+from freezecli.formats.onnx.passes.reading import operator_of, opset_of
 from freezecli.formats.onnx.portable import computing, moving
 from freezecli.formats.onnx.portable.branches import join_arms_later
 from freezecli.formats.onnx.portable.checks import as_two_comparisons, hold_checks_everywhere
@@ -36,6 +33,8 @@ class Form:
     rule: Callable[[ir.Node, int], Change | None]
     # Empty if the rule alone decides.
     operators: tuple[str, ...] = ()
+    # It is no slower than the node, and so better than a condition that keeps NaN or infinity away.
+    is_free: bool = False
 
     def change_of(self, opset: int, node: ir.Node) -> Change | None:
         is_check = (node.name or "").startswith(REQUIRES)
@@ -50,6 +49,11 @@ def forms_for(nodes: Iterable[ir.Node], opset: int) -> list[OtherForm]:
     for node in nodes:
         found += [OtherForm(operator_of(node), form.name) for form in FORMS if form.change_of(opset, node)]
     return list(dict.fromkeys(found))
+
+
+def free_forms_of(operators: Iterable[str]) -> list[OtherForm]:
+    free = [form for form in FORMS if form.is_free]
+    return [OtherForm(name, form.name) for name in dict.fromkeys(operators) for form in free if name in form.operators]
 
 
 def use_forms(model: ir.Model, wanted: Sequence[OtherForm], spared_outputs: Collection[str] = ()) -> int:
@@ -81,6 +85,8 @@ FORMS = (
     Form("as a Gather", moving.gather_from_rows, ("GatherND",)),
     Form("as a comparison", computing.by_comparing, ("IsNaN", "IsInf")),
     Form("as two comparisons", lambda node, _: as_two_comparisons(node), ("Equal",)),
+    Form("with its sides swapped", computing.with_sides_swapped, ("Greater", "GreaterOrEqual"), is_free=True),
+    Form("as a comparison with zero", computing.unequal_to_zero, ("Cast",), is_free=True),
     Form("in pairs", computing.in_pairs, ("Sum", "Max", "Min")),
     Form("as a product", computing.as_product, ("Pow",)),
     Form("in steps", computing.centred_first, ("LayerNormalization",)),

@@ -5,6 +5,7 @@ HardSigmoid(x, alpha=a, beta=0.5)       ->    HardSigmoid(x, alpha=a)
 Reshape(x, [2, -1], allowzero=1)        ->    Reshape(x, [2, -1])
 Split(x, num_outputs=2)                 ->    Split(x, [4, 4])
 CastLike(x, y)                          ->    Cast(x, to=y's type)
+Where(c, float64 infinity, x)           ->    Where(c, 1 / Cast(Not(c)), x)
 """
 
 import functools
@@ -23,7 +24,7 @@ NUMBER_ATTRIBUTES = {"value_int", "value_ints", "value_float", "value_floats"}
 
 def use_plain_nodes(model: ir.Model) -> None:
     """For the flat graph, in which types and sizes are known."""
-    rewrite(model, {"CastLike": [_as_cast]}.get)
+    rewrite(model, {"CastLike": [_as_cast], "Where": [_with_computed_infinity]}.get)
     for group in twins(model.graph):
         operator = operator_of(group[0])
         if operator == "Reshape" and all(map(_has_target_without_zero, group)):
@@ -55,6 +56,28 @@ def _as_cast(node: ir.Node) -> Change | None:
     if dtype is None:
         return None
     return lambda edit: edit.add("Cast", operand(node), to=int(dtype), dtype=dtype)
+
+
+def _with_computed_infinity(where: ir.Node) -> Change | None:
+    """A runtime that narrows float64 turns a constant infinity into the largest float32."""
+    choices = [literal(value) if value and value.dtype is ir.DataType.DOUBLE else None for value in where.inputs]
+    infinite = {
+        position: float(choice)
+        for position, choice in enumerate(choices)
+        if choice is not None and not choice.ndim and math.isinf(choice)
+    }
+    if not infinite:
+        return None
+
+    def change(edit: Edit) -> ir.Value:
+        operands = list(where.inputs)
+        for position, infinity in infinite.items():
+            is_passed_over = edit.add("Not", operand(where)) if position == 1 else operand(where)
+            divisor = edit.add("Cast", is_passed_over, to=int(ir.DataType.DOUBLE), dtype=ir.DataType.DOUBLE)
+            operands[position] = edit.add("Div", edit.number_like(divisor, math.copysign(1, infinity)), divisor)
+        return edit.repeat(operands)
+
+    return change
 
 
 def _has_target_without_zero(reshape: ir.Node) -> bool:
