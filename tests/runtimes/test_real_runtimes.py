@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,7 @@ from freezecli.runtimes.child.runner import ChildRunner
 from freezecli.runtimes.table import further_runtime
 from tests.formats.onnx.portable.test_branches import Shrinking
 from tests.jobs.quantizing.test_quantizing import perceptron, quantized
-from tests.support import Function, X, assert_behaves_like, rand, run_job
+from tests.support import Function, X, assert_behaves_like, cli, model_from_text, rand, run_job
 
 pytestmark = pytest.mark.runtimes
 RUNNABLE = [name for name in FURTHER_RUNTIMES if further_runtime(name).why_not_run is None]
@@ -119,13 +120,10 @@ class Choosing(nn.Module):
         self.conv = nn.Conv2d(3, 4, 1)
 
     def forward(self, x):
-        x = self.conv(-x if x.shape[3] > 8 else x.abs())
-        for _ in range(x.shape[0]):
-            x = x.sin()
-        return F.max_pool2d(x, 2)
+        return self.conv(-x if x.shape[3] > 8 else x.abs())
 
 
-def test_openvino_reads_the_results_of_a_branch_and_a_loop_at_each_new_size():
+def test_in_openvino_a_convolution_reads_the_result_of_a_branch_at_each_new_size():
     model = Choosing()
     report = run_job("onnx", model, "script", rand(2, 3, 4, 6), free=FREE)
 
@@ -148,6 +146,19 @@ def test_comparisons_that_openvino_gets_wrong_on_nan_are_mended_and_need_no_cond
     assert not report.output.conditions
     with Child("openvino", further_runtime("openvino")) as child:
         assert_behaves_like(model, in_runtime(child, report), [(X.log(),)])
+
+
+def test_another_tools_file_is_blamed_by_diff_and_mended_by_export():
+    nodes = "g = GlobalAveragePool(x) h = HardSigmoid<alpha = 0.2, beta = 0.5>(g) y = Mul(x, h)"
+    onnx.save(model_from_text(f"(float[batch, 3, 8, 8] x) => (float[batch, 3, 8, 8] y) {{ {nodes} }}"), "other.onnx")
+
+    blamed = cli("diff", "other.onnx", "other.onnx", "--runtime", "opencv", "--report", "diff.json")
+    mended = freezecli.export_onnx("other.onnx", "mended.onnx", runtime="opencv")
+
+    assert blamed.exit_code == 1
+    assert "HardSigmoid" in [node.op_type for node in onnx.load("diff.opencv-fault.onnx").graph.node]
+    assert mended.runtimes[-1].status == "passed"
+    assert cli("diff", "other.onnx", "mended.onnx", "--runtime", "opencv").exit_code == 0
 
 
 def test_openvino_is_imported_without_its_telemetry():

@@ -46,7 +46,7 @@ class InRuntimes:
     def compare(self, difference: Difference, rejected: Collection[Call]) -> None:
         """`rejected` are the calls on which the file raises in onnxruntime."""
         read = [Path(side.file.path) for side in (difference.a, difference.b)]
-        with trials_in(self._recipe.further_runtimes, None) as all_trials:
+        with trials_in(self._recipe.further_runtimes, None, keeps_attributes=True) as all_trials:
             for trials in all_trials:
                 record = RuntimeRecord(trials.name, trials.child.version, "not_run", trials.child.runtime.why_not_run)
                 difference.runtimes.append(record)

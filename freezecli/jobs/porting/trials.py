@@ -57,11 +57,12 @@ def _gist(message: str) -> list[str]:
 
 
 class Trials:
-    def __init__(self, child: Child, folder: Path) -> None:
+    def __init__(self, child: Child, folder: Path, keeps_attributes: bool) -> None:
         self.child = child
         self.name = child.name
         self.can_run = child.runtime.why_not_run is None
         self._folder = folder
+        self._keeps_attributes = keeps_attributes
         self._numbers = itertools.count()
 
     def objected_node(self, model: ir.Model) -> tuple[ir.Node, Failure] | None:
@@ -109,18 +110,23 @@ class Trials:
 
     def write(self, model: ir.Model) -> Loading:
         path = self._folder / f"{self.name}-{next(self._numbers)}.onnx"
-        use_plain_attributes(model)
+        if not self._keeps_attributes:
+            use_plain_attributes(model)
         tidy(model)
         files.write_model(model, {}, path)
         return loading_of(path, model.graph, list(filter(Path.exists, [data_path(path)])))
 
 
 @contextlib.contextmanager
-def trials_in(names: Sequence[str], scratch: Path | None) -> Iterator[list[Trials]]:
-    """A process for each runtime, which starts when it is first needed and ends on leaving."""
+def trials_in(names: Sequence[str], scratch: Path | None, *, keeps_attributes: bool = False) -> Iterator[list[Trials]]:
+    """A process for each runtime, which starts when it is first needed and ends on leaving.
+
+    Graphs get plain attributes, as a job's file will, unless they are to show a fault of a file as it is.
+    """
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True))
-        yield [Trials(cleanup.enter_context(Child(name, further_runtime(name))), Path(folder)) for name in names]
+        children = [cleanup.enter_context(Child(name, further_runtime(name))) for name in names]
+        yield [Trials(child, Path(folder), keeps_attributes) for child in children]
 
 
 def _in_onnxruntime(loading: Loading, feeds: Feeds) -> list[Array] | None:
