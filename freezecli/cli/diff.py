@@ -50,6 +50,7 @@ def diff(
 
     with running(debug, quiet=quiet, logs=True) as progress, (run := Run(progress)).guarded():
         settings = with_options(read_recipe(recipe) if recipe else Recipe(), given(options))
+        settings = settings.model_copy(update={"report": list(report)})  # a runtime's fault is saved beside it
         refuse_overwriting(list(map(check_report_path, report)), [a, b])
         if pages := [path for path in report if path.suffix.lower() == ".html"]:
             raise UsageError(f"`diff` writes no page such as {pages[0]}", "End its name with .json or .md.")

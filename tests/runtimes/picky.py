@@ -9,12 +9,15 @@ from freezecli.runtimes.further import FurtherRuntime
 
 
 class Picky(FurtherRuntime):
-    """It `lacks` some operators, `aborts` on some, and `confuses` some with others."""
+    """It `lacks` some operators, `aborts` on some, and `confuses` some with others.
+
+    A graph that ends in one that it `rounds` is off by the last bit.
+    """
 
     package = "onnxruntime"
 
-    def __init__(self, lacks=(), aborts=(), confuses=None):
-        self.faults = {"lacks": lacks, "aborts": aborts, "confuses": confuses or {}}
+    def __init__(self, lacks=(), aborts=(), confuses=None, rounds=()):
+        self.faults = {"lacks": lacks, "aborts": aborts, "confuses": confuses or {}, "rounds": rounds}
 
     def command(self, name):
         return [sys.executable, "-m", __name__, json.dumps(self.faults)]
@@ -35,7 +38,9 @@ class Picky(FurtherRuntime):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-        return lambda feeds: session.run(None, feeds)
+        if not any(node.op_type in self.faults["rounds"] for node in model.graph.node[-2:]):
+            return lambda feeds: session.run(None, feeds)
+        return lambda feeds: [result * (1 + 2**-23) for result in session.run(None, feeds)]
 
 
 if __name__ == "__main__":

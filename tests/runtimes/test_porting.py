@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import freezecli
-from freezecli import UsageError
+from freezecli import UsageError, VerificationError
 from freezecli.runtimes import opencv
 from freezecli.runtimes.child.process import Child, RuntimeFailure
 from freezecli.runtimes.child.runner import ChildRunner
@@ -57,6 +57,14 @@ def test_an_operator_that_is_wrong_only_on_other_values_than_the_models_is_trans
     assert "HardSwish" not in report.after.operators
     assert row(report).swaps == ["aten::hardswish as torch takes it apart"]
     assert row(report).operators.calls == 3
+
+
+def test_a_quotient_may_miss_a_whole_number_by_rounding_unless_it_is_rounded_down_later(picky):
+    picky(rounds=["Div"])
+
+    run_job("onnx", Function(lambda x, y: (x / y).sin().floor()), "export", X, X + 9, runtime="opencv")
+    with pytest.raises(VerificationError, match=r"opencv miscomputes `aten::div` \(ONNX's Div\)"):
+        run_job("onnx", Function(lambda x, y: (x / y + 1).t().floor()), "export", X, X + 9, runtime="opencv")
 
 
 class Wave(nn.Module):

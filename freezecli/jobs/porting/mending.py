@@ -182,5 +182,6 @@ def as_fault(trials: Trials, report: CallsReport) -> Fault:
     # The operator check holds each element to its own size.
     fault = locate(trials, wrong.model, wrong.feeds, Tolerance(atol=0.0), failure)
     if fault is None:
-        return Fault(trials.name, failure, wrong.model, wrong.feeds, wrong.model.graph[-1])
+        nodes = [node for node in wrong.model.graph if node.op_type != "Identity"] or list(wrong.model.graph)
+        return Fault(trials.name, failure, wrong.model, wrong.feeds, nodes[-1])
     return Fault(trials.name, failure, fault.model, fault.feeds, fault.node)

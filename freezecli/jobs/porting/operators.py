@@ -19,6 +19,7 @@ from freezecli.formats.onnx.portable.forms import use_forms
 from freezecli.formats.onnx.portable.plain import use_plain_nodes
 from freezecli.formats.onnx.running.sessions import as_array
 from freezecli.formats.onnx.translating.lowering import Lowering, NoTranslation
+from freezecli.jobs.porting.exactness import exact_calls
 from freezecli.jobs.porting.trials import Feeds, Trials, difference_of
 from freezecli.report.data import OperatorCheck
 from freezecli.runtimes.child.process import RuntimeFailure
@@ -84,7 +85,8 @@ def check_calls(
     report = report or CallsReport()
     report.wrong = None
     loader = _Loader(trials, forms, report)
-    checker = Checker(lowering, load=loader.load)
+    exact = exact_calls({call.graph for call in own_calls(lowering)}) if trials else None
+    checker = Checker(lowering, load=loader.load, exact_calls=exact)
     with repeatable(0), _torch.assuming_nothing(lowering.mode):
         for call in calls:
             loader.pins = False

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -61,13 +61,22 @@ class _Subject:
     filler: Filler
     # Those with finite values.
     probes: Sequence[Probe]
+    may_miss_whole: bool
 
 
 class Checker:
     def __init__(
-        self, lowering: Lowering, passed: PassedCalls | None = None, load: FormLoader = in_onnxruntime
+        self,
+        lowering: Lowering,
+        passed: PassedCalls | None = None,
+        load: FormLoader = in_onnxruntime,
+        exact_calls: Collection[Hashable] | None = None,
     ) -> None:
-        """Calls that have `passed` in an earlier job are not run again."""
+        """Calls that have `passed` in an earlier job are not run again.
+
+        `exact_calls` has the keys of those whose whole results must be exact, if that is not asked of all.
+        """
+        self._exact_calls = exact_calls
         self._passed = passed
         self._load = load
         self._finding_count = 0
@@ -111,6 +120,9 @@ class Checker:
     def _check_as(self, call: fx.Node, original: fx.Node) -> bool:
         """Check a call in the original's stead. Returns whether it could be run at all."""
         key = call_key(call)
+        may_miss_whole = self._exact_calls is not None and call_key(original) not in self._exact_calls
+        if may_miss_whole:
+            key = key, may_miss_whole
         if key in self._seen:
             return True
         assignments = self._assignments.for_call(call)
@@ -131,7 +143,8 @@ class Checker:
                 raise
             return False
         findings_before = self._finding_count
-        runs = self._run_probes(_Subject(call, original, form, Filler(call), probes_for(call)), assignments)
+        subject = _Subject(call, original, form, Filler(call), probes_for(call), may_miss_whole)
+        runs = self._run_probes(subject, assignments)
         if not runs:
             return False
         self._seen.add(key)
@@ -177,7 +190,7 @@ class Checker:
                 self._failing[_kind_of(tensors, probe)].add(name)
                 self._finding_count += 1
                 return
-            difference = _difference(call, subject.form, operands, expected, actual)
+            difference = _difference(subject, operands, expected, actual)
             if difference and probe.special is not None:
                 self._need(CheckedOperands(name, probe.special))
                 return
@@ -221,11 +234,12 @@ def _accepted(
 
 
 def _difference(
-    call: fx.Node, form: OnnxForm, operands: Operands, expected: Sequence[Tensor], actual: Sequence[Tensor]
+    subject: _Subject, operands: Operands, expected: Sequence[Tensor], actual: Sequence[Tensor]
 ) -> str | None:
+    call = subject.call
     if is_random(call):
         wanted = [as_tensors(call, in_torch(call, operands))[0] for _ in range(RANDOM_DRAWS)]
-        found = [form.run(operands)[0] for _ in range(RANDOM_DRAWS)]
+        found = [subject.form.run(operands)[0] for _ in range(RANDOM_DRAWS)]
         return judge.difference_in_distribution(torch.stack(wanted), torch.stack(found))
 
     def rerun(others: Operands, widen: bool) -> list[Tensor] | None:
@@ -234,7 +248,7 @@ def _difference(
             return None
         return as_tensors(call, result)
 
-    return judge.difference(judge.Run(call, operands, rerun), expected, actual)
+    return judge.difference(judge.Run(call, operands, rerun, subject.may_miss_whole), expected, actual)
 
 
 def _kind_of(tensors: Sequence[Tensor], probe: Probe) -> str:

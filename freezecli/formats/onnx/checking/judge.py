@@ -38,6 +38,8 @@ class Run:
     operands: Operands
     # Runs torch's kernel on other operands, with any dtype argument widened if asked.
     rerun: Callable[[Operands, bool], Sequence[Tensor] | None]
+    # It is known that nothing rounds or compares the result.
+    may_miss_whole: bool = False
 
     @property
     def floats(self) -> list[Tensor]:
@@ -99,6 +101,7 @@ def _beyond_rounding(run: Run, index: int, expected: Tensor, actual: Tensor) -> 
     size = wanted.abs().nan_to_num(0, 0, 0)
     allowed = rtol * size + _approximation(run, epsilon) + torch.finfo(expected.dtype).tiny
     is_exact_when_whole = operator_name(run.node) in EXACT_WHEN_WHOLE and not any(map(torch.is_complex, run.floats))
+    is_exact_when_whole &= not run.may_miss_whole
     if is_exact_when_whole:
         may_round = (wanted != wanted.round()) | (size > 1 / epsilon) | (size == 0)
         allowed = allowed.where(may_round, 0)
