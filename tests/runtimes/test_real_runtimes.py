@@ -21,7 +21,7 @@ from freezecli.runtimes.child.runner import ChildRunner
 from freezecli.runtimes.table import further_runtime
 from tests.formats.onnx.portable.test_branches import Shrinking
 from tests.jobs.quantizing.test_quantizing import perceptron, quantized
-from tests.support import Function, X, assert_behaves_like, cli, model_from_text, rand, run_job
+from tests.support import IMAGE, Function, Net, X, assert_behaves_like, cli, model_from_text, rand, run_job, trained
 
 pytestmark = pytest.mark.runtimes
 RUNNABLE = [name for name in FURTHER_RUNTIMES if further_runtime(name).why_not_run is None]
@@ -159,6 +159,14 @@ def test_another_tools_file_is_blamed_by_diff_and_mended_by_export():
     assert "HardSigmoid" in [node.op_type for node in onnx.load("diff.opencv-fault.onnx").graph.node]
     assert mended.runtimes[-1].status == "passed"
     assert cli("diff", "other.onnx", "mended.onnx", "--runtime", "opencv").exit_code == 0
+
+
+def test_one_check_of_the_input_serves_all_the_layers_that_swallow_nan():
+    report = run_job("onnx", trained(Net()), "export", IMAGE, runtime="opencv")
+
+    [condition] = report.output.conditions
+    assert "relu" in condition and condition.endswith("from image")
+    assert report.after.operators["ReduceSum"] == 1
 
 
 def test_openvino_is_imported_without_its_telemetry():

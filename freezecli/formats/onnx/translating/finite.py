@@ -40,8 +40,10 @@ def plan_checks(program: Program, safeguards: Collection[Safeguard]) -> None:
     if not pools and not any(needs.values()):
         return
     editor = ProgramEditor(program.module)
-    if pools and not finite.looks_for_nan(editor):
-        needs.update(dict.fromkeys(_after_layers(program, editor, pools), NOT_FINITE))
+    if not finite.looks_for_nan(editor):
+        # Only a check for all special values can move back through sums. Else each layer would have its own.
+        in_need = [*pools, *(call for call, specials in needs.items() if specials)]
+        needs.update(dict.fromkeys(_after_layers(program, editor, in_need), NOT_FINITE))
     needs = {call: specials for call, specials in needs.items() if specials}
     for call, specials in needs.items():
         call.meta[KEPT_AWAY] = specials
@@ -59,7 +61,7 @@ def _known_need(call: fx.Node, safeguards: Collection[Safeguard]) -> frozenset[S
     return DIFFERING.get(name, frozenset()) | found
 
 
-def _after_layers(program: Program, editor: ProgramEditor, pools: list[fx.Node]) -> list[fx.Node]:
+def _after_layers(program: Program, editor: ProgramEditor, calls: list[fx.Node]) -> list[fx.Node]:
     """Those that read the results of layers, with nothing between that could hide a position with -infinity."""
     results: set[fx.Node] = set()
     keep_finite = finite.MOVERS | finite.ARITHMETIC | finite.BOUNDED
@@ -72,7 +74,7 @@ def _after_layers(program: Program, editor: ProgramEditor, pools: list[fx.Node])
         follows_layers = name in keep_finite and bool(computed) and results.issuperset(computed)
         if name in finite.LAYERS or (follows_layers and finite.adds_only_finite_numbers(editor, call)):
             results.add(call)
-    return [pool for pool in pools if pool in results]
+    return [call for call in calls if call in results]
 
 
 def _mark_checked_values(program: Program, editor: ProgramEditor, needs: dict[fx.Node, frozenset[Special]]) -> None:
