@@ -149,7 +149,7 @@ def test_comparisons_that_openvino_gets_wrong_on_nan_are_mended_and_need_no_cond
 
 
 def test_another_tools_file_is_blamed_by_diff_and_mended_by_export():
-    nodes = "g = GlobalAveragePool(x) h = HardSigmoid<alpha = 0.2, beta = 0.5>(g) y = Mul(x, h)"
+    nodes = "g = GlobalAveragePool(x) h = HardSigmoid<alpha = 0.16666667, beta = 0.5>(g) y = Mul(x, h)"
     onnx.save(model_from_text(f"(float[batch, 3, 8, 8] x) => (float[batch, 3, 8, 8] y) {{ {nodes} }}"), "other.onnx")
 
     blamed = cli("diff", "other.onnx", "other.onnx", "--runtime", "opencv", "--report", "diff.json")
