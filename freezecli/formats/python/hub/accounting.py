@@ -123,7 +123,7 @@ def refuse_unread(name: Path, model: Any, given: Collection[str], run: Callable[
         if omitted and not is_out_of_memory(error):
             raise _left_out(name, model, [], omitted) from error
         raise
-    towers = [path for path in unread if _is_tower(model.get_submodule(path))]
+    towers = [path for path in unread if _is_idle_tower(model, path)]
     if towers or (unread and omitted):
         raise _left_out(name, model, unread, omitted)
 
@@ -136,6 +136,15 @@ def _serves(task: str, given: Collection[str]) -> bool:
 
 def _is_tower(module: nn.Module) -> bool:
     return any(isinstance(part, transformers.PreTrainedModel | nn.ModuleList) for part in module.modules())
+
+
+def _is_idle_tower(model: nn.Module, path: str) -> bool:
+    """A stack that lies inside a layer which did run is that layer's arm for training, as in a normalizing flow."""
+    module = model.get_submodule(path)
+    holder = model.get_submodule(path.rpartition(".")[0])
+    if isinstance(holder, transformers.PreTrainedModel):
+        return _is_tower(module)
+    return any(isinstance(part, transformers.PreTrainedModel) for part in module.modules())
 
 
 def _left_out(name: Path, model: Any, modules: Sequence[str], inputs: Sequence[str]) -> UnsupportedError:
