@@ -47,7 +47,7 @@ def _fold(module: fx.GraphModule, substitution: _torch.Substitution, mode: _torc
             _fold(body, substitution, mode)
             results = fx.node.map_arg(body.graph.output_node().args[0], lambda result: result.meta["val"])
             substitution.learn(node.meta["val"], results)
-            inline_call(module, node, body, node.args[3])  # type: ignore[arg-type]
+            inline_call(module, node, body, node.args[3])
             continue
         if "val" in node.meta:
             node.meta["val"] = substitution.applied_to(node.meta["val"])
@@ -61,7 +61,7 @@ def _fold(module: fx.GraphModule, substitution: _torch.Substitution, mode: _torc
             _put_constant_for(node)
         elif _has_a_symbol_for_a_known_size(node):
             operands: Any = fx.node.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
-            substitution.learn(node.meta["val"], _torch.fake_call(mode, node.target, *operands)[0])  # type: ignore[arg-type]
+            substitution.learn(node.meta["val"], _torch.fake_call(mode, node.target, *operands)[0])
             node.meta["val"] = substitution.applied_to(node.meta["val"])
 
 

@@ -54,7 +54,7 @@ class Call:
         """None unless all its tensors are fake, and torch knows the values of none."""
         tensors = [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
         if tensors and all(isinstance(tensor, FakeTensor) and tensor.constant is None for tensor in tensors):
-            return tensors[0].fake_mode  # type: ignore[attr-defined,no-any-return]
+            return tensors[0].fake_mode
         return None
 
     def record_with(self, result: Any) -> None:

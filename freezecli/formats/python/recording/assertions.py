@@ -82,7 +82,7 @@ def _fixed_text_of(message: Any) -> str:
 
 def _require(value: Any, passes_on: bool, message: str) -> None:
     if isinstance(value, torch.SymBool):
-        value = torch.scalar_tensor(value, dtype=torch.bool)
+        value = torch.scalar_tensor(value, dtype=torch.bool)  # type: ignore[arg-type]
     if value.dtype is not torch.bool:
         value = value != 0
     if value.dim():

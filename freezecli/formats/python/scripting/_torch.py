@@ -15,4 +15,4 @@ def script(code: Any) -> Any:
 
 
 def trace(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
-    return _trace.trace(module, inputs, check_trace=False, strict=False)  # type: ignore[no-untyped-call]
+    return _trace.trace(module, inputs, check_trace=False, strict=False)

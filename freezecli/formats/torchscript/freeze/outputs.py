@@ -25,7 +25,9 @@ def keep_outputs(method: Method, patterns: Sequence[str]) -> None:
     remove_dead_nodes(method)  # that walk was only for the names
     chosen = choose_results(names, patterns)
     if chosen != names:
-        graph.return_node().replaceInput(0, _only(graph, result, "", chosen.__contains__))
+        reduced = _only(graph, result, "", chosen.__contains__)
+        assert reduced is not None
+        graph.return_node().replaceInput(0, reduced)
     remove_dead_nodes(method)
 
 
@@ -55,7 +57,7 @@ def _parts_of(graph: Graph, value: Value) -> list[Value]:
     if value.node().kind() == "prim::TupleConstruct":
         return graphs.inputs_of(value.node())
     parts = []
-    for index, element in enumerate(value.type().elements()):
+    for index, element in enumerate(value.type().containedTypes()):
         parts.append(graphs.add_node(graph, "prim::TupleIndex", [value, graph.insertConstant(index)], element))
     return parts
 

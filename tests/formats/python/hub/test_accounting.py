@@ -108,7 +108,6 @@ def test_a_users_prompt_is_verified_with_the_steps_after_it(monkeypatch):
 def test_a_layers_arm_for_training_is_no_tower():
     widths = {"hidden_size": 16, "ffn_dim": 16, "flow_size": 16, "upsample_initial_channel": 32}
     layers = {"num_hidden_layers": 1, "prior_encoder_num_flows": 1, "duration_predictor_num_flows": 2}
-    config = transformers.VitsConfig(**widths, **layers, noise_scale=0.0, noise_scale_duration=0.0)
-    transformers.VitsModel(config).save_pretrained("voice")
+    saved("VitsModel", "voice", has_tokenizer=False, **widths, **layers, noise_scale=0.0, noise_scale_duration=0.0)
 
     assert freezecli.export_onnx("voice").verification.status == "passed"
