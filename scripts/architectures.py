@@ -35,8 +35,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def kept_outcome(folder: Path, architecture: Architecture) -> Outcome:
-    """By class, since some are listed under several names."""
-    path = folder / f"{architecture.class_name}.json"
+    path = folder / f"{architecture.key}.json"
     if not path.exists():
         return Outcome(Verdict.NOT_RUN)
     kept = json.loads(path.read_text())
@@ -44,7 +43,7 @@ def kept_outcome(folder: Path, architecture: Architecture) -> Outcome:
 
 
 def chosen(arguments: argparse.Namespace, folder: Path) -> list[Architecture]:
-    by_class: dict[str, Architecture] = {}
+    by_key: dict[str, Architecture] = {}
     for architecture in architectures():
         names = (architecture.model_type, f"{architecture.kind}/{architecture.model_type}")
         verdict = kept_outcome(folder, architecture).verdict
@@ -52,8 +51,8 @@ def chosen(arguments: argparse.Namespace, folder: Path) -> list[Architecture]:
         if arguments.only:
             is_open = verdict in arguments.only
         if is_open and any(fnmatch.filter(names, pattern) for pattern in arguments.patterns):
-            by_class.setdefault(architecture.class_name, architecture)
-    return list(by_class.values())
+            by_key.setdefault(architecture.key, architecture)
+    return list(by_key.values())
 
 
 def main() -> int:
@@ -74,7 +73,7 @@ def main() -> int:
     for architecture in pending:
         outcome, seconds = try_apart(architecture, folder, arguments.seconds, exports=not arguments.no_export)
         kept = {"verdict": outcome.verdict, "detail": outcome.detail, "seconds": round(seconds, 1)}
-        (folder / f"{architecture.class_name}.json").write_text(json.dumps(kept))
+        (folder / f"{architecture.key}.json").write_text(json.dumps(kept))
         print(f"{outcome.verdict:13} {seconds:4.1f} s  {architecture.model_type}  {outcome.detail[:200]}", flush=True)
     outcomes = {architecture: kept_outcome(folder, architecture) for architecture in architectures()}
     print("\n".join(page.tallies(outcomes)))

@@ -22,6 +22,8 @@ def tiny_model(class_name: str) -> Any:
     config = tiny_config(cls.config_class)
     if class_name.endswith(("ForCausalLM", "LMHeadModel", "Decoder")) and hasattr(config, "is_decoder"):
         config.is_decoder = True
+        if hasattr(config, "add_cross_attention"):
+            config.add_cross_attention = False
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = USUAL_TOKENS["decoder_start_token_id"]
     with torch.device("meta"):

@@ -43,6 +43,13 @@ class Architecture:
     model_type: str
     class_name: str
 
+    @property
+    def key(self) -> str:
+        """A class may be listed under several names. It is tried once, or also for text if it can take pictures."""
+        if self.kind != PICTURES and self.class_name in CLASS_NAMES[PICTURES].values():
+            return f"{self.class_name}-{self.kind}"
+        return self.class_name
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -56,7 +63,7 @@ def architectures() -> list[Architecture]:
 
 def try_apart(architecture: Architecture, logs: Path, seconds: int, *, exports: bool) -> tuple[Outcome, float]:
     """In a fork, which need import nothing again and can be stopped. Also returns its CPU seconds."""
-    with tempfile.TemporaryDirectory() as folder, (logs / f"{architecture.class_name}.txt").open("w") as log:
+    with tempfile.TemporaryDirectory() as folder, (logs / f"{architecture.key}.txt").open("w") as log:
         answer = Path(folder, "outcome")
         child = os.fork()
         if not child:
@@ -87,7 +94,7 @@ def try_here(architecture: Architecture, folder: Path, *, exports: bool = True) 
         built = tiny_model(architecture.class_name)
         built.save_pretrained(saved)
         model = type(built).from_pretrained(saved).eval()
-        prompt = judging.prompt_for(model, has_picture=_sees(architecture))
+        prompt = judging.prompt_for(model, has_picture=_sees(architecture, model))
         wanted = judging.generated(model, prompt)
     except Exception as error:  # whatever transformers raises when sizes do not fit
         return _failure(Verdict.NO_MODEL, error)
@@ -103,7 +110,9 @@ def try_here(architecture: Architecture, folder: Path, *, exports: bool = True) 
     return _judged(model, prompt, wanted, output)
 
 
-def _sees(architecture: Architecture) -> bool:
+def _sees(architecture: Architecture, model: Any) -> bool:
+    if architecture.kind != PICTURES and getattr(model.config, "vision_config", True) is None:
+        return False
     return architecture.class_name in CLASS_NAMES[PICTURES].values()
 
 

@@ -16,6 +16,7 @@ from freezecli.formats.python.hub import recurrences, states
 
 Forward = Callable[..., dict[str, Tensor]]
 PAST, PRESENT = "past_key_values", "present"
+WINDOW_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
 
 
 def _cache_of(layers: Sequence[dict[str, Tensor]]) -> Any:
@@ -49,15 +50,28 @@ def decoder_forward(model: Any) -> Forward:
         length = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
         past = inputs["attention_mask"].shape[1] - length
         cache = states.cache_for(model.config, past_key_values, past, length)
-        if not states.has_attention(cache):
-            # Such a model takes the mask of its new tokens only.
-            mask = inputs["attention_mask"]
-            inputs["attention_mask"] = mask.index_select(1, torch.arange(length, device=mask.device) + past)
+        inputs["attention_mask"] = _mask_for(model, cache, inputs["attention_mask"], past, length)
         with recurrences.as_loops(model, cache):
             logits = forward(**inputs, **_with_cache(forward, cache)).logits
         return {"logits": logits, **states.tensors_of(cache, PRESENT)}
 
     return step
+
+
+def _mask_for(model: Any, cache: Any, mask: Tensor, past: int, length: int) -> Tensor:
+    """A file's mask covers the past and the new tokens. That is what most models take."""
+    if not states.has_attention(cache):
+        return mask.index_select(1, torch.arange(length, device=mask.device) + past)
+    if window := window_of_cache_alone(model):
+        return mask * (torch.arange(mask.shape[1], device=mask.device) > past - window)
+    return mask
+
+
+def window_of_cache_alone(model: Any) -> int | None:
+    """The sliding window of a model that has no mask for it. It counts on its cache to forget, which ours does not."""
+    if any(WINDOW_MASKS & vars(code).keys() for code in recurrences.code_of(model)):
+        return None
+    return states.common_window(model.config)
 
 
 def encoder_forward(model: Any) -> Forward:

@@ -21,12 +21,18 @@ LENGTH, PAST, TOTAL_LENGTH = sympy.symbols("length past total_length")
 PROMPT_TOKENS = 16
 OWN_TEXT_TOKENS = 96
 VERIFIED_STEPS = 4
+CACHE_ARGUMENTS = {"cache", "past_key_values", "use_cache", "use_mems"}
 
 
 def decoder_blueprint(hub: HubModel) -> Blueprint:
     examples = hub.examples
+    if not examples.accepted & CACHE_ARGUMENTS:
+        return _without_cache(hub)
     step = caching.decoder_forward(hub.model)
-    empty = caching.emptied(caching.as_past(step(**examples.tokenized(PROSE[:1], PROMPT_TOKENS, "left"))))
+    first = caching.as_prompt({}, False, examples.tokenized(PROSE[:1], PROMPT_TOKENS, "left"))
+    empty = caching.emptied(caching.as_past(step(**first)))
+    if not empty or states.has_idle_recurrence(hub.model.config, empty):
+        raise ValueError("it keeps its state outside transformers' cache")
     complete = functools.partial(caching.as_prompt, empty, "position_ids" in examples.accepted)
     samples: list[Sample] = []
     # The first prompts differ in length, so one is padded.
@@ -52,6 +58,24 @@ def decoder_blueprint(hub: HubModel) -> Blueprint:
     generating = Generating(hub.model.config, hub.model.generation_config, examples.tokenizer, samples[0])
     blueprint = hub.blueprint(caching.decoder_forward, hints, generating=generating)
     return dataclasses.replace(blueprint, decoder=hub.decoder_facts(samples[0], is_causal=True))
+
+
+def _without_cache(hub: HubModel) -> Blueprint:
+    """A model that has none is given the whole text in each call."""
+    complete = functools.partial(caching.as_prompt, {}, "position_ids" in hub.examples.accepted)
+    samples = list(map(complete, hub.examples.to_verify()))
+    hub.refuse_if_untrained(hub.model(**samples[0]).logits)
+    hints = dataclasses.replace(
+        hub.hints(samples, hub.examples.free_axes(samples[0]), list(map(complete, hub.examples.to_calibrate()))),
+        complete=complete,
+        feeder=feeder_for(hub.examples, complete, side="left"),
+    )
+    return hub.blueprint(_logits_forward, hints)
+
+
+def _logits_forward(model: nn.Module) -> caching.Forward:
+    forward = model.forward
+    return lambda **inputs: {"logits": forward(**inputs, return_dict=True).logits}
 
 
 def decoder_axes(sample: Sample) -> FreeAxes:
@@ -96,9 +120,11 @@ def _longest_prompt(hub: HubModel) -> int:
 
 
 def _own_prompt_tokens(hub: HubModel) -> int:
-    """Keys that were cached before the frequencies switch are not those of a run without a cache."""
-    before_switches = [max(length - VERIFIED_STEPS, 1) for length in rotary.switching_lengths(hub.model)]
-    return min(PROMPT_TOKENS, _longest_prompt(hub), *before_switches)
+    """Once frequencies have switched or a cache has forgotten, a run with it differs from one without by design."""
+    turns = rotary.switching_lengths(hub.model)
+    if window := caching.window_of_cache_alone(hub.model):
+        turns.append(window)
+    return min(PROMPT_TOKENS, _longest_prompt(hub), *(max(turn - VERIFIED_STEPS, 1) for turn in turns))
 
 
 def _own_texts(hub: HubModel, step: caching.Forward, complete: Callable[[Sample], Sample]) -> list[Tensor]:

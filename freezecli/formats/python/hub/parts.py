@@ -90,7 +90,7 @@ def _no_parts(name: Path, cause: str) -> UnsupportedError:
 
 
 def _no_cache(name: Path, cause: str) -> UnsupportedError:
-    hint = "Only a cache of keys and values can be written. `--task feature-extraction` writes the model without one."
+    hint = "Only transformers' common cache can be written. `--task feature-extraction` writes the model without one."
     return UnsupportedError(f"{name} does not generate through a plain cache: {cause}", hint)
 
 

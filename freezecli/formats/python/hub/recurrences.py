@@ -7,6 +7,7 @@ the length, or pads to chunks, which would make every single token cost a whole 
 import contextlib
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -31,14 +32,18 @@ def as_loops(model: nn.Module, cache: Any) -> Iterator[None]:
         if any(hasattr(layer, "conv_states") for layer in cache.layers):
             replacements["create_recurrent_attention_mask"] = _mask_of_new_tokens
     with contextlib.ExitStack() as stack:
-        for name in {type(module).__module__ for module in model.modules()}:
-            scope = vars(sys.modules[name])
-            for kernel in replacements.keys() & scope.keys():
-                stack.enter_context(mock.patch.object(sys.modules[name], kernel, replacements[kernel]))
+        for code in code_of(model):
+            for kernel in replacements.keys() & vars(code).keys():
+                stack.enter_context(mock.patch.object(code, kernel, replacements[kernel]))
         try:
             yield
         finally:
             del cache.get_recurrent_state
+
+
+def code_of(model: nn.Module) -> set[types.ModuleType]:
+    """The Python modules that define its layers."""
+    return {sys.modules[type(module).__module__] for module in model.modules()}
 
 
 def _states_read(cache: Any) -> list[Tensor]:

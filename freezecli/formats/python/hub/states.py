@@ -48,6 +48,21 @@ def has_attention(cache: Any) -> bool:
     return not cache.layers or any(isinstance(layer, cache_utils.CacheLayerMixin) for layer in cache.layers)
 
 
+def has_idle_recurrence(config: Any, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether a layer that is meant to hold a state has none among the tensors."""
+    filled = {int(name.split(".")[1]) for name in tensors}
+    is_linear = transformers.DynamicCache(config=config).is_linear
+    return any(linear and number not in filled for number, linear in enumerate(is_linear))
+
+
+def common_window(config: Any) -> int | None:
+    """The sliding window, if all layers that attend have the same."""
+    cache = transformers.DynamicCache(config=config)
+    layers = [layer for layer in cache.layers if isinstance(layer, cache_utils.CacheLayerMixin)]
+    windows = {getattr(layer, "sliding_window", None) for layer in layers}
+    return windows.pop() if len(windows) == 1 else None
+
+
 @functools.cache
 def _keeping_all_positions(cls: type) -> type:
     """With a sliding window, the mask does the cutting. All layers then have one length, which no call has to count."""

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import freezecli
+from freezecli.base.errors import UnsupportedError
 from freezecli.formats.python.eager import nested
 from freezecli.formats.python.hub import caching
-from tests.formats.python.hub.test_sources import SIZES, assert_generates_like, empty_cache, run, saved
+from tests.formats.python.hub.test_sources import SIZES, assert_generates_like, blueprint_of, empty_cache, run, saved
 from tests.support import assert_close
 
 DECODER = SIZES | {"vocab_size": 40, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
@@ -88,3 +89,34 @@ def test_sparse_attention_keeps_the_keys_that_choose_its_tokens():
     assert_generates_like(model, "model.onnx")
     shapes = {value.name: value.shape for value in onnxruntime.InferenceSession("model.onnx").get_inputs()}
     assert shapes["past_key_values.0.compressed_indexer"] == ["batch", "past", 8]
+
+
+def test_a_window_that_only_the_cache_keeps_is_kept():
+    model = saved("LlamaForCausalLM", **DECODER, sliding_window=4)
+    ids = torch.randint(3, 40, (1, 9))
+    wanted = model.generate(ids, max_new_tokens=3, min_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+    tokens = iter(wanted.sequences[:, 9:].split(1, 1))
+
+    with torch.no_grad():
+        prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        generation = caching.generate(caching.decoder_forward(model), prompt, 3, lambda _: next(tokens))
+
+    assert_close(generation.logits, wanted.logits[-1])
+
+
+def test_a_state_outside_the_cache_is_refused_at_once():
+    saved("RwkvForCausalLM", vocab_size=40, hidden_size=8, num_hidden_layers=2)
+
+    with pytest.raises(UnsupportedError, match="outside transformers' cache"):
+        blueprint_of()
+
+
+@pytest.mark.slow
+def test_a_model_without_a_cache_takes_the_whole_text():
+    model = saved("OpenAIGPTLMHeadModel", vocab_size=40, n_embd=16, n_layer=1, n_head=2)
+
+    freezecli.export_onnx("tiny", "model.onnx")
+
+    ids = torch.randint(3, 40, (1, 30))
+    feeds = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": torch.arange(30)[None]}
+    assert_close(run("model.onnx", feeds)["logits"], model(ids).logits.detach())

@@ -15,7 +15,8 @@ TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 
 def has_vision_part(model: Any) -> bool:
     has_places = getattr(model.config, "image_token_id", None) is not None
-    return has_places and hasattr(model.base_model, "get_image_features")
+    has_tower = getattr(model.config, "vision_config", True) is not None
+    return has_places and has_tower and hasattr(model.base_model, "get_image_features")
 
 
 def picture_inputs_of(model: Any) -> list[str]:
