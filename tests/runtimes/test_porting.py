@@ -48,6 +48,7 @@ def test_an_operator_that_a_runtime_lacks_is_written_in_another_form(picky):
     torch.testing.assert_close(load("mended.onnx")(X * 3)[0], model(X * 3).detach())
 
 
+@pytest.mark.slow
 def test_an_operator_that_is_wrong_only_on_other_values_than_the_models_is_translated_in_another_way(picky):
     picky(confuses={"HardSwish": "Relu"})
 
@@ -59,6 +60,7 @@ def test_an_operator_that_is_wrong_only_on_other_values_than_the_models_is_trans
     assert row(report).operators.calls == 3
 
 
+@pytest.mark.slow
 def test_a_quotient_may_miss_a_whole_number_by_rounding_unless_it_is_rounded_down_later(picky):
     picky(rounds=["Div"])
 

@@ -15,6 +15,8 @@ NARROW_TYPES = (Type.BOOL, Type.UINT8, Type.INT8, Type.INT16, Type.UINT16)
 BOUND_TO_THEIR_TYPE = ("Bit", "Cast", "Dequantize", "Quantize", "QLinear", "MatMulInteger", "ConvInteger")
 # The first opset in which reductions take their axes as an input.
 AXES_AS_INPUT = 18
+# Up to here, two terms of Erf's series are exact in float32.
+SERIES_REACH = 0.03
 
 
 def in_type(wide: ir.DataType, node: ir.Node, opset: int) -> Change | None:
@@ -86,6 +88,22 @@ def unequal_to_zero(node: ir.Node, _: int) -> Change | None:
     if node.attributes.get_int("to") != Type.BOOL or x.dtype not in (Type.FLOAT, Type.FLOAT16, Type.DOUBLE):
         return None
     return lambda edit: edit.add("Not", edit.add("Equal", x, edit.number_like(x, 0), dtype=Type.BOOL))
+
+
+def with_a_series_near_zero(node: ir.Node, _: int) -> Change | None:
+    """Erf, for a kernel that errs by 1e-7 however small the result."""
+    x = operand(node)
+    if x.dtype is not Type.FLOAT:
+        return None
+
+    def change(edit: Edit) -> ir.Value:
+        slope = 2 / math.sqrt(math.pi)
+        square = edit.add("Mul", x, x)
+        factor = edit.add("Sub", edit.number_like(x, slope), edit.add("Mul", square, edit.number_like(x, slope / 3)))
+        is_small = edit.add("Less", square, edit.number_like(x, SERIES_REACH**2), dtype=Type.BOOL)
+        return edit.add("Where", is_small, edit.add("Mul", x, factor), edit.repeat([x]), dtype=Type.FLOAT)
+
+    return change
 
 
 def in_pairs(node: ir.Node, _: int) -> Change | None:

@@ -87,6 +87,7 @@ FORMS = (
     Form("as two comparisons", lambda node, _: as_two_comparisons(node), ("Equal",)),
     Form("with its sides swapped", computing.with_sides_swapped, ("Greater", "GreaterOrEqual"), is_free=True),
     Form("as a comparison with zero", computing.unequal_to_zero, ("Cast",), is_free=True),
+    Form("with a series near zero", computing.with_a_series_near_zero, ("Erf",)),
     Form("in pairs", computing.in_pairs, ("Sum", "Max", "Min")),
     Form("as a product", computing.as_product, ("Pow",)),
     Form("in steps", computing.centred_first, ("LayerNormalization",)),

@@ -2,6 +2,7 @@
 
 import onnx
 import onnx_ir as ir
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -40,6 +41,7 @@ def test_a_few_nodes_move_into_the_arms_so_that_both_give_one_size():
     assert first == second
 
 
+@pytest.mark.slow
 def test_many_nodes_stay_outside_and_read_a_copy():
     graph = onnx.load(export(Shrinking(FEW_NODES)).output.path).graph
 
@@ -57,6 +59,7 @@ class Twice(nn.Module):
         return x.amax((2, 3)), x.flatten(2)[..., 0]
 
 
+@pytest.mark.slow
 def test_a_branch_and_a_check_can_move_into_an_earlier_branch():
     x = rand(2, 3, 4, 6)
 

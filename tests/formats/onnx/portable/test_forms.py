@@ -32,6 +32,7 @@ NODES = [
     "k = Constant<value = float[4] {1, 2, 3, 4}>() r = LayerNormalization(x, k, k)",
     "r = AveragePool<kernel_shape = [2], pads = [1, 0], strides = [2]>(x)",
     "r = Gelu(x)",
+    "k = Constant<value = float {0.03}>() s = Mul(odd, k) e = Erf(s) r = Div(e, k)",
     "t = Less(x, odd) u = Cast<to = 2>(t) r = Transpose(u)",
 ]
 
