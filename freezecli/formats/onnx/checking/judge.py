@@ -43,7 +43,7 @@ class Run:
 
     @property
     def floats(self) -> list[Tensor]:
-        return [operand for operand in self.operands.values() if is_float(operand)]
+        return [_computable(operand) for operand in self.operands.values() if is_float(operand)]
 
 
 def difference(run: Run, expected: Sequence[Tensor], actual: Sequence[Tensor]) -> str | None:
@@ -55,10 +55,15 @@ def difference(run: Run, expected: Sequence[Tensor], actual: Sequence[Tensor]) -
             # Their order is not defined.
             wanted = wanted.sort(arguments["dim"]).values
             found = found.sort(arguments["dim"]).values
-        wrong = _wrong_elements(run, index, wanted, found)
+        wrong = _wrong_elements(run, index, _computable(wanted), _computable(found))
         if wrong is not None and wrong.any():
             return f"{_first(found, wrong)} where torch gives {_first(wanted, wrong)}{_place(run, wrong)}"
     return None
+
+
+def _computable(tensor: Tensor) -> Tensor:
+    """torch has hardly a kernel for floats of one byte."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
 def _wrong_elements(run: Run, index: int, wanted: Tensor, found: Tensor) -> Tensor | None:

@@ -109,7 +109,12 @@ def _clamp_max(x: Tensor, bound: Any) -> Any:
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
     if max is None:
         return _clamp_min(x, min)
-    return _clamp_max(x, max) if min is None else NotImplemented
+    if min is None:
+        return _clamp_max(x, max)
+    if {type(min), type(max)} == {int, float}:
+        # The exporter would make a tensor of only one of them, and no overload takes that.
+        return torch.clamp(x, float(min), float(max))
+    return NotImplemented
 
 
 def _subtracted_from(x: Tensor, minuend: Any, alpha: Any = 1) -> Tensor:

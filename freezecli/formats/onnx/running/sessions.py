@@ -11,9 +11,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 RECORDS_PLACEMENT = "session.record_ep_graph_assignment_info"
+# By onnxruntime's names.
+BEYOND_NUMPY = {"tensor(bfloat16)": torch.bfloat16, "tensor(float8e4m3fn)": torch.float8_e4m3fn}
 
 
 def file_session(
@@ -64,8 +67,8 @@ def runs_opset(opset: int) -> bool:
 
 
 def prepared(session: onnxruntime.InferenceSession, feeds: Mapping[str, Any]) -> Callable[[], list[torch.Tensor]]:
-    """A call on tensors, arrays and numbers. numpy has no bfloat16, which therefore goes as an OrtValue."""
-    if all(each.type != "tensor(bfloat16)" for each in (*session.get_inputs(), *session.get_outputs())):
+    """A call on tensors, arrays and numbers. The types that numpy lacks go as OrtValues."""
+    if all(each.type not in BEYOND_NUMPY for each in (*session.get_inputs(), *session.get_outputs())):
         arrays = {name: as_array(value) for name, value in feeds.items()}
         return lambda: [torch.from_numpy(numpy.asarray(array)) for array in session.run(None, arrays)]
     values = {name: _as_value(value) for name, value in feeds.items()}
@@ -94,16 +97,16 @@ def as_array(value: Any) -> Any:
 
 
 def _as_value(value: Any) -> onnxruntime.OrtValue:
-    if getattr(value, "dtype", None) is not torch.bfloat16:
+    if getattr(value, "dtype", None) not in BEYOND_NUMPY.values():
         return onnxruntime.OrtValue.ortvalue_from_numpy(numpy.array(as_array(value), order="C"))
-    bits = value.contiguous().view(torch.uint16).numpy(force=True)
-    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(ir.DataType.BFLOAT16))
+    bits = value.contiguous().view(torch.uint16 if value.itemsize == 2 else torch.uint8).numpy(force=True)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(from_torch_dtype(value.dtype)))
 
 
 def _as_tensor(value: onnxruntime.OrtValue) -> torch.Tensor:
-    if value.data_type() != "tensor(bfloat16)":
+    if value.data_type() not in BEYOND_NUMPY:
         return torch.from_numpy(value.numpy().copy())
-    tensor = torch.empty(value.shape(), dtype=torch.bfloat16)
+    tensor = torch.empty(value.shape(), dtype=BEYOND_NUMPY[value.data_type()])
     if tensor.numel():
         ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)
     return tensor

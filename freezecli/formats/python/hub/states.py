@@ -38,6 +38,9 @@ def cache_for(config: Any, layers: Layers, past: int, length: int) -> Any:
             layer.__class__ = _keeping_all_positions(type(layer))
     numbered = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
     for number, tensors in numbered:
+        # A model that runs its layers several times adds to those of its config.
+        while len(cache.layers) <= int(number):
+            cache.layers.append(cache_utils.DynamicLayer())
         if KEY in tensors:
             cache.update(tensors[KEY][:, :, :0], tensors[VALUE][:, :, :0], int(number))
         _fill(cache.layers[int(number)], tensors, past, length)

@@ -55,6 +55,12 @@ VALUES = {
         [doubles(1700000002.0, 1700000001.05, 1700000001.25, 0)],
     ),
     "extremes": (lambda x: (x.amax(), x.min(), x.argmax(), *x.min(0), x.sign()), [FLOATS], [T([1, NAN, 3, NAN])]),
+    "a fraction and a whole bound": (lambda x: x.clamp(0.25, 2), [FLOATS], [T([-1, 0.3, 5, NAN])]),
+    "through float8": (
+        lambda x: x.clamp(-448, 448).to(torch.float8_e4m3fn).float(),
+        [FLOATS],
+        [T([1e-4, 0.3, 99, 500])],
+    ),
     "one-sided clamp": (lambda x: (x.clamp(min=0), x.clamp(max=0)), [FLOATS], [T([INF, -INF, NAN, 1])]),
     "max pool": (lambda x: F.max_pool1d(x[None], 2), [FLOATS], [T([-INF, -INF, NAN, 1])]),
     "diagonal": (lambda x: x.view(2, 2).diagonal(), [FLOATS], [T([1, NAN, INF, 2])]),

@@ -7,7 +7,6 @@ import numpy
 import pytest
 import safetensors.torch
 import torch
-import transformers
 
 import freezecli
 from freezecli.base.errors import UnsupportedError
