@@ -14,7 +14,7 @@ import math
 import onnx
 import onnx_ir as ir
 
-from freezecli.formats.onnx.passes.editing import Change, Edit, rewrite, twins
+from freezecli.formats.onnx.passes.editing import Change, Edit, Rule, rewrite, twins
 from freezecli.formats.onnx.passes.reading import literal, operand, operator_of, opset_of, sizes_of
 
 # Every exporter writes these, and some runtimes have other defaults for them than ONNX has.
@@ -24,7 +24,8 @@ NUMBER_ATTRIBUTES = {"value_int", "value_ints", "value_float", "value_floats"}
 
 def use_plain_nodes(model: ir.Model) -> None:
     """For the flat graph, in which types and sizes are known."""
-    rewrite(model, {"CastLike": [_as_cast], "Where": [_with_computed_infinity]}.get)
+    rules: dict[str, list[Rule]] = {"CastLike": [_as_cast], "Where": [_with_computed_infinity]}
+    rewrite(model, rules.get)
     for group in twins(model.graph):
         operator = operator_of(group[0])
         if operator == "Reshape" and all(map(_has_target_without_zero, group)):
