@@ -82,7 +82,10 @@ def encoder_forward(model: Any) -> Forward:
         first = next(iter(inputs.values()))
         cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
         start = first.new_zeros(first.shape[0], 1, dtype=torch.int64)
-        results = forward(**inputs, decoder_input_ids=start, **_with_cache(forward, cache))
+        # Apart, as `generate` does it: some models would hand the decoder's settings to their encoder too.
+        encoded = model.get_encoder()(**inputs, return_dict=True)
+        masks = {name: value for name, value in inputs.items() if name == "attention_mask"}
+        results = forward(encoder_outputs=encoded, decoder_input_ids=start, **masks, **_with_cache(forward, cache))
         crossing = _named(cache.cross_attention_cache, PAST + ".{}.encoder.{}")
         return {"last_hidden_state": results.encoder_last_hidden_state, **crossing}
 
@@ -100,6 +103,7 @@ def crossing_decoder_forward(model: Any, encoder_width: int) -> Forward:
         # With the keys and values at hand, only the shape of the encoder's result is read.
         key = past_key_values[0]["encoder"]["key"]
         encoded = BaseModelOutput(last_hidden_state=key.new_zeros(key.shape[0], key.shape[2], encoder_width))
+        encoded.router_logits = None  # a mixture of experts hands them on
         masks = {} if encoder_attention_mask is None else {"attention_mask": encoder_attention_mask}
         settings = _with_cache(forward, cache)
         logits = forward(encoder_outputs=encoded, decoder_input_ids=input_ids, **masks, **settings).logits

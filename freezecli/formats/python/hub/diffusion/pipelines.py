@@ -33,8 +33,6 @@ SIDES = sympy.symbols("height width")
 BUILT_IN_EXAMPLES, EXAMPLES_IN_A_RUN = 16, 2
 PICTURE_ARGUMENTS = ("image", "control_image", "mask_image")
 USUAL_SIDE = 512
-# A pipeline on classes keeps the next label for "no class".
-MOST_CLASSES = 1000
 
 
 class _Running(nn.Module):
@@ -74,7 +72,7 @@ class _Running(nn.Module):
             "num_inference_steps": STEPS,
             "output_type": "pt",
             "batch_size": len(seeds),
-            "class_labels": [seed * 37 % MOST_CLASSES for seed in seeds],
+            "class_labels": [seed * 37 % _count_classes(self._pipeline) for seed in seeds],
         }
 
     def _pictures(self, count: int, given: dict[str, Any]) -> dict[str, Tensor]:
@@ -93,9 +91,18 @@ def _accepted_by(pipeline: Any) -> set[str]:
     return set(inspect.signature(pipeline.__call__).parameters)
 
 
-def _native_side(pipeline: Any) -> int:
+def _denoiser_config(pipeline: Any) -> Any:
     denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
-    side = getattr(pipeline, "default_sample_size", None) or getattr(denoiser, "config", {}).get("sample_size")
+    return getattr(denoiser, "config", {})
+
+
+def _count_classes(pipeline: Any) -> int:
+    config = _denoiser_config(pipeline)
+    return int(config.get("num_class_embeds") or config.get("num_embeds_ada_norm") or 1)
+
+
+def _native_side(pipeline: Any) -> int:
+    side = getattr(pipeline, "default_sample_size", None) or _denoiser_config(pipeline).get("sample_size")
     if not isinstance(side, int):
         return USUAL_SIDE
     return side * int(getattr(pipeline, "vae_scale_factor", 1))

@@ -23,6 +23,8 @@ from freezecli.formats.python.hub.pictures.splitting import TYPE_INPUTS, picture
 Picture = numpy.typing.NDArray[numpy.uint8]
 # The pictures of each row of a batch.
 Rows = Sequence[Sequence[Picture]]
+# For the image processor.
+Options = dict[str, bool]
 MOST_TOKENS = 48
 # Made-up pictures for a model without a processor have one block of patches for so many pixels along each side.
 PIXELS_OF_A_BLOCK = 112
@@ -40,7 +42,7 @@ class Prompts:
         self.warnings: list[str] = []
         self.image_processor = preprocessors.find_image_processor(hub.checkpoint, hub.model.config)
         self._processor = self._find_processor()
-        self._pixels = self._processed_pixels if self.image_processor else self._find_layout()
+        self._layout = None if self.image_processor else self._find_layout()
 
     @property
     def origin(self) -> str:
@@ -48,10 +50,13 @@ class Prompts:
 
     def of(self, texts: Sequence[str], rows: Rows, *, is_brief: bool = False) -> Sample:
         """Padded on the left. With `is_brief`, a processor that can cut pictures into tiles does not."""
+        options = {}
+        if is_brief and getattr(self.image_processor, "do_image_splitting", False):
+            options["do_image_splitting"] = False
         if self._processor and any(rows):
-            made = self._from_processor(self._processor, texts, rows, is_brief)
+            made = _from_processor(self._processor, texts, rows, options)
         else:
-            made = self._assembled(texts, rows)
+            made = self._assembled(texts, rows, options)
         accepted = self._hub.examples.accepted | set(self._picture_inputs)
         tensors = {name: value for name, value in made.items() if name in accepted and isinstance(value, Tensor)}
         return {"input_ids": tensors["input_ids"], "attention_mask": tensors["attention_mask"]} | tensors
@@ -62,7 +67,7 @@ class Prompts:
         try:
             processor = self._hub.checkpoint.load(transformers.AutoProcessor)
             picture = made_up_picture(PICTURE_SIDE, PICTURE_SIDE)
-            self._from_processor(processor, ["a", "a b"], [[picture], [picture]], is_brief=True)
+            _from_processor(processor, ["a", "a b"], [[picture], [picture]], {})
         except Exception as error:  # it may need torchvision for videos, or lack settings that older releases had not
             if is_out_of_memory(error):
                 raise
@@ -71,22 +76,7 @@ class Prompts:
             return None
         return processor
 
-    def _from_processor(self, processor: Any, texts: Sequence[str], rows: Rows, is_brief: bool) -> Any:
-        prompts = []
-        for text, pictures in zip(texts, rows, strict=True):
-            if processor.chat_template:
-                content = [*({"type": "image"} for _ in pictures), {"type": "text", "text": text}]
-                chat = [{"role": "user", "content": content}]
-                prompts.append(processor.apply_chat_template(chat, add_generation_prompt=True))
-            else:
-                marker = getattr(processor, "boi_token", None) or processor.image_token
-                prompts.append(f"{marker} " * len(pictures) + text)
-        options: dict[str, Any] = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
-        if is_brief and getattr(self.image_processor, "do_image_splitting", False):
-            options["do_image_splitting"] = False
-        return processor(text=prompts, images=[list(pictures) for pictures in rows], **options)
-
-    def _assembled(self, texts: Sequence[str], rows: Rows) -> Sample:
+    def _assembled(self, texts: Sequence[str], rows: Rows, options: Options) -> Sample:
         """A word, a place for each feature of each picture, and the rest of the text."""
         examples = self._hub.examples
         token = self._model.config.image_token_id
@@ -95,20 +85,24 @@ class Prompts:
             first, *rest = examples.row_of(Text(text), MOST_TOKENS)["input_ids"]
             ids = [first]
             for picture in pictures:
-                ids += [token] * self._count_features(self._pixels([[picture]])) + [first]
+                ids += [token] * self._count_features(self._pixels([[picture]], options)) + [first]
             ids += rest
             lines.append({"input_ids": ids, "attention_mask": [1] * len(ids)})
         sample = examples.padded(lines, "left")
         for name in TYPE_INPUTS:
             sample[name] = (sample["input_ids"] == token).long()
-        return sample | self._pixels(rows) if any(rows) else sample
+        if any(rows):
+            sample |= self._pixels(rows, options)
+        return sample
 
     def _count_features(self, pixels: Sample) -> int:
         given = {name: value for name, value in pixels.items() if name in self._picture_inputs}
         return len(vision_forward(self._model)(**given)["image_features"])
 
-    def _processed_pixels(self, rows: Rows) -> Sample:
-        return dict(self.image_processor([list(pictures) for pictures in rows], return_tensors="pt"))
+    def _pixels(self, rows: Rows, options: Options) -> Sample:
+        if self._layout:
+            return self._layout(rows)
+        return dict(self.image_processor([list(pictures) for pictures in rows], return_tensors="pt", **options))
 
     def _find_layout(self) -> Callable[[Rows], Sample]:
         """The first that the model takes."""
@@ -125,6 +119,20 @@ class Prompts:
         name = self._hub.checkpoint.name
         message = f"{name} has no image processor, and rejects pictures of the usual layouts: {problems[0]}"
         raise UnsupportedError(message, "Save its processor in its folder.")
+
+
+def _from_processor(processor: Any, texts: Sequence[str], rows: Rows, options: Options) -> Any:
+    prompts = []
+    for text, pictures in zip(texts, rows, strict=True):
+        if processor.chat_template:
+            content = [*({"type": "image"} for _ in pictures), {"type": "text", "text": text}]
+            chat = [{"role": "user", "content": content}]
+            prompts.append(processor.apply_chat_template(chat, add_generation_prompt=True))
+        else:
+            marker = getattr(processor, "boi_token", None) or processor.image_token
+            prompts.append(f"{marker} " * len(pictures) + text)
+    images = [list(pictures) for pictures in rows]
+    return processor(text=prompts, images=images, padding=True, padding_side="left", return_tensors="pt", **options)
 
 
 def _layouts(model: Any) -> Iterator[Callable[[Rows], Sample]]:
