@@ -26,6 +26,8 @@ def tiny_model(class_name: str) -> Any:
             config.add_cross_attention = False
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = USUAL_TOKENS["decoder_start_token_id"]
+    if class_name.endswith("EncoderDecoderModel"):
+        config.decoder.update({"is_decoder": True, "add_cross_attention": True})
     with torch.device("meta"):
         count = cls(copy.deepcopy(config)).num_parameters()
     if count > MOST_PARAMETERS:
