@@ -34,8 +34,12 @@ def labels(arguments: Arguments, most_bytes: int) -> None:
 
 def regions(arguments: Arguments, most_bytes: int) -> None:
     """Check that each region starts with the number of an image."""
-    image_numbers = arguments["rois"][:, 0].trunc().nan_to_num(-1)
-    _check_range(image_numbers, 0, len(arguments["input"]))
+    _check_places(arguments["rois"])
+    _check_range(arguments["rois"][:, 0].trunc(), 0, len(arguments["input"]))
+
+
+def offsets(arguments: Arguments, most_bytes: int) -> None:
+    _check_places(arguments["offset"])
 
 
 def sampled_regions(arguments: Arguments, most_bytes: int) -> None:
@@ -70,3 +74,9 @@ def indices_on_gpu(name: str, arguments: Arguments) -> None:
 def _check_range(index: Tensor, start: int, stop: int) -> None:
     if bool(((index < start) | (index >= stop)).any()):
         raise IndexError("index out of range")
+
+
+def _check_places(coordinates: Tensor) -> None:
+    """NaN passes a kernel's test for lying outside the image, and then becomes a wild index."""
+    if bool(coordinates.isnan().any()):
+        raise IndexError("a place to sample is NaN")

@@ -35,7 +35,7 @@ PRECONDITIONS = (
         repair=repairs.far_from_singular("A", needs_pivots=True),
     ),
     Precondition(r"freezecli::(de)?quantize", repair=repairs.quantization_grid),
-    Precondition(r"torchvision::deform_conv2d", repair=repairs.offsets),
+    Precondition(r"torchvision::deform_conv2d", check=checks.offsets, repair=repairs.offsets),
     Precondition(r"torchvision::nms", repair=repairs.boxes),
     Precondition(r"torchvision::roi_align", check=checks.sampled_regions, repair=repairs.regions),
     Precondition(r"torchvision::roi_pool", check=checks.regions, repair=repairs.regions),
