@@ -80,6 +80,11 @@ def _fixed_text_of(message: Any) -> str:
     return next((text for text in candidates if isinstance(text, str)), "")
 
 
+def require(test: Tensor, message: str) -> None:
+    """For code of ours that goes into a file. It raises when run eagerly, and is a condition once recorded."""
+    ASSERT_TENSOR(test, MARK + message)
+
+
 def _require(value: Any, passes_on: bool, message: str) -> None:
     if isinstance(value, torch.SymBool):
         value = torch.scalar_tensor(value, dtype=torch.bool)  # type: ignore[arg-type]

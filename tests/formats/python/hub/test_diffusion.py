@@ -72,6 +72,7 @@ def names_of(report):
     return [part.name for part in report.pipeline.parts]
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_verified_over_its_steps():
     unet = plain_unet()
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained("tiny")

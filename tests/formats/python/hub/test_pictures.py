@@ -75,6 +75,7 @@ def test_llava_through_its_processor():
     assert [part.name for part in report.pipeline.parts] == ["vision", "embedding", "decoder"]
     assert (report.verification.status, report.pipeline.verification.inputs_from) == ("passed", "from its processor")
     assert not [warning for own in (*report.parts, report) for warning in own.warnings]
+    assert "a row for each of the pictures' tokens" in str(report.parts[1].output.conditions)
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         run("out/model.embedding.onnx", {"input_ids": prompt["input_ids"], "image_features": torch.ones(5, 32)})
 
@@ -173,6 +174,16 @@ def test_pictures_of_any_sizes_with_positions_along_three_axes(family, vision):
         weightless = type(model)(model.config)
     assert_describes_like(model, prompt, weightless.base_model.get_rope_index(**prompt)[0])
     assert report.verification.status == "passed"
+
+
+def test_the_prefix_of_paligemma_sees_itself_though_the_file_always_has_a_cache():
+    text = TEXT | {"model_type": "gemma", "head_dim": 16, "num_hidden_layers": 2}
+    vision = VISION | {"model_type": "siglip_vision_model", "vision_use_head": False}
+    save("PaliGemmaForConditionalGeneration", text_config=text, vision_config=vision, projection_dim=32)
+
+    decoder = blueprint_of()
+
+    assert "token_type_ids" in decoder.hints.sample and decoder.decoder.cache_error < 1e-4
 
 
 def test_a_model_that_does_more_with_its_pictures_is_refused(monkeypatch):

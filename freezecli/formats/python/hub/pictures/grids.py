@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freezecli.formats.python.recording.assertions import require
+
 ORIGINALS = "transformers.vision_utils"
 
 
@@ -33,7 +35,7 @@ class _Places:
     @classmethod
     def of(cls, grid: Tensor, total: int) -> "_Places":
         counts = grid[:, 0] * grid[:, 1] * grid[:, 2]
-        torch._assert_async(counts.sum() == total, "the grid has as many patches as pixel_values")
+        require(counts.sum() == total, "the grid has as many patches as pixel_values")
         owner = owners(counts, total)
         starts = counts.cumsum(0) - counts
         number = torch.arange(total, device=grid.device) - starts[owner]
@@ -44,7 +46,7 @@ class _Places:
 
 def _check_blocks(grid: Tensor, merge: int) -> None:
     is_whole = (grid[:, 1:] % merge == 0).all() & (grid > 0).all()
-    torch._assert_async(is_whole, "each picture of the grid is made of whole blocks")
+    require(is_whole, "each picture of the grid is made of whole blocks")
 
 
 def _position_ids(

@@ -1,13 +1,17 @@
 """The `forward` of each part, made from the methods that transformers gives all such models."""
 
 import contextlib
+import functools
 import inspect
 from typing import Any
+from unittest import mock
 
 import torch
+import transformers
 from torch import Tensor
 
 from freezecli.formats.python.hub import caching
+from freezecli.formats.python.recording.assertions import require
 
 # Inputs that tell a picture's tokens from the text's.
 TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
@@ -58,7 +62,7 @@ def embedding_forward(model: Any) -> caching.Forward:
             words = torch.nn.functional.pad(words, (0, further_width))
         count = input_ids.new_full((), image_features.shape[0])
         is_place = is_place & (count > 0)
-        torch._assert_async(is_place.sum() == count, "image_features has a row for each of the pictures' tokens")
+        require(is_place.sum() == count, "image_features has a row for each of the pictures' tokens")
         numbers = is_place.flatten().cumsum(0).view_as(is_place) * is_place
         rows = torch.cat([image_features.new_zeros(1, image_features.shape[1]), image_features])
         return {"inputs_embeds": torch.where(is_place[..., None], torch.nn.functional.embedding(numbers, rows), words)}
@@ -71,12 +75,18 @@ def decoder_forward(model: Any) -> caching.Forward:
     width = model.get_input_embeddings().embedding_dim
 
     def decode(inputs_embeds: Tensor, **inputs: Any) -> dict[str, Tensor]:
-        if inputs_embeds.shape[2] == width:
+        with contextlib.ExitStack() as changes:
+            if not inputs.keys().isdisjoint(TYPE_INPUTS):
+                # Some models heed the tokens' types only while they have no cache, and one file serves every call.
+                changes.enter_context(mock.patch.object(transformers.Cache, "is_initialized", False))
+            if inputs_embeds.shape[2] > width:
+                inputs_embeds, *further = inputs_embeds.split(width, 2)
+                for layer, features in zip(model.get_decoder().layers, further, strict=False):
+                    changes.enter_context(layer.register_forward_hook(functools.partial(_with_added, features)))
             return step(inputs_embeds=inputs_embeds, **inputs)
-        own, *further = inputs_embeds.split(width, 2)
-        with contextlib.ExitStack() as hooks:
-            for layer, features in zip(model.get_decoder().layers, further, strict=False):
-                hooks.enter_context(layer.register_forward_hook(lambda _, __, result, more=features: result + more))
-            return step(inputs_embeds=own, **inputs)
 
     return decode
+
+
+def _with_added(features: Tensor, _layer: torch.nn.Module, _inputs: object, result: Tensor) -> Tensor:
+    return result + features
