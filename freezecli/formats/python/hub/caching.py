@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from freezecli.core.model import Sample
 from freezecli.formats.python.eager import nested
-from freezecli.formats.python.hub import recurrences, states
+from freezecli.formats.python.hub import patching, recurrences, sparse_attention, states
 
 Forward = Callable[..., dict[str, Tensor]]
 PAST, PRESENT = "past_key_values", "present"
@@ -51,7 +51,7 @@ def decoder_forward(model: Any) -> Forward:
         past = inputs["attention_mask"].shape[1] - length
         cache = states.cache_for(model.config, past_key_values, past, length)
         inputs["attention_mask"] = _mask_for(model, cache, inputs["attention_mask"], past, length)
-        with recurrences.as_loops(model, cache):
+        with recurrences.as_loops(model, cache), sparse_attention.with_full_budget(model):
             logits = forward(**inputs, **_with_cache(forward, cache)).logits
         return {"logits": logits, **states.tensors_of(cache, PRESENT)}
 
@@ -69,7 +69,7 @@ def _mask_for(model: Any, cache: Any, mask: Tensor, past: int, length: int) -> T
 
 def window_of_cache_alone(model: Any) -> int | None:
     """The sliding window of a model that has no mask for it. It counts on its cache to forget, which ours does not."""
-    if any(WINDOW_MASKS & vars(code).keys() for code in recurrences.code_of(model)):
+    if any(WINDOW_MASKS & vars(code).keys() for code in patching.code_of(model)):
         return None
     return states.common_window(model.config)
 

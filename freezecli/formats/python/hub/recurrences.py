@@ -6,17 +6,15 @@ the length, or pads to chunks, which would make every single token cost a whole 
 
 import contextlib
 import functools
-import sys
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from freezecli.formats.exported._torch import SCAN
+from freezecli.formats.python.hub.patching import replacing
 
 Step = Callable[..., list[Tensor]]
 
@@ -31,19 +29,11 @@ def as_loops(model: nn.Module, cache: Any) -> Iterator[None]:
         replacements["mamba2_chunk_scan"] = _state_space_scan
         if any(hasattr(layer, "conv_states") for layer in cache.layers):
             replacements["create_recurrent_attention_mask"] = _mask_of_new_tokens
-    with contextlib.ExitStack() as stack:
-        for code in code_of(model):
-            for kernel in replacements.keys() & vars(code).keys():
-                stack.enter_context(mock.patch.object(code, kernel, replacements[kernel]))
-        try:
+    try:
+        with replacing(model, replacements):
             yield
-        finally:
-            del cache.get_recurrent_state
-
-
-def code_of(model: nn.Module) -> set[types.ModuleType]:
-    """The Python modules that define its layers."""
-    return {sys.modules[type(module).__module__] for module in model.modules()}
+    finally:
+        del cache.get_recurrent_state
 
 
 def _states_read(cache: Any) -> list[Tensor]:

@@ -13,6 +13,7 @@ from tests.formats.python.hub.test_rotary import FACTORS
 from tests.formats.python.hub.test_sidecars import beside
 from tests.formats.python.hub.test_sources import saved
 from tests.formats.python.hub.test_states import DECODER, MAMBA, MODELS
+from tests.manual import blocks
 from tests.support import assert_close
 
 SHARING = {
@@ -94,6 +95,10 @@ def test_whisper_gives_the_models_scores_for_a_sound_file():
     wanted = model(features, decoder_input_ids=ids).logits[0, -1].detach()
     # The runtime has a spectrogram of its own.
     torch.testing.assert_close(scores_of(generator), wanted, atol=1e-2, rtol=0)
+    example = {}
+    exec(blocks("docs/hub.md", "python")[1], example)
+    text = example["transcribe"]("out", "sound.wav", "<|startoftranscript|>")
+    assert text.startswith(tokenizer.decode(ids[0], skip_special_tokens=True))
 
 
 def test_a_model_without_attention_gets_no_config():

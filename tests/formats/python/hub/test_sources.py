@@ -149,6 +149,7 @@ def test_a_decoder_for_onnxruntime():
     assert (decoder["filename"], decoder["num_key_value_heads"], decoder["head_size"]) == ("model.onnx", 2, 8)
 
 
+@pytest.mark.slow
 def test_a_decoder_with_wide_heads_lists_no_condition_on_strides():
     model = llama(head_dim=64)
 
@@ -158,6 +159,7 @@ def test_a_decoder_with_wide_heads_lists_no_condition_on_strides():
     assert [text for text in report.output.conditions if "*" in text] == []
 
 
+@pytest.mark.slow
 def test_a_quantized_decoder_calibrates_on_its_own_text():
     llama()
 
@@ -236,6 +238,7 @@ def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
     assert "[hub]" in refusal(2, "export-onnx", "hf:owner/name")
 
 
+@pytest.mark.slow
 def test_a_model_of_text_and_pictures_takes_any_number_of_each():
     model = saved(
         "CLIPModel",
@@ -291,6 +294,7 @@ def test_a_models_own_files_are_never_overwritten(option):
     assert Path(option[1]).read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_model_that_pads_to_windows_keeps_its_picture_size():
     stages = {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4, "patch_size": 2}
     model = saved("SwinModel", has_tokenizer=False, image_size=32, **stages)

@@ -1,5 +1,7 @@
 """Decoders whose layers keep something else than keys and values."""
 
+import itertools
+
 import onnxruntime
 import pytest
 import torch
@@ -9,6 +11,7 @@ from freezecli.base.errors import UnsupportedError
 from freezecli.formats.python.eager import nested
 from freezecli.formats.python.hub import caching
 from tests.formats.python.hub.test_sources import SIZES, assert_generates_like, blueprint_of, empty_cache, run, saved
+from tests.manual import blocks
 from tests.support import assert_close
 
 DECODER = SIZES | {"vocab_size": 40, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
@@ -36,6 +39,10 @@ def test_a_file_generates_and_goes_on_from_a_state_with_several_tokens(cls):
         results = run("model.onnx", feeds | cache | {"attention_mask": torch.ones_like(ids[:, :stop])})
         cache = {name: results[name.replace("past_key_values", "present")] for name in cache}
     assert_close(results["logits"], model(ids).logits[:, 7:].detach())
+    example = {}
+    exec(blocks("docs/hub.md", "python")[0], example)
+    wanted = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4, do_sample=False, eos_token_id=None)
+    assert list(itertools.islice(example["generate"]("model.onnx", [5, 6, 7]), 4)) == wanted[0, 3:].tolist()
 
 
 @pytest.mark.parametrize(
@@ -80,7 +87,7 @@ def test_a_recurrence_is_frozen_as_a_loop():
 @pytest.mark.slow
 def test_sparse_attention_keeps_the_keys_that_choose_its_tokens():
     widths = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 6}
-    index = {"index_topk": 4, "index_head_dim": 8, "index_n_heads": 32}
+    index = {"index_topk": 8, "index_head_dim": 8, "index_n_heads": 32}
     settings = DECODER | widths | index | {"num_hidden_layers": 1, "num_key_value_heads": 4}
     model = saved("DeepseekV32ForCausalLM", **settings)
 
