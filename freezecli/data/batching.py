@@ -14,9 +14,9 @@ from freezecli.core.results import Sample
 HELD_OUT_SHARE = 4  # one in so many
 # With fewer, a gate's bound lies far from its estimate. So up to half of the examples are held out to have these.
 ENOUGH_HELD_OUT = 8
-# Calibration holds all the activations of a call at once.
+# A call's activations are in memory at once, and so are a decoder's cache and its scores for every word.
 MOST_EXAMPLES_IN_A_CALL = 4
-MOST_CHARACTERS_IN_A_CALL = 2400
+MOST_CHARACTERS_IN_A_CALL = 1200
 VERIFIED_EXAMPLES = 2
 
 # One example of each medium that the model takes.

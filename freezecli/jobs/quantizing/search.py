@@ -33,6 +33,7 @@ from freezecli.verify.metrics import measure
 MARGIN = 0.8
 MOST_ROUNDS_FOR_MARGIN = 2
 MOST_BLAMED = 3
+EXAMPLES_FOR_HARMS = 4
 # Text calibrates until its tokens times the model's parameters come to this, if that is more than the rows kept.
 CALIBRATION_WORK = 2e11
 # Fixed ranges must have seen the rare large values too.
@@ -136,7 +137,7 @@ class Search:
 
     def _losses(self, groups: Sequence[Sequence[Layer]]) -> list[float]:
         """On examples that calibration saw, a range that is too narrow would do no harm."""
-        batches = _fullest(self._split.held_out or self._split.calibration)
+        batches = _first_few(self._split.held_out or self._split.calibration)
         expected, *found = self._quantizer.answers(batches, groups, self._left_out, "measuring each layer's harm")
         return [self._limits.loss(measure(batches, expected, actual)) for actual in found]
 
@@ -218,6 +219,9 @@ def _layers_of(draft: OnnxDraft, context: Context) -> list[Layer]:
     return layers
 
 
-def _fullest(batches: Batches) -> Batches:
-    """The one batch that harms are measured on: the first with the most examples."""
-    return Batches([max(batches.parts, key=lambda part: part.count)])
+def _first_few(batches: Batches) -> Batches:
+    """Those that harms are measured on."""
+    count = 1
+    while count < len(batches) and batches[:count].examples < EXAMPLES_FOR_HARMS:
+        count += 1
+    return batches[:count]
