@@ -1,7 +1,7 @@
 """Run freezecli and torch's own tools side by side, check that both results are right, and print the ratios.
 
-The `published` section downloads its models, and the others build theirs. It exits 1 if a figure misses its target.
-docs/performance.md has the method.
+The `published` and `int4` sections download their models, and the others build theirs. It exits 1 if a figure misses
+its target. docs/performance.md has the method.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import growth, onnx_files, published, sections
+from benchmarks import growth, int4, onnx_files, published, sections
 
 SECTIONS = {
     each.__name__: each
@@ -25,6 +25,7 @@ SECTIONS = {
         sections.memory,
         sections.models,
         onnx_files.onnx,
+        int4.int4,
     )
 }
 

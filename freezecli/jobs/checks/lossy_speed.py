@@ -42,7 +42,8 @@ def _next_token_call(staged: Staged) -> Sample | None:
     inputs = staged.context.inputs
     if staged.job.source.decoder is None or inputs is None:
         return None
-    for sample in reversed([*inputs.samples, *inputs.steps]):
+    samples: list[Sample] = [*inputs.samples, *inputs.steps]
+    for sample in reversed(samples):
         tokens = sample.get("input_ids", sample.get("inputs_embeds"))
         if isinstance(tokens, torch.Tensor) and tokens.shape[1:2] == (1,):
             return sample

@@ -5,6 +5,7 @@ program again, which is slow.
 """
 
 import dataclasses
+from collections.abc import Hashable
 
 import torch
 from torch import fx
@@ -65,8 +66,8 @@ def _traced_again(program: Program) -> fx.GraphModule:
 
 def _keep_frozen(earlier: fx.GraphModule, traced: fx.GraphModule) -> None:
     """A new trace's weights are all live, and so would be neither folded nor quantized."""
-    live = set()
-    frozen = set()
+    live: set[Hashable] = set()
+    frozen: set[Hashable] = set()
     for target, weight in weights_of(earlier).items():
         (live if weight.live else frozen).add(view_key(fetch(earlier, target)))
     frozen -= live
