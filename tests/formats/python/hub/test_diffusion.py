@@ -12,7 +12,7 @@ import transformers
 
 import freezecli
 from tests.cli.test_errors import refusal
-from tests.formats.python.hub.test_sources import run
+from tests.formats.python.hub.test_sources import blueprint_of, run
 from tests.support import assert_close, manual_code
 
 diffusers = pytest.importorskip("diffusers")
@@ -106,6 +106,28 @@ def test_stable_diffusion_with_its_safety_checker():
 
 
 @pytest.mark.slow
+def test_a_text_encoder_gives_the_layers_that_sdxl_asks_for():
+    first = clip_text()
+    first["text_encoder"].config.projection_dim = 8
+    second = transformers.CLIPTextModelWithProjection(first["text_encoder"].config).eval()
+    extras = {"addition_time_embed_dim": 2, "projection_class_embeddings_input_dim": 20, "cross_attention_dim": 16}
+    unet = text_unet(addition_embed_type="text_time", **extras)
+    others = {
+        "text_encoder_2": second,
+        "tokenizer_2": first["tokenizer"],
+        "scheduler": diffusers.EulerDiscreteScheduler(),
+    }
+    diffusers.StableDiffusionXLPipeline(vae=vae(), unet=unet, **first, **others).save_pretrained("tiny")
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx", parts="text_encoder_2")
+
+    ids = torch.randint(54, (3, 9))
+    found = run("out/model.text_encoder_2.onnx", {"input_ids": ids})
+    assert_close(found["hidden_states_0"], second(ids, output_hidden_states=True).hidden_states[0])
+    assert report.verification.status == "passed"
+
+
+@pytest.mark.slow
 def test_a_pipeline_that_starts_from_a_picture():
     pipeline = stable_diffusion(diffusers.StableDiffusionImg2ImgPipeline)
 
@@ -156,6 +178,18 @@ def test_the_folder_of_an_autoencoder():
     latents = torch.randn(1, 4, 5, 7)
     assert_close(run("out/model.vae_decoder.onnx", {"z": latents})["sample"], model.decode(latents).sample)
     assert (names_of(report), report.verification.status) == (["vae_encoder", "vae_decoder"], "passed")
+
+
+def test_a_pipeline_without_subfolders():
+    diffusers.DDPMPipeline(plain_unet(), diffusers.DDPMScheduler()).save_pretrained("tiny")
+    for path in list(Path("tiny").glob("*/*")):
+        path.rename(Path("tiny", path.name))
+        if not any(path.parent.iterdir()):
+            path.parent.rmdir()
+
+    unet = blueprint_of()
+
+    assert unet.part == "unet" and Path("tiny/diffusion_pytorch_model.safetensors") in unet.files
 
 
 def test_a_network_that_a_run_does_not_reach_is_not_left_out_in_silence():

@@ -43,8 +43,10 @@ class Networks:
 
     @property
     def files(self) -> list[Path]:
-        weights = [path for name in self.modules for path in self.checkpoint.within(name).present(*WEIGHT_FILES)]
-        return [*self.small_files.values(), *weights]
+        files = list(self.small_files.values())
+        for subfolder in dict.fromkeys(["", *self.modules]):
+            files += self.checkpoint.within(subfolder).present(*WEIGHT_FILES)
+        return files
 
     def write_sidecars(self, folder: Path, _output_name: str, _renames: Mapping[str, str]) -> None:
         for name, path in self.small_files.items():
@@ -81,9 +83,13 @@ def load_pipeline(checkpoint: Checkpoint, output: Path | None) -> tuple[Any, Net
         if not name.isidentifier():
             raise UsageError(f"{PIPELINE_INDEX} of {checkpoint.name} has a component named '{name}'", "Mend that file.")
         component = checkpoint.within(name)
-        for path in component.fetch(*SMALL_FILES):
+        paths = component.fetch(*SMALL_FILES)
+        if not paths:  # the first pipelines were published without subfolders
+            component = checkpoint
+            paths = checkpoint.fetch(f"*{CONFIG}")
+        for path in paths:
             if path.suffix != ".py" and ".index." not in path.name:
-                small_files[f"{name}/{path.name}"] = path
+                small_files[path.relative_to(checkpoint.folder).as_posix()] = path
         cls = _class_named(component, *map(str, entry))
         if cls is None:
             component.fetch(*WEIGHT_FILES)  # diffusers loads it
