@@ -25,7 +25,7 @@ def forget_between_calls(model: nn.Module) -> None:
 
 def switching_lengths(model: nn.Module) -> list[int]:
     """The lengths beyond which the frequencies are others."""
-    lengths = set()
+    lengths: set[int] = set()
     for module in model.modules():
         lengths.update(_switching_length(module, layer_type, kind) for layer_type, kind in _switching(module))
     return sorted(lengths)

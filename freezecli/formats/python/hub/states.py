@@ -35,7 +35,8 @@ def cache_for(config: Any, layers: Layers, past: int, length: int) -> Any:
     cache = transformers.DynamicCache(config=config)
     for layer in cache.layers:
         if isinstance(layer, cache_utils.DynamicSlidingWindowLayer):
-            layer.__class__ = _keeping_all_positions(type(layer))
+            cls: type = type(layer)
+            layer.__class__ = _keeping_all_positions(cls)
     numbered = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
     for number, tensors in numbered:
         # A model that runs its layers several times adds to those of its config.
