@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.initialization import meta_device_safe_creation_ops
 
 from freezecli.base import room
 from freezecli.formats.python.hub.checkpoint import Checkpoint
@@ -51,7 +52,7 @@ def weight_file_for(checkpoint: Checkpoint, cls: Any, config: Any, destination: 
 
 def _without_weights(checkpoint: Checkpoint, cls: Any, config: Any) -> Any:
     config = copy.deepcopy(config)
-    with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():
+    with torch.device("meta"), meta_device_safe_creation_ops():
         if issubclass(cls, nn.Module):
             return cls._from_config(config, dtype=torch.float32)
         options: dict[str, Any] = {"trust_remote_code": checkpoint.trust}

@@ -58,7 +58,8 @@ def empty_cache(path, batch):
     inputs = onnxruntime.InferenceSession(path).get_inputs()
     shapes = {value.name: value.shape[1:] for value in inputs if "past_key" in value.name}
     return {
-        name: torch.zeros(batch, *(0 if size == "past" else size for size in shape)) for name, shape in shapes.items()
+        name: torch.zeros(batch, *(size if isinstance(size, int) else 0 for size in shape))
+        for name, shape in shapes.items()
     }
 
 
