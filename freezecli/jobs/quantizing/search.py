@@ -152,13 +152,18 @@ class Search:
             return None
         expected = self._expected
         trim_heap()
-        actual = self._results(self._quantizer.quantized(choice).runner(), f"measuring attempt {number}")
+        attempt = self._quantizer.quantized(choice)
+        # As outputs, the caches of all layers would be in memory at once.
+        graph = attempt.model.graph
+        graph.outputs[:] = [value for value in graph.outputs if value.name not in self._left_out]
+        actual = self._results(attempt.runner(), f"measuring attempt {number}")
         reading = self._limits.worst(measure(held_out, expected, actual))
         return None if reading is None else _Outcome(choice, reading)
 
     def _results(self, runner: OnnxRunner, label: str) -> Iterator[Results]:
         for number, sample in enumerate(self._split.held_out, start=1):
             self._context.progress(f"quantizing: {label}: {number} of {len(self._split.held_out)}")
+            trim_heap()
             yield self._to_measure(runner.call("forward", sample))
 
     def _to_measure(self, results: Results) -> Results:

@@ -86,7 +86,8 @@ def runtimes(records: Sequence[RuntimeRecord]) -> Table:
 
 def _runtime_notes(record: RuntimeRecord) -> list[str]:
     notes = []
-    if record.reason:
+    is_said = record.worst is not None and record.worst.mismatch and record.worst.mismatch in str(record.reason)
+    if record.reason and not is_said:
         notes.append(record.reason)
     cosines = [output.cosine for output in record.metrics if output.cosine is not None]
     if cosines:

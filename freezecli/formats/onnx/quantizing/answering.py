@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from freezecli.base.mapping import release_pages
+from freezecli.base.mapping import release_pages, trim_heap
 from freezecli.core.model import Sample
 from freezecli.core.results import Results
 from freezecli.formats.onnx.draft import OnnxDraft
@@ -52,20 +52,19 @@ def answers(
     runs: dict[int, _Run] = {}
     cut = pieces.cut(model, layers, set(outputs))
     for place, piece in enumerate(cut):
+        report(place + 1, len(cut))
         weights = pieces.float_weights(piece)
-        unchanged = OpenPiece(pieces.extract(model, piece)[0], weights)
-        for index, variant in enumerate(variants):
-            report(place * len(variants) + index + 1, len(cut) * len(variants))
+        changing = [index for index, variant in enumerate(variants) if any(layer in variant for layer in piece.layers)]
+        for index in changing:
             copy, nodes = pieces.extract(model, piece)
-            own = [layer for layer in piece.layers if layer in variant and layer.node in nodes]
-            if own:
-                rewrite(copy, nodes, own)
-                runs.setdefault(index, plain.fork()).advance(piece, OpenPiece(copy, weights))
-            elif index in runs:
-                runs[index].advance(piece, unchanged)
-        if not variants:
-            report(place + 1, len(cut))
-        plain.advance(piece, unchanged)
+            rewrite(copy, nodes, [layer for layer in piece.layers if layer in variants[index] and layer.node in nodes])
+            runs.setdefault(index, plain.fork()).advance(piece, OpenPiece(copy, weights))
+            trim_heap()
+        # Opened last, so that only one copy of a large layer is in memory at a time.
+        unchanged = OpenPiece(pieces.extract(model, piece)[0], weights)
+        for run in [plain, *(run for index, run in runs.items() if index not in changing)]:
+            run.advance(piece, unchanged)
+        del unchanged
         release_pages()
     names = [str(value.name) for value in outputs]
     finished = [plain, *(runs.get(index, plain) for index in range(len(variants)))]

@@ -50,12 +50,17 @@ class FileRunner(Runner):
 
 
 class OnnxRunner(FileRunner):
-    def __init__(self, path: Path, device: torch.device, renames: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, path: Path, device: torch.device, renames: Mapping[str, str] | None = None, *, keeps_memory: bool = True
+    ) -> None:
+        """`keeps_memory` is onnxruntime's arena. It makes calls quicker, and holds up to twice what one needs."""
         self._path = path
         self._device = device
         try:
             self._is_packed = not is_better_left_mapped(path)
-            self._session = sessions.file_session(path, device, packs_weights=self._is_packed)
+            self._session = sessions.file_session(
+                path, device, packs_weights=self._is_packed, keeps_memory=keeps_memory
+            )
         except Exception as error:  # onnxruntime's errors share no class
             if is_out_of_memory(error):
                 raise

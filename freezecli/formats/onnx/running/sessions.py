@@ -20,11 +20,17 @@ BEYOND_NUMPY = {"tensor(bfloat16)": torch.bfloat16, "tensor(float8e4m3fn)": torc
 
 
 def file_session(
-    path: Path, device: torch.device, *, packs_weights: bool = True, allows_tf32: bool = False
+    path: Path,
+    device: torch.device,
+    *,
+    packs_weights: bool = True,
+    allows_tf32: bool = False,
+    keeps_memory: bool = True,
 ) -> onnxruntime.InferenceSession:
     """onnxruntime would start a thread for each core of the machine. torch heeds OMP_NUM_THREADS and the affinity."""
     providers: list[Any] = [CPU]
     options = _options(torch.get_num_threads())
+    options.enable_cpu_mem_arena = keeps_memory
     if device.type == "cuda" and CUDA in onnxruntime.get_available_providers():
         providers.insert(0, (CUDA, {"device_id": device.index or 0, "use_tf32": int(allows_tf32)}))
         options.add_session_config_entry(RECORDS_PLACEMENT, "1")
