@@ -19,7 +19,7 @@ from freezecli.verify.inputs.samples import dtype_name
 DEFAULT_TOLERANCE = 1e-4
 LOW_PRECISION_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # With --dtype, every layer rounds differently from the source's, and the errors add up through the model.
-# These are about 32 times each dtype's epsilon; docs/performance.md has what real models need.
+# These are about 32 times each dtype's epsilon; README.md in this folder has what real models need.
 TOLERANCES_FOR_DTYPE: dict[torch.dtype | None, float] = {torch.float16: 3e-2, torch.bfloat16: 2.5e-1}
 MOST_VALUES_FOR_MAGNITUDE = 1 << 16
 # Outputs are compared in float64, this many elements at a time, which stay in the processor's cache.

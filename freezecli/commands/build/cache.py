@@ -73,7 +73,8 @@ class Cache:
         if tools := _differing(versions(), entry.versions):
             return f"another version of {tools}"
         if self._commit not in (None, entry.commit):
-            return f"{self._target.model} has moved to commit {self._commit!s:.12}"
+            commits = "+".join(commit[:12] for commit in str(self._commit).split("+"))
+            return f"{self._target.model} has moved to commit {commits}"
         for name, state in (entry.outputs | entry.inputs).items():
             if not _is_unchanged(self._folder / name, state):
                 return f"{name} {'changed' if (self._folder / name).exists() else 'is missing'}"

@@ -134,16 +134,19 @@ def test_a_branch_that_has_moved_makes_a_target_stale(empty_jobs, monkeypatch):
 
     move_to("a" * 40)
     pinned = f"{{model: 'hf:owner/name@{'a' * 40}', output: pinned.onnx}}"
-    Path("freezecli.yaml").write_text(f"model: hf:owner/name\ntargets: [main.onnx, {pinned}]")
+    Path("lora").mkdir()
+    Path("lora/adapter_config.json").write_text('{"base_model_name_or_path": "owner/name"}')
+    adapter = "{model: lora, output: adapted.onnx}"
+    Path("freezecli.yaml").write_text(f"model: hf:owner/name\ntargets: [main.onnx, {pinned}, {adapter}]")
     freezecli.build_targets()
     assert reasons() == {None}
 
     move_to("b" * 40)
-    assert reasons() == {f"hf:owner/name has moved to commit {'b' * 12}", None}
+    assert reasons() == {None, *(f"{model} has moved to commit {'b' * 12}" for model in ("hf:owner/name", "lora"))}
 
     with monkeypatch.context() as online:
         online.setattr(hub, "get_hf_file_metadata", lambda url: None)
         assert not freezecli.build_targets().warnings
     shutil.rmtree("cache")
     done = cli("build", "--check")
-    assert (done.exit_code, done.stdout.count("the hub gave no answer")) == (0, 1)
+    assert (done.exit_code, done.stdout.count("the hub gave no answer")) == (0, 2)

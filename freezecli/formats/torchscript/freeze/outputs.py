@@ -57,7 +57,7 @@ def _parts_of(graph: Graph, value: Value) -> list[Value]:
     if value.node().kind() == "prim::TupleConstruct":
         return graphs.inputs_of(value.node())
     parts = []
-    for index, element in enumerate(value.type().containedTypes()):
+    for index, element in enumerate(value.type().elements()):  # type: ignore[attr-defined]
         parts.append(graphs.add_node(graph, "prim::TupleIndex", [value, graph.insertConstant(index)], element))
     return parts
 
