@@ -63,7 +63,7 @@ def hanging_command():
 
 @pytest.mark.parametrize(("fault", "cause"), [("segfault", "Segmentation"), ("abort", "Abort"), ("leave", "status 0")])
 def test_a_native_crash_names_the_stage_and_is_reported(earlier, fault, cause):
-    arguments = ["export-onnx", "--recipe", f"{fault}.yaml", "--report", "../report.json"]
+    arguments = ["export-onnx", "--quiet", "--recipe", f"{fault}.yaml", "--report", "../report.json"]
 
     code, output = Command(*arguments, before=without_core_files).wait()
 
@@ -172,7 +172,7 @@ def test_a_write_that_fails_part_of_the_way(kind, command):
     assert cli(command).exit_code == 0
     before = files_here()
 
-    code, output = Command(command, before=functools.partial(with_room_for, 100_000)).wait()
+    code, output = Command(command, "--quiet", before=functools.partial(with_room_for, 100_000)).wait()
 
     assert (code, files_here()) == (2, before), output
     assert output.startswith("error: cannot write ") and "Free some space" in output
@@ -223,7 +223,9 @@ def test_running_out_of_gpu_memory_is_not_taken_for_another_fault(where, monkeyp
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     save(nn.Linear(4, 4), "trace", [X])
-    runner = "formats.onnx.files.OnnxRunner" if where == "verifying" else "formats.torchscript.loading.ScriptRunner"
+    runner = (
+        "formats.onnx.running.runner.OnnxRunner" if where == "verifying" else "formats.torchscript.loading.ScriptRunner"
+    )
     monkeypatch.setattr(f"freezecli.{runner}.call", exhausted)
 
     done = cli("export-onnx")

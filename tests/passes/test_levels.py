@@ -87,6 +87,7 @@ def test_steps_are_timed_in_their_order_whatever_the_recipes():
             "translate",
             "add_safeguards",
             passes[0]["name"],
+            "make_portable",
             "extract_functions",
             "check_operators",
             "check_equivalence",

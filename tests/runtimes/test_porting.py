@@ -117,7 +117,7 @@ def test_diff_runs_a_file_in_the_runtime_and_names_the_node(picky):
 
     assert result.exit_code == 1
     assert "DIFFERENT: in opencv, it miscomputes `Sin`" in result.stdout
-    assert "tensorrt 10.15: not run" in result.stdout
+    assert "tensorrt 10.15: NOT RUN" in result.stdout
 
 
 def test_a_runtime_that_cannot_serve_is_refused_before_any_work(monkeypatch):

@@ -127,7 +127,7 @@ def folds_what_is_preserved(module):
 def test_a_fault_that_the_first_call_cannot_show(name, call):
     options = {"passes": [f"{__name__}:{name}"], "preserve": ["gain"]}
 
-    with pytest.raises(VerificationError, match=f"{call}.*\n.*pass '.*:{name}'"):
+    with pytest.raises(VerificationError, match=f"(?s){call}.*Place: pass '.*:{name}'"):
         run_job("freeze", Stateful().eval(), "export", X, free={0: "batch"}, **options)
 
 

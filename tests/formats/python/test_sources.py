@@ -140,7 +140,7 @@ def test_weights_that_do_not_fit_are_named(net, edit, message):
         (2, ["net.py:Net", "--arg", "act=nothing"], "net.py:14"),
         (2, ["best.pth"], "net.py:Net --weights"),
         (3, ["net.py:Steered", "--input", "x:2,4"], "net.py:25: `if x.sum() > 0:`"),
-        (1, ["net.py:Misleading", "--input", "x:2,4", "--weights", "random"], "goes wrong in capturing"),
+        (1, ["net.py:Misleading", "--input", "x:2,4", "--weights", "random"], "Place: capturing"),
     ],
 )
 def test_mistakes_name_their_cause(net, code, arguments, message):

@@ -25,6 +25,8 @@ def calls(draw):
     kernel = torch.ones(about(4), about(2), *some(1, 4, rank))
     settings = some(0, 3, rank), some(0, 2, rank), some(1, 2, rank), False, [0] * rank, groups
     yield aten.convolution.default, (x, kernel, draw.choice([None, torch.ones(about(4))]), *settings)
+    plain = [aten.conv1d.default, aten.conv2d.default][rank - 1]
+    yield plain, (x, kernel, None, *(setting[: draw.randint(1, rank)] for setting in settings[:3]), groups)
     yield aten.linear.default, (x, torch.ones(3, about(last)), torch.ones(about(3)))
     yield aten.pad.default, (x, some(-1, 3, draw.choice([2, 4, 3, 10])))
     yield aten.layer_norm.default, (x, [about(last)], torch.ones(about(last)), None)

@@ -20,6 +20,7 @@ from tests.support import Function, assert_behaves_like, rand, run_job, save, tr
 
 STANDARD, RUNTIME = {"opset": 23}, {"runtime": "onnxruntime"}
 TARGETS = pytest.mark.parametrize("target", [STANDARD, RUNTIME], ids=["standard", "runtime"])
+SLOW_MASKS = [pytest.param(how, marks=pytest.mark.slow) for how in ("lowest", "spelt, infinite")]
 PADDED = [(tokens(3, 7, padding=3),), (tokens(1, 2, padding=1),)]
 
 
@@ -33,7 +34,7 @@ def count(report, *names):
 
 
 @TARGETS
-@pytest.mark.parametrize("how", ["boolean", "lowest", "infinite", "spelt, lowest", "spelt, infinite"])
+@pytest.mark.parametrize("how", ["boolean", "spelt, lowest", "infinite", *SLOW_MASKS])
 def test_fused_attention_keeps_the_answers_on_wholly_masked_rows(how, target):
     report = run_job("onnx", Decoder(how, depth=1).eval(), "export", tokens(2, 5), free=FREE, unseen=PADDED, **target)
 

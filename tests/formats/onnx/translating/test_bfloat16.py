@@ -1,5 +1,6 @@
 """Sources in bfloat16 and float16, whose files keep those types at their inputs and outputs."""
 
+import numpy
 import onnx
 import pytest
 import torch
@@ -37,8 +38,11 @@ def test_inputs_outputs_and_weights_keep_their_type(kind, dtype, tmp_path):
 @pytest.mark.parametrize("options", [{"functions": ["DecoderLayer"]}, {"quantize": "int8"}], ids=["functions", "int8"])
 def test_a_decoder_in_bfloat16(options, tmp_path):
     model = Decoder().bfloat16().eval()
+    (tmp_path / "real").mkdir()
+    for seed in range(24):
+        numpy.savez(f"real/{seed}.npz", ids=tokens(2, 5, seed=seed))
 
-    report = freezecli.export_onnx(save(model, "export", [tokens(2, 5)]), **options)
+    report = freezecli.export_onnx(save(model, "export", [tokens(2, 5)]), data="real", **options)
 
     unseen = tokens(2, 5, padding=2, seed=3)
     assert torch.cosine_similarity(answer(tmp_path, ids=unseen).float(), model(unseen).float(), dim=-1).min() > 0.99

@@ -145,6 +145,7 @@ def test_an_operator_that_fixes_a_free_axis_is_named():
         run_job("onnx", model, "script", IMAGE, free={2: "height"})
 
 
+@pytest.mark.slow
 def test_unbind_removes_an_axis_whose_size_is_a_quotient():
     model = nn.Sequential(nn.Conv2d(3, 3, 1, stride=32), Rows()).eval()
 

@@ -260,6 +260,7 @@ def without_weights(*prefixes):
     safetensors.torch.save_file(kept, "tiny/model.safetensors", {"format": "pt"})
 
 
+@pytest.mark.slow
 def test_a_missing_weight_that_only_training_reads_is_no_obstacle():
     convolutions = {"conv_dim": [8], "conv_kernel": [400], "conv_stride": [400], "num_conv_pos_embeddings": 16}
     model = saved("Wav2Vec2ForCTC", has_tokenizer=False, **SIZES, **convolutions)

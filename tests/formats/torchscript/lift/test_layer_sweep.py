@@ -157,7 +157,8 @@ LAYERS = {
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("job", ["convert", "onnx", "freeze"])
+# An export to ONNX goes through all that `convert` does.
+@pytest.mark.parametrize("job", ["onnx", *(pytest.param(job, marks=pytest.mark.slow) for job in ("convert", "freeze"))])
 @pytest.mark.parametrize("name", LAYERS)
 def test_scripted_layer(name, job):
     shape, make = LAYERS[name]
@@ -165,6 +166,7 @@ def test_scripted_layer(name, job):
     run_job(job, trained(make()), "script", rand(*shape), free={0: "batch"}, unseen=[(rand(5, *shape[1:]),)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "attention", "encoder"])
 @pytest.mark.parametrize("kind", ["script", "trace"])
 def test_sequence_layers_keep_a_free_length(name, kind):
