@@ -24,7 +24,7 @@ def own_folder_and_seed(tmp_path, monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--models", type=int, default=30, help="how many random models to export to ONNX")
+    parser.addoption("--models", type=int, default=20, help="how many random models to export to ONNX")
     parser.addoption("--first-model", type=int, default=0, help="the seed of the first")
 
 

@@ -66,9 +66,15 @@ def test_the_tutorial_and_the_pages_that_go_on_from_it(capsys):
         replay(page)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "console") and page not in (TUTORIAL, *AFTER_TRAINING)]
-)
+def pages_of_the_demo():
+    for page in PAGES:
+        commands = "".join(blocks(page, "console"))
+        is_timed = "--bench" in commands or "--tune" in commands
+        if commands and page not in (TUTORIAL, *AFTER_TRAINING):
+            yield pytest.param(page, marks=[pytest.mark.slow] if is_timed else [])
+
+
+@pytest.mark.parametrize("page", list(pages_of_the_demo()))
 def test_commands_print_what_the_page_shows(page):
     save_the_demo()
 
@@ -106,6 +112,7 @@ def test_commands_and_recipes(page):
     assert {done.exit_code for done in results} == {0}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_the_makefile_and_then_the_workflow():
     save(trained(Net()), "script", [])

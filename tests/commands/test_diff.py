@@ -29,6 +29,7 @@ def diff(*arguments, code):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_any_two_formats():
     model = trained(Net(1))
     other = copy.deepcopy(model)

@@ -23,6 +23,7 @@ def init_and_build(*options, recipe="freezecli.yaml"):
     return read_recipe(Path(recipe))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_real_inputs_and_repeated_classes(kind):
     model = trained(Net(2))

@@ -21,7 +21,7 @@ def test_weights_are_packed_only_where_it_matters(settings, packings, monkeypatc
     opened = []
     file_session = sessions.file_session
 
-    def noting(path, device, packs_weights=True):
+    def noting(path, device, packs_weights=True, **_):
         opened.append(packs_weights)
         return file_session(path, device, packs_weights=packs_weights)
 

@@ -147,6 +147,7 @@ def test_mistakes_name_their_cause(net, code, arguments, message):
     assert message in refusal(code, "export-onnx", *arguments)
 
 
+@pytest.mark.slow
 def test_init_and_the_cache_follow_the_code_the_arguments_and_the_weights(net):
     Path("helper.py").write_text("FACTOR = 1\n")
     Path("net.py").write_text(CODE.replace("* gain", "* FACTOR") + "from helper import FACTOR\n")

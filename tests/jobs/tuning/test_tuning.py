@@ -143,6 +143,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.lists(

@@ -449,6 +449,7 @@ class PaddedEncoder(nn.Module):
         return self.encoder(x, src_key_padding_mask=padding).masked_fill(padding[:, :, None], 0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["onnx", "convert"])
 def test_an_encoder_with_a_padding_mask_is_lifted(job):
     padding = torch.tensor([[False, False, True], [False, False, False]])

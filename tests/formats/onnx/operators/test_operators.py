@@ -111,6 +111,7 @@ COMPLEX = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMPLEX)
 def test_complex_numbers_inside_a_model(name):
     model = Function(lambda x: COMPLEX[name](torch.view_as_complex(x)))

@@ -189,6 +189,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=6))
 def test_any_chain_of_rearrangements_equals_eager(names):
     class Chain(nn.Module):

@@ -66,6 +66,7 @@ def test_the_runtimes_operators_need_its_flag():
     assert [each.calls for each in fused.functions] == [2]
 
 
+@pytest.mark.slow
 @TARGETS
 def test_an_onnx_source_is_fused_too(target):
     model = Decoder("spelt, lowest", depth=1).eval()

@@ -155,6 +155,7 @@ def test_unbind_removes_an_axis_whose_size_is_a_quotient():
     assert_behaves_like(model, "model.onnx", [(rand(17, 3, 200, 64),)])
 
 
+@pytest.mark.slow
 def test_guessed_axes_are_given_up_rather_than_the_export():
     model = nn.Sequential(nn.Conv2d(3, 3, 1, stride=(1, 32)), Rows()).eval()
 

@@ -118,6 +118,7 @@ def test_the_task_picks_the_head_and_an_untrained_one_is_refused():
     assert "Did you mean 'fill-mask'" in refusal(2, "export-onnx", "tiny", "--task", "fill_mask")
 
 
+@pytest.mark.slow
 def test_a_decoder_with_a_sliding_window_generates_through_its_cache():
     model = llama("MistralForCausalLM", sliding_window=3)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from tests.support import rand, run_job, trained
 
 FLAT, SEQUENCE, SIGNAL, IMAGE, VOLUME = (2, 8), (2, 5, 8), (2, 4, 9), (2, 4, 8, 6), (2, 4, 4, 6, 4)
+LARGE = ("transformer", "decoder")
 ACTIVATIONS = (
     *("CELU", "ELU", "GELU", "GLU", "Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU", "LogSigmoid"),
     *("Mish", "PReLU", "ReLU", "ReLU6", "RReLU", "SELU", "SiLU", "Sigmoid", "Softplus", "Softshrink", "Softsign"),
@@ -159,7 +160,9 @@ LAYERS = {
 @pytest.mark.filterwarnings("ignore::UserWarning")
 # An export to ONNX goes through all that `convert` does.
 @pytest.mark.parametrize("job", ["onnx", *(pytest.param(job, marks=pytest.mark.slow) for job in ("convert", "freeze"))])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in LARGE else []) for name in LAYERS]
+)
 def test_scripted_layer(name, job):
     shape, make = LAYERS[name]
 
