@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HUB_PREFIX = "hf:"
+ADAPTER_CONFIG = "adapter_config.json"
 # A model's folder has at least one of these.
-ENTRY_FILES = ("config.json", "modules.json", "adapter_config.json")
+ENTRY_FILES = ("config.json", "modules.json", ADAPTER_CONFIG)
 # A diffusers pipeline has this instead.
 PIPELINE_INDEX = "model_index.json"
 SETTINGS_FILES = (

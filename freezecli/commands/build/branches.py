@@ -6,10 +6,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from freezecli.base.origins import ENTRY_FILES, HUB_PREFIX, PIPELINE_INDEX, hub_name
+from freezecli.base.origins import ADAPTER_CONFIG, ENTRY_FILES, HUB_PREFIX, PIPELINE_INDEX, hub_name
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
