@@ -18,16 +18,14 @@ class Head:
 
 
 def head_of(model: Path) -> Head:
-    """An adapter follows its base model's branch too. Their commits are then joined by a plus."""
+    """An adapter follows its base model's branch too. That commit, if it is known, comes after a plus."""
     own = _own_head(model)
     base = _base_on_the_hub(model, own.commit)
     if base is None:
         return own
     of_base = _own_head(base)
-    commit = None
-    if of_base.commit:
-        commit = "+".join(filter(None, [own.commit, of_base.commit]))
-    return Head(commit, own.warning or of_base.warning)
+    known = [commit for commit in (own.commit, of_base.commit) if commit]
+    return Head("+".join(known) or None, own.warning or of_base.warning)
 
 
 def _base_on_the_hub(model: Path, commit: str | None) -> Path | None:

@@ -72,8 +72,8 @@ class Cache:
             return f"the recipe changed: {keys}"
         if tools := _differing(versions(), entry.versions):
             return f"another version of {tools}"
-        if self._commit not in (None, entry.commit):
-            commits = "+".join(commit[:12] for commit in str(self._commit).split("+"))
+        if self._commit and not (entry.commit or "").startswith(self._commit):
+            commits = "+".join(commit[:12] for commit in self._commit.split("+"))
             return f"{self._target.model} has moved to commit {commits}"
         for name, state in (entry.outputs | entry.inputs).items():
             if not _is_unchanged(self._folder / name, state):

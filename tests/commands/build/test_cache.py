@@ -121,18 +121,36 @@ def test_each_file_in_a_models_folder_counts(empty_jobs, name, reason):
     assert reasons() == {f"saved/{name} {reason}"}
 
 
+def put_in_hub_cache(name, commit, files):
+    texts = {f"snapshots/{commit}/{file}": text for file, text in files.items()}
+    for file, text in {"refs/main": commit, **texts}.items():
+        path = Path(f"cache/models--owner--{name}", file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
+def test_an_adapters_own_branch_is_followed_when_its_base_is_not_known(empty_jobs, monkeypatch):
+    pytest.importorskip("huggingface_hub")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("cache").absolute()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    settings = {"adapter_config.json": '{"base_model_name_or_path": "owner/base"}'}
+    put_in_hub_cache("base", "a" * 40, {"config.json": "{}"})
+    put_in_hub_cache("lora", "b" * 40, settings)
+    Path("freezecli.yaml").write_text("model: hf:owner/lora\ntargets: [adapted.onnx]")
+    freezecli.build_targets()
+
+    shutil.rmtree("cache/models--owner--base")
+    assert reasons() == {None}
+
+    put_in_hub_cache("lora", "c" * 40, settings)
+    assert reasons() == {f"hf:owner/lora has moved to commit {'c' * 12}"}
+
+
 def test_a_branch_that_has_moved_makes_a_target_stale(empty_jobs, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
-    repository = Path("cache/models--owner--name").absolute()
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("cache").absolute()))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-
-    def move_to(commit):
-        for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
-            (repository / name).parent.mkdir(parents=True, exist_ok=True)
-            (repository / name).write_text(text)
-
-    move_to("a" * 40)
+    put_in_hub_cache("name", "a" * 40, {"config.json": "{}"})
     pinned = f"{{model: 'hf:owner/name@{'a' * 40}', output: pinned.onnx}}"
     Path("lora").mkdir()
     Path("lora/adapter_config.json").write_text('{"base_model_name_or_path": "owner/name"}')
@@ -141,7 +159,7 @@ def test_a_branch_that_has_moved_makes_a_target_stale(empty_jobs, monkeypatch):
     freezecli.build_targets()
     assert reasons() == {None}
 
-    move_to("b" * 40)
+    put_in_hub_cache("name", "b" * 40, {"config.json": "{}"})
     assert reasons() == {None, *(f"{model} has moved to commit {'b' * 12}" for model in ("hf:owner/name", "lora"))}
 
     with monkeypatch.context() as online:
