@@ -115,20 +115,46 @@ def test_a_branch_on_sizes_is_right_in_each_runtime_at_each_new_size(depth, runt
 
 
 class Choosing(nn.Module):
-    def __init__(self):
+    def __init__(self, after):
         super().__init__()
-        self.conv = nn.Conv2d(3, 4, 1)
+        self.after = after
 
     def forward(self, x):
-        return self.conv(-x if x.shape[3] > 8 else x.abs())
+        return self.after(-x if x.shape[-1] > 8 else x.abs())
 
 
-def test_in_openvino_a_convolution_reads_the_result_of_a_branch_at_each_new_size():
-    model = Choosing()
-    report = run_job("onnx", model, "script", rand(2, 3, 4, 6), free=FREE)
+class Looping(nn.Module):
+    def forward(self, x):
+        for _ in range(x.shape[0]):
+            x = x.sin()
+        return x
+
+
+class OnRows(nn.Module):
+    def forward(self, x):
+        for _ in [0, 1, 2]:
+            x = torch.cat([x, x.sin()], 1).softmax(1)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("after", "leading"),
+    [
+        (lambda: nn.Conv2d(3, 4, 1), (3, 4)),
+        (lambda: nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Conv2d(4, 8, 3), nn.Conv2d(8, 16, 1)), (3, 4)),
+        (lambda: nn.Sequential(nn.Conv2d(3, 4, 1), Looping()), (3, 4)),
+        (OnRows, ()),
+    ],
+    ids=["convolution", "larger tensors", "loop", "matrix"],
+)
+def test_in_openvino_the_result_of_a_branch_survives_each_new_size(after, leading):
+    model = Choosing(after())
+    free = {0: "batch", len(leading) + 1: "width"}
+    report = run_job("onnx", model, "script", rand(2, *leading, 6), free=free)
 
     with Child("openvino", further_runtime("openvino")) as child:
-        assert_behaves_like(model, in_runtime(child, report), [(rand(3, 3, 4, width),) for width in (7, 12, 5)])
+        samples = [(rand(3, *leading, width),) for width in (7, 12, 5, 40)]
+        assert_behaves_like(model, in_runtime(child, report), samples)
 
 
 @pytest.mark.parametrize("mode", ["int8", "int8-static"])

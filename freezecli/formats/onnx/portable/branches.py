@@ -1,10 +1,11 @@
 """Write an `If` so that runtimes which plan their memory ahead can take it.
 
     Mean(Conv(If(c, Pool(x), x)))    ->    If(c, Mean(Conv(Pool(x))), Mean(Conv(x)))
-    y = If(...)                      ->    y = If(...); Max(y, y)
+    y = If(...)                      ->    y = If(...); Expand(y, Shape(y))
 
-The first is for arms whose results differ in size, which tract does not load. The second is for a result of free
-sizes: at each new size, OpenVINO converts it to another layout from memory that it has not yet written.
+The first is for arms whose results differ in size, which tract does not load. The second is for OpenVINO. If only
+the next node reads a branch's result, a later tensor may be given the same memory. When that has to grow for a new
+size, it does so before the result is read, which loses it. A second reader keeps the memory apart.
 """
 
 import math
@@ -21,14 +22,12 @@ FEW_NODES = 16
 # ONNX's inference names the sizes that it cannot tell so.
 UNKNOWN_SIZE = "unk__"
 SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
-# Only tensors of these ranks have several layouts.
-RANKS_WITH_CHANNELS = (3, 4, 5)
 
 
 def use_plain_branches(model: ir.Model) -> None:
     join_arms_later(model, FEW_NODES)
     for node in _branches(model):
-        for value in filter(_may_change_layout, node.outputs):
+        for value in filter(_may_be_lost, node.outputs):
             _copy_for_readers(Edit(model, node, is_after=True), value)
 
 
@@ -137,17 +136,20 @@ def _detach(node: ir.Node) -> None:
             inner.replace_input_with(position, None)
 
 
-def _may_change_layout(value: ir.Value) -> bool:
-    if value.shape is None or value.shape.is_static() or len(value.shape) not in RANKS_WITH_CHANNELS:
+def _may_be_lost(value: ir.Value) -> bool:
+    """OpenVINO may take a tensor's sizes as free where we know them, though not those of a number or of a shape."""
+    if not isinstance(value.type, ir.TensorType) or value.dtype is ir.DataType.BFLOAT16:
+        return False  # onnxruntime expands neither sequences nor bfloat16
+    if value.shape is not None and value.shape.is_static() and (not value.shape.rank() or _holds_sizes(value)):
         return False
-    is_float = isinstance(value.type, ir.TensorType) and value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-    return is_float and any(reader.op_type != "Max" or len(set(reader.inputs)) > 1 for reader in value.consumers())
+    readers = {reader.op_type for reader in value.consumers()}
+    return bool(readers) and readers != {"Shape", "Expand"}
 
 
 def _copy_for_readers(edit: Edit, value: ir.Value) -> None:
-    """An `Identity`, or adding 0, would be optimized away."""
+    """An `Identity` or a `Reshape` would be optimized away."""
     uses = list(value.uses())
-    copy = edit.add("Max", value, value)
+    copy = edit.add("Expand", value, edit.add("Shape", value, dtype=ir.DataType.INT64))
     copy.shape = value.shape
     for reader, position in uses:
         reader.replace_input_with(position, copy)

@@ -46,7 +46,7 @@ def test_many_nodes_stay_outside_and_read_a_copy():
     graph = onnx.load(export(Shrinking(FEW_NODES)).output.path).graph
 
     [result] = next(node.output for node in graph.node if node.op_type == "If")
-    assert [node.op_type for node in graph.node if result in node.input] == ["Max"]
+    assert [node.op_type for node in graph.node if result in node.input] == ["Shape", "Expand"]
 
 
 class Twice(nn.Module):
