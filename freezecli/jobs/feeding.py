@@ -16,7 +16,7 @@ from freezecli.core.examples import Batch, Batches, Example, Feeder, Medium, row
 from freezecli.core.model import Hints, Inputs, Sample
 from freezecli.core.raw_pictures import RawPicture
 from freezecli.data import batching, finding, media
-from freezecli.jobs.fitting import fitted, fitted_batches, fixed_batch
+from freezecli.jobs.fitting import fitted, fitted_batches, fixed_batch, in_calls_of
 from freezecli.jobs.job import Job
 from freezecli.jobs.preprocessing import raw_pictures
 from freezecli.recipe.schema import Recipe
@@ -103,6 +103,7 @@ class _Data:
         self._inputs = inputs
         self._hints = hints
         self._trial = trial
+        self._arguments = job.source.signature(job.methods[0]) or []
         self._origin = f"from {listing(list(map(str, self._paths)))}"
 
     def added(self) -> Inputs:
@@ -187,21 +188,28 @@ class _Data:
             return self._inputs
         # A large file is used a few rows at a time.
         read = functools.lru_cache(maxsize=1)(self._read)
+        size = fixed_batch(self._inputs)
         parts = []
         for path in self._drawn(Medium.INPUT_FILE):
             assert isinstance(path, Path)
-            count = max(rows_in(self._own_values(path)), 1)
-            parts.append(Batch(functools.partial(read, path), count, str(path)))
+            own = self._own_values(path)
+            whole = Batch(functools.partial(read, path), max(rows_in(own), 1), str(path))
+            if size and rows_in(own) not in (0, size):
+                own = with_rows(own, torch.arange(size) % whole.count)
+                parts += in_calls_of(size, whole)
+            else:
+                parts.append(whole)
+            self._check_fits(own, path)
         return dataclasses.replace(self._inputs, real=Batches(parts), real_origin=self._origin)
 
     def _own_values(self, path: Path) -> Sample:
-        arguments = self._job.source.signature(self._job.methods[0]) or []
-        sample = given.read_input_file(path, arguments)
+        return given.read_input_file(path, self._arguments)
+
+    def _check_fits(self, sample: Sample, path: Path) -> None:
         try:
-            given.check_against_file(sample, arguments)
+            given.check_against_file(sample, self._arguments)
         except UsageError as error:
             raise UsageError(f"in {path}, {error.message}", error.hint) from error
-        return sample
 
     def _read(self, path: Path) -> Sample:
         sample = self._own_values(path)

@@ -1,5 +1,7 @@
 """Bring real examples to the sizes that --input has fixed."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -41,13 +43,23 @@ def fitted_batches(samples: list[Sample], inputs: Inputs) -> Batches:
     if size is None:
         return Batches.of(fitted(sample, inputs) for sample in samples)
     parts = []
-    for sample in samples:
-        rows = rows_in(sample)
-        for start in range(0, rows, size):
-            count = min(size, rows - start)
-            part = fitted(with_rows(sample, start + torch.arange(size) % count), inputs)
-            parts.append(Batch(part.copy, count))
+    for whole in Batches.of(samples).parts:
+        for part in in_calls_of(size, whole):
+            parts.append(Batch(fitted(part.load(), inputs).copy, part.count))
     return Batches(parts)
+
+
+def in_calls_of(size: int, whole: Batch) -> list[Batch]:
+    """The last call is filled up by repeating its examples."""
+
+    def load(rows: Tensor) -> Sample:
+        return with_rows(whole.load(), rows)
+
+    parts = []
+    for start in range(0, whole.count, size):
+        count = min(size, whole.count - start)
+        parts.append(Batch(functools.partial(load, start + torch.arange(size) % count), count, whole.label))
+    return parts
 
 
 def fixed_batch(inputs: Inputs) -> int | None:

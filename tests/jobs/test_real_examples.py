@@ -12,6 +12,7 @@ from torch import nn
 import freezecli
 from freezecli.report.content.evidence import verdict_line
 from tests.cli.test_errors import refusal
+from tests.jobs.quantizing.test_quantizing import perceptron
 from tests.support import JOBS, assert_close, load, rand, save
 
 RAW = "image:uint8,nhwc,mean=0.5/0.4/0.3,std=0.2/0.25/0.3"
@@ -115,6 +116,29 @@ def test_examples_and_preprocessing_that_do_not_fit(arguments, message):
     write_photos(2)
 
     assert message in refusal(2, "freeze", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("kind", "free", "given", "rows"),
+    [
+        ("export", None, [], 3),
+        pytest.param("script", None, ["input:1,64"], 1, marks=SLOW),
+        pytest.param("export", {0: "batch"}, [], 7, marks=SLOW),
+    ],
+)
+def test_stacked_examples_are_fed_as_many_at_a_time_as_the_file_takes(kind, free, given, rows):
+    model = perceptron(64, 64, 16)
+    stack = rand(41, 64)
+    numpy.save("stack.npy", stack.numpy())
+    source = save(model, kind, [stack[:3]], free)
+
+    report = freezecli.export_onnx(source, inputs=given, data="stack.npy", quantize="int8-static")
+
+    examples = report.quantization.examples
+    assert (report.verification.status, examples.calibration + examples.held_out) == ("passed", 41)
+    assert "41" not in str(report.verification.inputs)
+    [found] = load(report.output.path)(stack[:rows])
+    torch.testing.assert_close(found, model(stack[:rows]), atol=0.03, rtol=0)
 
 
 def test_half_precision_that_ruins_a_forecast_is_not_written():

@@ -1,8 +1,7 @@
 """Settle a job's inputs: the user's first, then the file's own, then a guess."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 
 import sympy
 import torch
@@ -11,7 +10,7 @@ from freezecli.base.errors import UsageError
 from freezecli.core.model import Argument, FreeAxes, Hints, Inputs, Sample, Source
 from freezecli.recipe.input_spec import ScalarSpec, TensorSpec, parse_input_spec
 from freezecli.recipe.schema import Recipe
-from freezecli.verify.inputs import given, guess
+from freezecli.verify.inputs import given, guess, stacks
 from freezecli.verify.inputs.samples import (
     Trial,
     at_sizes,
@@ -110,12 +109,15 @@ def _from_user(recipe: Recipe, hints: Hints, trial: Trial, entry: str) -> Inputs
         if found.is_made_up:
             made_up.append(name)
 
-    samples = []
-    for from_file in _read_files(recipe.input_files, specs, arguments):
+    def completed(from_file: Sample) -> Sample:
         own = from_specs | from_file
         if hints.complete:
             own = hints.complete(own)
-        sample = _at_sizes_of(own, hints) | own
+        return _at_sizes_of(own, hints) | own
+
+    samples = []
+    for from_file in _read_files(recipe, specs, arguments, lambda own: not trial.objection(completed(own))):
+        sample = completed(from_file)
         given.check_against_file(sample, arguments)
         sample = _accepted(sample, hints, trial, entry)
         generated = [name for name in made_up if name not in from_file]
@@ -145,12 +147,16 @@ def _at_sizes_of(own: Sample, hints: Hints) -> Sample:
     return hints.sample | at_sizes(left, hints.free_axes or {}, solved(axes))
 
 
-def _read_files(paths: Sequence[Path], specs: dict[str, Spec], arguments: Sequence[Argument]) -> Iterator[Sample]:
+def _read_files(
+    recipe: Recipe, specs: dict[str, Spec], arguments: Sequence[Argument], accepts: Callable[[Sample], bool]
+) -> Iterator[Sample]:
     """What each input file holds. Without files, one empty sample."""
-    if not paths:
+    if not recipe.input_files:
         yield {}
-    for path in paths:
+    for path in recipe.input_files:
         sample = given.read_input_file(path, arguments)
+        if any(path.is_relative_to(data) for data in recipe.data):
+            sample = stacks.first_examples(sample, specs, arguments, accepts)
         for name, spec in specs.items():
             if name in sample and isinstance(spec, TensorSpec):
                 given.check_agrees(spec, sample[name], path)
