@@ -97,6 +97,31 @@ def test_a_python_source(job):
     assert_close(results, model(unseen).detach())
 
 
+CPU_ONLY_CODE = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.offset = torch.linspace(0, 1, 4)
+
+    def forward(self, x):
+        return x * torch.arange(x.shape[0])[:, None] + self.offset
+"""
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_code_that_runs_only_on_a_cpu_gives_a_file_for_the_gpu(job):
+    Path("cpu_only.py").write_text(CPU_ONLY_CODE)
+    unseen = rand(5, 4)
+
+    report = JOBS[job]("cpu_only.py:Net", inputs=["x:batch=2,4"], device="cuda")
+
+    assert report.verification.status == "passed" and any("ran on the CPU" in each for each in report.warnings)
+    results = load(report.output.path)(unseen) if job == "onnx" else on_gpu(report.output.path, unseen)
+    assert_close(results, unseen * torch.arange(5)[:, None] + torch.linspace(0, 1, 4))
+
+
 @pytest.mark.parametrize("options", [{}, {"runtime": "onnxruntime"}], ids=["standard", "onnxruntime"])
 def test_a_decoder(options):
     pytest.importorskip("transformers.exporters")

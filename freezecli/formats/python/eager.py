@@ -83,6 +83,12 @@ def in_plain_containers(value: Any, *, keeps_fields: bool) -> Any:
     return value
 
 
+def _on(device: torch.device, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    return value
+
+
 class EagerRunner:
     def __init__(self, module: nn.Module, device: torch.device, numbers: Collection[str] = ()) -> None:
         """`numbers` are inputs that the model takes as Python numbers, though a sample may have them as tensors."""
@@ -91,7 +97,7 @@ class EagerRunner:
         self._device = device
 
     def bind(self, method: str, arguments: Sample) -> Callable[[], Any]:
-        arguments = dict(arguments)
+        arguments = {name: _on(self._device, value) for name, value in arguments.items()}
         for name in self._numbers:
             if isinstance(arguments.get(name), torch.Tensor):
                 arguments[name] = arguments[name].item()

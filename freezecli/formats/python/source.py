@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from freezecli.base.errors import UnsupportedError, cause_of
+from freezecli.base.errors import UnsupportedError, cause_of, is_out_of_memory
 from freezecli.base.mapping import LARGE_MODEL_BYTES, TemporaryFiles
 from freezecli.base.room import scratch_folder
 from freezecli.base.staging import staged
@@ -57,6 +57,7 @@ class CapturedSource(ExportedSource):
         self.path = blueprint.name
         self.files = blueprint.files
         self.decoder = blueprint.decoder
+        self._device_for_code = self._where_code_runs()
         # Windows sets memory aside for the whole of a private mapping.
         is_free_to_map = device.type == "cpu" and sys.platform != "win32"
         self.maps_its_loads = is_free_to_map and outside is not None and stored < LARGE_MODEL_BYTES
@@ -96,8 +97,24 @@ class CapturedSource(ExportedSource):
 
     def reference(self) -> Runner:
         """The eager model, so that a faulty capture is caught too."""
+        return self._eager_on(self._device_for_code)
+
+    def _eager_on(self, device: torch.device) -> Runner:
         numbers = [name for name, value in self.blueprint.hints.sample.items() if isinstance(value, int | float)]
-        return EagerRunner(self.blueprint.load(), self.device, numbers)
+        return EagerRunner(self.blueprint.load(), device, numbers)
+
+    def _where_code_runs(self) -> torch.device:
+        """Code that keeps or makes tensors on the CPU fails on a GPU, though its capture can be moved there."""
+        if self.device.type == "cpu":
+            return self.device
+        try:
+            self._eager_on(self.device).call("forward", self.blueprint.hints.sample)
+        except (RuntimeError, TypeError) as error:  # the latter is for `numpy()`
+            if is_out_of_memory(error):
+                raise
+            self._warnings.append(f"the model's own code ran on the CPU, since it fails on the GPU: {cause_of(error)}")
+            return torch.device("cpu")
+        return self.device
 
     def check_mode(self, warn: Callable[[str], None]) -> None:
         super().check_mode(warn)
