@@ -67,8 +67,12 @@ class Referee:
         self._reruns.rest()
 
     def begin_with_smallest(self, disputes: Sequence[Dispute]) -> None:
-        """Have the cheapest of a large model's calls in dispute be the first that is run in float64."""
-        calls = [dispute.call for dispute in disputes if dispute.call.kind in SETTING_PRECEDENTS]
+        """Have the cheapest of a large model's calls in dispute be the first that is run in float64.
+
+        Among equals it is the one that misses by most, which no other's precedent is likely to cover.
+        """
+        worst_first = sorted(disputes, key=lambda dispute: -dispute.record.severity)
+        calls = [dispute.call for dispute in worst_first if dispute.call.kind in SETTING_PRECEDENTS]
         if self._is_for_large_model and calls:
             smallest = min(calls, key=lambda call: bytes_in(self._reruns.recorded(call).values))
             self._precedents.setdefault(smallest, {})
