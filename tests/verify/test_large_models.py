@@ -130,6 +130,29 @@ def test_one_run_in_float64_settles_the_rounding_of_like_calls(verify):
     assert "call 1 on the second size" in verification.by_precedent
 
 
+def test_a_heavy_model_is_run_in_float64_on_one_row_though_only_other_values_round_badly(verify, monkeypatch):
+    monkeypatch.setattr(sizes, "HEAVY_WORK", 0)
+    exact_in_both = ROWS.flatten().argsort().view_as(ROWS) / 256
+
+    def source(state, x):
+        return refuse() if x.lt(0).any() else noisy(50000.0)(state, x)
+
+    verification = verify(source, noisy(30000.0), exact_in_both)
+
+    assert verification.status == "passed"
+    assert [record.call for record in verification.referee] == ["a call on other values, at batch=1, length=64"]
+    assert "call 1 on the second size" in verification.by_precedent
+
+
+def test_a_heavy_model_that_takes_no_other_values_is_still_probed_on_one_row(verify, monkeypatch):
+    monkeypatch.setattr(sizes, "HEAVY_WORK", 0)
+
+    def source(_, x):
+        return x * 2 if torch.isin(x, ROWS).all() else refuse()
+
+    assert verify(source, same).small_sizes == {"length": 64, "batch": 1}
+
+
 @pytest.mark.parametrize("fault", [lambda x: x * 1.0005, lambda x: x + 0.01 * (x == x.max())], ids=["wide", "deep"])
 def test_the_rounding_of_another_call_hides_no_fault(verify, fault):
     def file(state, x):

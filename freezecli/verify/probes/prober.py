@@ -89,8 +89,8 @@ class Prober:
         """Whether the model is so heavy that its probes start from a batch of one."""
         return self.small_sizes != self.shorter_sizes
 
-    def start_from(self, small: Call, sizes: Sizes) -> None:
-        self._small_sample = small.sample
+    def start_from(self, small: Sample, sizes: Sizes) -> None:
+        self._small_sample = small
         self.small_sizes = sizes
         self.plan.small_sizes = {str(symbol): size for symbol, size in sizes.items()}
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 import sympy
 
 from freezecli.base.limits import MIB
+from freezecli.core.model import Sample
 from freezecli.core.safeguards import NotEmpty
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
-from freezecli.verify.plan import Kind, round_of
+from freezecli.verify.plan import Call, Kind, round_of
+from freezecli.verify.probes import variations
 from freezecli.verify.probes.prober import MODEST_GROWTH, Prober
 from freezecli.verify.probes.relations import Sizes, both_sides, truth_at
 
@@ -67,7 +69,8 @@ class SizeProbes:
                 prober.shorter_sizes = shorter
                 break
         if prober.work * prober.growth(prober.shorter_sizes) > HEAVY_WORK:
-            self._try_as_start({**prober.shorter_sizes, **dict.fromkeys(self._batch_axes(), 1)})
+            # Made-up values often round worse than real ones. This is then the smallest call to run in float64.
+            self._try_as_start({**prober.shorter_sizes, **dict.fromkeys(self._batch_axes(), 1)}, varies_values=True)
 
     def probe_one(self) -> None:
         """Probe at size 1, which broadcasts and is squeezed. torch reasons about axes as if it could not occur."""
@@ -176,21 +179,31 @@ class SizeProbes:
         calls = round_of(sample, self._prober.plan.signatures, "the second size", Kind.NEAR)
         return all(self._prober.recorder.attempt(call) for call in calls)
 
-    def _try_as_start(self, changes: Sizes) -> bool:
+    def _try_as_start(self, changes: Sizes, *, varies_values: bool = False) -> bool:
         prober = self._prober
         sizes = {**self._given, **changes}
         if prober.breaks_condition(sizes):
             return False
         if any(truth_at(test, sizes) != truth_at(test, self._given) for test in prober.scope.turning_points):
             return False
-        if not self._try_sizes(Kind.SIZES, changes):
+        start = self._new_sample(sizes)
+        if start is None:
             return False
-        *earlier_calls, call = prober.recorder.answers
-        fewest = min(prober.count_vacuous_outputs(other) for other in earlier_calls if other.method == call.method)
-        if prober.count_vacuous_outputs(call) > fewest:
-            return False
-        prober.start_from(call, changes)
-        return True
+        samples = {f"at {prober.describe(sizes)}": start}
+        if varies_values:
+            others = prober.ranges.clamped(variations.other_values(start, prober.masks))
+            samples = {f"on other values, at {prober.describe(sizes)}": others} | samples
+        for label, sample in samples.items():
+            call = prober.record(prober.call(Kind.SIZES, label, sample))
+            if call is not None and self._is_as_lively_as_others(call):
+                prober.start_from(start, changes)
+                return True
+        return False
+
+    def _is_as_lively_as_others(self, call: Call) -> bool:
+        prober = self._prober
+        others = [other for other in prober.recorder.answers if other.method == call.method and other is not call]
+        return prober.count_vacuous_outputs(call) <= min(map(prober.count_vacuous_outputs, others))
 
     def _batch_axes(self) -> list[sympy.Symbol]:
         """The symbols that are the first size of an input, and no other size of any."""
@@ -271,14 +284,21 @@ class SizeProbes:
         """Record a call at sizes that were not tried before. Returns whether there is a new probe."""
         prober = self._prober
         sizes = {**self._given, **changes}
-        if sizes in self._tried:
-            return False
-        self._tried.append(sizes)
-        sample = prober.sample_at(sizes)
-        if not prober.scope.accepts_size(sample):
+        sample = self._new_sample(sizes)
+        if sample is None:
             return False
         call = prober.call(kind, f"at {prober.describe(sizes)}", sample)
         return prober.record(call) is not None
+
+    def _new_sample(self, sizes: Sizes) -> Sample | None:
+        """None if these sizes were tried before, or a candidate does not take them."""
+        if sizes in self._tried:
+            return None
+        self._tried.append(sizes)
+        sample = self._prober.sample_at(sizes)
+        if not self._prober.scope.accepts_size(sample):
+            return None
+        return sample
 
 
 def _shortened(size: int, divisor: int) -> int:

@@ -53,8 +53,8 @@ def probe_padding(prober: Prober, longest: Sizes | None) -> None:
 def probe_other_values(prober: Prober) -> None:
     start = prober.small_sample
     others = variations.other_values(start, prober.masks)
-    # The rows that the second size adds have such values too.
-    if not (prober.has_one_row and prober.plan.second_sizes):
+    # The first call on one row has had them.
+    if not prober.has_one_row:
         prober.try_values(Kind.VALUES, "other values", others)
     if not prober.ranges.hold(others):
         prober.try_values(Kind.VALUES, "other values within the range of each column", prober.ranges.clamped(others))
