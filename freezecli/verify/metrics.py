@@ -29,8 +29,10 @@ def measure(
 ) -> list[OutputMetrics]:
     """The results are those of the batches, in order. They may be generators."""
     meter = Meter(left_out)
-    for batch, wanted, found in zip(batches.parts, expected, actual, strict=True):
-        meter.add(batch.load(), wanted, found, batch.count)
+    # No name holds a result while the next one is computed.
+    found = iter(actual)
+    for batch, wanted in zip(batches.parts, expected, strict=True):
+        meter.add(batch.load(), wanted, next(found), batch.count)
     return meter.outputs()
 
 
@@ -100,7 +102,12 @@ def _token_axis(values: Tensor, mask: Tensor | None) -> int | None:
 
 
 def _unpadded(tokens: Tensor, is_real: Tensor) -> Tensor:
-    return tokens if is_real.all() else tokens[is_real]
+    """Without a copy, if the padding is at the ends."""
+    places = is_real.nonzero()
+    first = int(places[0])
+    if int(places[-1]) == first + len(places) - 1:
+        return tokens[first : first + len(places)]
+    return tokens[is_real]
 
 
 class _Integers:

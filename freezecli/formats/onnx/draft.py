@@ -114,7 +114,7 @@ class OnnxDraft:
         tidy(self.model)
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as folder:
             files.write_model(self.model, self.state, Path(folder, "draft.onnx"))
-            return OnnxRunner(Path(folder, "draft.onnx"), self.device, self.renames, keeps_memory=False)
+            return OnnxRunner(Path(folder, "draft.onnx"), self.device, self.renames, saves_memory=True)
 
     def has_branches(self) -> bool:
         """Branches are watched in the program that the graph was translated from."""

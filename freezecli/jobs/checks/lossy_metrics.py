@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from freezecli.base.errors import FreezeError, UsageError, VerificationError, cause_of, is_out_of_memory
+from freezecli.base.mapping import trim_heap
 from freezecli.base.names import counted
 from freezecli.core.examples import Batch, Batches
 from freezecli.core.findings import Finding
@@ -10,6 +11,7 @@ from freezecli.core.model import Runner
 from freezecli.core.results import Results
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.quantizing.limits import Limits, Reading
+from freezecli.jobs.quantizing.stage import open_onnx
 from freezecli.report.data import ExampleCounts, OutputMetrics, Quantization
 from freezecli.verify.calling import make_call
 from freezecli.verify.metrics import Meter
@@ -32,7 +34,7 @@ def check_lossy_metrics(staged: Staged) -> Finding:
         return Finding.not_run("there are no real examples to measure the file on")
     calibration = 0 if split.is_calibration_made_up else split.calibration.examples
     record.examples = ExampleCounts(calibration, split.held_out.examples)
-    return judge_by_gates(staged, record, split.held_out, [staged.open])
+    return judge_by_gates(staged, record, split.held_out, [lambda: open_onnx(staged)])
 
 
 def check_half_precision(staged: Staged) -> Finding:
@@ -86,6 +88,7 @@ def _measure(staged: Staged, examples: Batches, loads: Sequence[Load]) -> list[l
             runner = load()
             for index, wanted in enumerate(expected, start=done):
                 staged.context.progress(f"measuring the loss: the file's batch {index + 1} of {len(examples)}")
+                trim_heap()
                 batch = examples.parts[index]
                 call = _call_on(batch, staged)
                 meter.add(call.sample, wanted, answer_of(runner, call, batch, is_source=False), batch.count)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import numpy
 import torch
 
 from freezecli.base.counting import with_progress
@@ -14,6 +15,7 @@ from freezecli.jobs.checks.lossy_metrics import outputs_left_out
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.quantizing.stage import open_onnx
 from freezecli.verify.calling import make_call, try_call
+from freezecli.verify.compare import as_array
 from freezecli.verify.metrics import measure
 from freezecli.verify.plan import Call
 from freezecli.verify.rejection import Rejection
@@ -54,6 +56,7 @@ def check_lossy_probes(staged: Staged) -> Finding:
                 return _failure(f"the quantized file has NaN or infinity in '{name}' in {call.label}")
         for output in measure(Batches.of([call.sample]), [wanted.results], [found], left_out):
             readings.append((output.closeness, output.name, call.label))
+        del found  # the next call takes its memory
     closeness, name, label = min(readings, default=(1.0, "", ""))
     if closeness < POOR_CLOSENESS:  # no gate holds on made-up inputs
         staged.report.warn(
@@ -77,11 +80,12 @@ def _float_answers(unquantized: Staged, left_out: Collection[str]) -> list[_Expe
             continue  # it needs the state that earlier calls have left
         finite_outputs = [name for name, value in results.values.items() if _is_finite(value)]
         expected.append(_Expected(call, shelf.keep(results, left_out), finite_outputs))
+        del results
     return expected
 
 
 def _is_finite(value: object) -> bool:
-    return bool(torch.as_tensor(value).isfinite().all())
+    return bool(numpy.isfinite(as_array(torch.as_tensor(value))).all())
 
 
 def _failure(message: str) -> Finding:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from freezecli.base.errors import UsageError, VerificationError, is_out_of_memory
+from freezecli.base.mapping import reclaim_memory
 from freezecli.core.examples import Batches
 from freezecli.core.model import Sample
 from freezecli.core.safeguards import NoNanInInput
@@ -19,7 +20,6 @@ from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.jobs.checks.staged import Staged
 from freezecli.jobs.job import run_steps
 from freezecli.jobs.quantizing.search import Search, enough_to_calibrate
-from freezecli.runtimes.onnxruntime import OnnxRuntime
 from freezecli.verify.calling import try_call
 from freezecli.verify.inputs.holdout import Split, split_examples
 from freezecli.verify.plan import Call, Kind
@@ -43,7 +43,7 @@ def write_quantized(draft: Draft, unquantized: Staged, path: Path, check: Callab
     report = context.report
     _keep_only_probes(unquantized)
     split = _split(unquantized)
-    unquantized.job.reclaim_memory()
+    _end_stage(unquantized)
     search = Search(split, unquantized.job.finishing_steps(), context)
     quantized = run_steps([Step("quantize", "quantizing", search.start)], context, context.progress, start=draft)[-1]
     unchecked = copy.deepcopy(report)
@@ -55,17 +55,22 @@ def write_quantized(draft: Draft, unquantized: Staged, path: Path, check: Callab
     else:
         return staged
     assert report.quantization is not None
-    unquantized.job.reclaim_memory()
+    _end_stage(unquantized)
     if not search.widen(report.quantization.outputs):
         raise failure
     for file in staged.files:
         file.unlink()
     report.restore(unchecked)
-    unquantized.job.reclaim_memory()
+    _end_stage(unquantized)
     quantized = run_steps([Step("widen", "widening layers", search.chosen)], context, context.progress, start=draft)[-1]
     staged = _write(quantized, unquantized, split, path)
     check(staged)
     return staged
+
+
+def _end_stage(unquantized: Staged) -> None:
+    """Whole graphs have been let go. They hold cycles, so their memory is free only after a search."""
+    reclaim_memory(unquantized.total_bytes)
 
 
 def _keep_only_probes(unquantized: Staged) -> None:
@@ -129,11 +134,11 @@ def _passes_nan_on(unquantized: Staged, name: str) -> bool:
 
 
 def open_onnx(staged: Staged) -> OnnxRunner:
-    return OnnxRuntime().open(staged.written, staged.job.source.device, staged.report.warn)
+    return OnnxRunner(staged.written.path, staged.job.source.device, staged.written.renames, saves_memory=True)
 
 
 def _split(unquantized: Staged) -> Split:
-    load = functools.cache(unquantized.open)
+    load = functools.cache(lambda: open_onnx(unquantized))
 
     def accepts(sample: Sample) -> bool:
         runner = load()

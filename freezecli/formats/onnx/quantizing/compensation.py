@@ -29,20 +29,20 @@ class Compensation:
     """It depends on the inputs alone, and so serves all layers that read them."""
 
     def __init__(self, inputs: Tensor) -> None:
+        """The inputs are overwritten. Each copy of them, or of their products, is tens of megabytes."""
         width = inputs.shape[1]
         # For each row of the weight, the energy of its input that the others cannot stand in for.
         self.energies = torch.empty(width)
         self._spans = []
         low, high = torch.aminmax(inputs)
-        peak = torch.maximum(-low, high).clamp_min(SMALLEST_SCALE)
+        inputs /= torch.maximum(-low, high).clamp_min(SMALLEST_SCALE)
         for rows in torch.arange(width).tensor_split(math.ceil(width / WIDEST_SPAN)):
-            part = (inputs[:, int(rows[0]) : int(rows[-1]) + 1] / peak).numpy()
-            products = part.T @ part  # numpy sees that it is symmetric, and computes only half
-            ranking = products.diagonal().argsort(kind="stable")
-            factor = _factor(torch.from_numpy(products.take(ranking, 0).take(ranking, 1)))
-            order = torch.from_numpy(ranking)
-            self.energies[rows[order]] = factor.diagonal().square()
-            self._spans.append(_Span(rows[order], (factor / factor.diagonal()).t().contiguous()))
+            part = inputs[:, int(rows[0]) : int(rows[-1]) + 1]
+            order = _sort_by_energy(part)
+            factor = _factor(part)
+            diagonal = factor.diagonal().clone()
+            self.energies[rows[order]] = diagonal.square()
+            self._spans.append(_Span(rows[order], factor.div_(diagonal).t().contiguous()))
 
     def encode(self, weight: Tensor, grid: Grid) -> Tensor:
         codes = torch.empty(weight.shape, dtype=torch.int8)
@@ -58,12 +58,25 @@ class Compensation:
         return codes
 
 
-def _factor(products: Tensor) -> Tensor:
+def _sort_by_energy(inputs: Tensor) -> Tensor:
+    """Reorder the columns in place, the quietest first, and return their order."""
+    columns = inputs.numpy()
+    order = numpy.einsum("ij,ij->j", columns, columns).argsort(kind="stable")
+    for start in range(0, len(columns), ROWS_AT_ONCE):
+        block = columns[start : start + ROWS_AT_ONCE]
+        block[:] = block.take(order, 1)
+    return torch.from_numpy(order)
+
+
+def _factor(inputs: Tensor) -> Tensor:
+    """The Cholesky factor of the inputs' products. It takes their place, column by column as LAPACK has it."""
+    columns = inputs.numpy()
+    products = torch.from_numpy(columns.T @ columns).t()  # numpy sees that it is symmetric, and computes only half
     products /= products.diagonal().mean().clamp_min(SMALLEST_SCALE)
     products.diagonal().add_(DAMPING)
-    factor: Tensor
-    factor, has_failed = torch.linalg.cholesky_ex(products)
-    return torch.eye(len(products)) if has_failed else factor
+    has_failed = torch.empty((), dtype=torch.int32)
+    torch.linalg.cholesky_ex(products, out=(products, has_failed))
+    return torch.eye(len(products)) if has_failed else products
 
 
 def _encode_rows(wanted: Tensor, remainders: Tensor, responses: Tensor, grid: Grid, blocks: Tensor) -> Tensor:

@@ -51,15 +51,15 @@ class FileRunner(Runner):
 
 class OnnxRunner(FileRunner):
     def __init__(
-        self, path: Path, device: torch.device, renames: Mapping[str, str] | None = None, *, keeps_memory: bool = True
+        self, path: Path, device: torch.device, renames: Mapping[str, str] | None = None, *, saves_memory: bool = False
     ) -> None:
-        """`keeps_memory` is onnxruntime's arena. It makes calls quicker, and holds up to twice what one needs."""
+        """With `saves_memory`, onnxruntime does without some speed-ups that hold on to memory."""
         self._path = path
         self._device = device
         try:
             self._is_packed = not is_better_left_mapped(path)
             self._session = sessions.file_session(
-                path, device, packs_weights=self._is_packed, keeps_memory=keeps_memory
+                path, device, packs_weights=self._is_packed, saves_memory=saves_memory
             )
         except Exception as error:  # onnxruntime's errors share no class
             if is_out_of_memory(error):

@@ -25,19 +25,22 @@ def file_session(
     *,
     packs_weights: bool = True,
     allows_tf32: bool = False,
-    keeps_memory: bool = True,
+    saves_memory: bool = False,
 ) -> onnxruntime.InferenceSession:
     """onnxruntime would start a thread for each core of the machine. torch heeds OMP_NUM_THREADS and the affinity."""
     providers: list[Any] = [CPU]
     options = _options(torch.get_num_threads())
-    options.enable_cpu_mem_arena = keeps_memory
+    # A second call of the same sizes would get a further block for all of its tensors.
+    options.enable_mem_pattern = not saves_memory
     if device.type == "cuda" and CUDA in onnxruntime.get_available_providers():
         providers.insert(0, (CUDA, {"device_id": device.index or 0, "use_tf32": int(allows_tf32)}))
         options.add_session_config_entry(RECORDS_PLACEMENT, "1")
     if not packs_weights:
         options.add_session_config_entry("session.disable_prepacking", "1")
+    # Folding the transpose of a tied head would copy it from its mapping, as packing does.
+    left_out = ["ConstantFolding"] if saves_memory and not packs_weights else []
     # With its fallback, a failure on the GPU would silently be run again on the CPU, and pass.
-    return onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
+    return onnxruntime.InferenceSession(path, options, providers, enable_fallback=0, disabled_optimizers=left_out)
 
 
 def nodes_on_cpu(session: onnxruntime.InferenceSession) -> dict[str, int]:
