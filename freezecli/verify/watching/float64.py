@@ -3,12 +3,13 @@
 Operands are widened call by call, so that there is never a float64 copy of all the weights.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from freezecli.base._torch import Interceptor, Operator, pytree
+from freezecli.base._torch import Interceptor, Operator
 from freezecli.verify.watching.operands import (
     Arguments,
     by_name,
@@ -48,7 +49,7 @@ class Float64(Interceptor):
             raise TypeError("a model that reads the bits of its numbers has no float64 form")
         if is_view(operator):
             # A copy would lose later writes. `to` counts as a view, and its dtype is widened all the same.
-            args, kwargs = pytree.tree_map_only(torch.dtype, _widened, (args, kwargs))
+            args, kwargs = _mapped(_widened_dtype, (args, kwargs))
             return operator(*args, **kwargs)
         self.has_computed |= name != "_to_copy"
         if name in LOOKUPS:
@@ -57,7 +58,7 @@ class Float64(Interceptor):
             return _linear_in_blocks(*args, **kwargs)
         if is_seeded(operator) and not written_names(operator):
             # Dropout and recurrent layers only may draw numbers. Their parts tell.
-            wide_args, wide_kwargs = pytree.tree_map(_widened, (args, kwargs))
+            wide_args, wide_kwargs = _mapped(_widened, (args, kwargs))
             with self:
                 result = operator.decompose(*wide_args, **wide_kwargs)
             if result is not NotImplemented:
@@ -65,14 +66,14 @@ class Float64(Interceptor):
         # The same seed gives other numbers in another dtype. Quantized kernels have float32 forms only.
         keeps_float32 = is_seeded(operator) or operator.namespace != "aten" or "quantize" in name
         if keeps_float32:
-            new_args, new_kwargs = pytree.tree_map(_narrowed, (args, kwargs))
+            new_args, new_kwargs = _mapped(_narrowed, (args, kwargs))
         else:
-            new_args, new_kwargs = pytree.tree_map(_widened, (args, kwargs))
+            new_args, new_kwargs = _mapped(_widened, (args, kwargs))
         result = operator(*new_args, **new_kwargs)
         if not written_names(operator):
-            return pytree.tree_map(_widened, result)
+            return _mapped(_widened, result)
         originals = _write_back(operator, by_name(operator, args, kwargs), by_name(operator, new_args, new_kwargs))
-        return pytree.tree_map(lambda leaf: originals.get(id(leaf), leaf), result)
+        return _mapped(lambda leaf: originals.get(id(leaf), leaf), result)
 
 
 def _is_large_matrix(weight: Tensor) -> bool:
@@ -89,9 +90,24 @@ def _linear_in_blocks(features: Tensor, weight: Tensor, bias: Tensor | None = No
     return result + bias
 
 
+def _mapped(function: Callable[[object], object], value: Any) -> Any:
+    """For an operator's arguments or results. pytree would take longer than most operators do."""
+    if isinstance(value, list):
+        return [_mapped(function, part) for part in value]
+    if isinstance(value, tuple):
+        return tuple(_mapped(function, part) for part in value)
+    if isinstance(value, dict):
+        return {key: _mapped(function, part) for key, part in value.items()}
+    return function(value)
+
+
 def _widened(value: object) -> object:
     if isinstance(value, Tensor) and value.dtype in WIDER:
         return value.to(WIDER[value.dtype])
+    return _widened_dtype(value)
+
+
+def _widened_dtype(value: object) -> object:
     if isinstance(value, torch.dtype):
         return WIDER.get(value, value)
     return value
