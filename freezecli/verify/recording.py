@@ -1,5 +1,6 @@
 """The reference's answers, which outlive its load."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from freezecli.verify.rejection import Rejection
 from freezecli.verify.scouting import fatal_calls
 from freezecli.verify.shelf import Shelf
 from freezecli.verify.watching.chance import Chance
+from freezecli.verify.watching.everyday import EverydayKernels
 from freezecli.verify.watching.guard import Budget, Guard
 from freezecli.verify.watching.operands import is_plain
 from freezecli.verify.watching.uses import Uses, UsesWatcher, observe_uses
@@ -90,6 +92,13 @@ class Recorder:
 
     def _keep(self, call: Call, answer: Answer) -> None:
         self.answers[call] = dataclasses.replace(answer, results=self.shelf.keep(answer.results))
+
+    def is_harmless(self, call: Call, most_operator_calls: int) -> bool:
+        """Whether a model in torch, and without state, answers or rejects a call with everyday kernels alone."""
+        watcher = EverydayKernels(most_operator_calls)
+        with contextlib.suppress(Rejection):
+            try_call(self._runner, call, watcher)
+        return not watcher.has_stopped
 
     def fatal(self, calls: Sequence[Call]) -> list[Call]:
         return fatal_calls(self._runner, calls)

@@ -1,12 +1,15 @@
 """A large model is spared the calls that show nothing new, and still loses no fault."""
 
+import os
+from unittest import mock
+
 import pytest
 import sympy
 import torch
 from torch import nn
 
 from freezecli.core.model import ONNXRUNTIME, TORCH, Inputs
-from freezecli.verify import shelf
+from freezecli.verify import scouting, shelf
 from freezecli.verify.compare import Tolerance
 from freezecli.verify.plan import plan_calls
 from freezecli.verify.probes import prober, sizes
@@ -96,6 +99,22 @@ def test_values_are_probed_at_sizes_where_the_file_takes_its_usual_course(verify
         return x * (2 + bool(x.abs().gt(1000).any()))
 
     assert verify(same, file, **scope).worst.call == "a call on values times 10000"
+
+
+@pytest.mark.skipif(not scouting.can_scout(), reason="needs fork")
+@pytest.mark.parametrize("needs_copy", [False, True])
+def test_the_process_is_copied_only_for_a_kernel_that_may_not_survive_an_empty_tensor(verify, needs_copy, monkeypatch):
+    fork = mock.Mock(wraps=os.fork)
+    monkeypatch.setattr(os, "fork", fork)
+
+    def model(_, x):
+        if needs_copy and not x.numel():
+            x.sort()
+            os.abort()
+        return (x * 2).view(*x.shape, -1)
+
+    assert verify(model, model, may_have_state=False).status == "passed"
+    assert fork.called == needs_copy
 
 
 def counting(period):

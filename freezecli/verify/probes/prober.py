@@ -18,6 +18,7 @@ from freezecli.verify.probes import variations
 from freezecli.verify.probes.ranges import Ranges
 from freezecli.verify.probes.relations import Sizes, truth_at
 from freezecli.verify.recording import Recorder, bytes_in
+from freezecli.verify.scouting import can_scout
 
 # Costs are reckoned from bytes rather than timed, so that a job makes the same probes on every machine.
 MOST_WORK = 1024 * MIB
@@ -151,6 +152,13 @@ class Prober:
             safeguard=safeguard,
             leaves_range=not self.ranges.hold(sample),
         )
+
+    def fatal(self, calls: Sequence[Call]) -> list[Call]:
+        """The calls that would end the process. Copying a large one to find out is dear, and may be refused."""
+        may_try_here = self.scope.is_large and self.uses.is_known and not self.scope.may_have_state
+        if may_try_here and can_scout():
+            calls = [call for call in calls if not self.recorder.is_harmless(call, self.uses.operator_calls)]
+        return self.recorder.fatal(calls)
 
     def record(self, call: Call) -> Call | None:
         """Make a call and keep its answer. None if the source rejects it, or if there is no room for the answer."""

@@ -126,7 +126,7 @@ class SizeProbes:
             sizes = self._given | dict.fromkeys(group, 0)
             label = f"at {prober.describe(sizes)}"
             calls.append(prober.call(Kind.EMPTY, label, prober.sample_at(sizes), NotEmpty(group)))
-        fatal = prober.recorder.fatal(calls)
+        fatal = prober.fatal(calls)
         for call in calls:
             if call not in fatal:
                 prober.record(call)
