@@ -71,6 +71,17 @@ def test_padding_and_a_cache_are_left_out():
     assert kept.name == "present.score"
 
 
+def test_padding_may_lie_anywhere_and_each_real_token_counts():
+    wanted = rand(3, 5, 8)
+    mask = torch.tensor([[0, 0, 1, 1, 1], [0, 1, 1, 0, 0], [1, 0, 0, 1, 1]])
+
+    for row, place in torch.ones_like(mask).nonzero():
+        found = wanted.clone()
+        found[row, place, 0] += 1
+
+        assert (measured(wanted, found, attention_mask=mask).error > 0) == bool(mask[row, place])
+
+
 def test_the_bound_covers_the_true_error_and_few_examples_prove_little():
     covered = 0
     for _ in range(100):

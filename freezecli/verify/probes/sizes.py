@@ -39,7 +39,7 @@ class SizeProbes:
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
         self._given = prober.given_sizes
-        self._tried = [prober.given_sizes]
+        self._tried: list[Sizes] = [prober.given_sizes]
         self._near: Sizes = {}
         # Of the far sizes that the source accepts, those at which the masks are longest.
         self.longest: Sizes | None = None
