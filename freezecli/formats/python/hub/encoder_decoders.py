@@ -39,10 +39,11 @@ def encoder_decoder_blueprints(hub: HubModel) -> list[Blueprint]:
 
     calls: list[Sample] = []
     wholes = []
+    plain = _PlainRuns(is_stock=not hub.recipe.trust)
     for source in sources:
         generation = decoding.generate(hub.model, source, VERIFIED_STEPS)
         wholes.append(source | {TOKENS: generation.ids})
-        hub.measure_cache(generation.logits, _whole_logits(hub.model, wholes[-1])["logits"][:, -1])
+        hub.measure_cache(generation.logits, plain.first(hub.model, wholes[-1])["logits"][:, -1])
         calls += generation.calls
     empty = {name: value for name, value in calls[0].items() if f".{DECODER}." in name}
     whole_axes = examples.free_axes(sources[0]) | {TOKENS: {0: BATCH, 1: DECODED}}
@@ -55,7 +56,7 @@ def encoder_decoder_blueprints(hub: HubModel) -> list[Blueprint]:
     pipeline = Pipeline(
         "encoding, and decoding token by token",
         whole_hints,
-        lambda: FunctionRunner(functools.partial(_whole_logits, load())),
+        lambda: FunctionRunner(functools.partial(plain.again, load())),
         lambda parts: FunctionRunner(functools.partial(_chained_logits, parts, list(calls[0]), empty)),
         entry=ENCODER,
     )
@@ -84,6 +85,30 @@ def _decoder_axes(call: Sample) -> FreeAxes:
 
 def _whole_logits(model: Any, sample: Sample) -> dict[str, Tensor]:
     return {"logits": model(**sample, use_cache=False).logits}
+
+
+class _PlainRuns:
+    """The check of the cache runs the whole model on each example. The check of the files needs the same answers."""
+
+    def __init__(self, *, is_stock: bool) -> None:
+        self._is_stock = is_stock
+        self._kept: list[tuple[Sample, dict[str, Tensor]]] = []
+
+    def first(self, model: Any, sample: Sample) -> dict[str, Tensor]:
+        """The answer is kept unless it may depend on state or on chance."""
+        generator_state = torch.get_rng_state()
+        with torch.no_grad():
+            results = _whole_logits(model, sample)
+        if self._is_stock and torch.get_rng_state().equal(generator_state):
+            self._kept.append((sample, results))
+        return results
+
+    def again(self, model: Any, sample: Sample) -> dict[str, Tensor]:
+        """A kept answer serves once. A further call is the referee's, which must really be computed."""
+        for place, (known, _) in enumerate(self._kept):
+            if known.keys() == sample.keys() and all(known[name].equal(sample[name].cpu()) for name in known):
+                return self._kept.pop(place)[1]
+        return _whole_logits(model, sample)
 
 
 def _chained_logits(parts: Mapping[str, Runner], names: list[str], empty: Sample, sample: Sample) -> dict[str, Tensor]:
