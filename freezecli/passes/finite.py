@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
+
 from freezecli.base._torch import pytree
 from freezecli.core.safeguards import NOT_FINITE, Special
 from freezecli.passes.editor import Call, Editor, Value
@@ -26,6 +28,7 @@ LAYERS = frozenset(
     | {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "embedding", "lstm", "gru", "rnn_tanh"}
     | {"batch_norm", "_native_batch_norm_legit_no_training", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
 )
+ATTENTION = "scaled_dot_product_attention"
 # Behind a layer these stay finite. Elsewhere they may be handling a mask of infinities.
 ARITHMETIC = frozenset(
     {"add", "sub", "mul", "mean", "relu", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "hardswish"}
@@ -63,8 +66,13 @@ def looks_for_nan(editor: Editor) -> bool:
     return False
 
 
-def checkpoints(editor: Editor, needs: Mapping[Call, frozenset[Special]]) -> list[Checkpoint]:
-    """`needs` has the calls, in running order, each with the special values that must not reach it."""
+def checkpoints(
+    editor: Editor, needs: Mapping[Call, frozenset[Special]], *, tells_specials_apart: bool = True
+) -> list[Checkpoint]:
+    """`needs` has the calls, in running order, each with the special values that must not reach it.
+
+    Checks that cannot tell these apart would reject a mask, so they stay behind attention that has one.
+    """
     found: list[Checkpoint] = []
     # A check in one arm of a branch does not serve the other arm.
     seen: set[tuple[Value, frozenset[Special], object]] = set()
@@ -77,7 +85,7 @@ def checkpoints(editor: Editor, needs: Mapping[Call, frozenset[Special]]) -> lis
             if key in seen and not is_written:
                 continue
             seen.add(key)
-            earlier = None if is_written else _before(editor, point)
+            earlier = None if is_written else _before(editor, point, tells_specials_apart)
             if earlier is None:
                 found.append(point)
             else:
@@ -85,7 +93,7 @@ def checkpoints(editor: Editor, needs: Mapping[Call, frozenset[Special]]) -> lis
     return found
 
 
-def _before(editor: Editor, point: Checkpoint) -> Iterable[Checkpoint] | None:
+def _before(editor: Editor, point: Checkpoint, may_check_masks: bool) -> Iterable[Checkpoint] | None:
     """The checks of the producer's operands that can stand for this one, or None if it must stay."""
     producer = editor.origin(point.value)
     if producer is None or editor.schema(producer) is None:
@@ -95,6 +103,8 @@ def _before(editor: Editor, point: Checkpoint) -> Iterable[Checkpoint] | None:
         return ()
     if name in LAYERS:
         return _operands(editor, producer, NOT_FINITE)
+    if name == ATTENTION:
+        return _before_attention(editor, producer, may_check_masks)
     if name in BOUNDED:
         specials = point.specials & {Special.NAN}
     elif name in MOVERS or (name in ARITHMETIC and point.specials == NOT_FINITE):
@@ -104,6 +114,22 @@ def _before(editor: Editor, point: Checkpoint) -> Iterable[Checkpoint] | None:
     if not adds_only_finite_numbers(editor, producer):
         return None
     return _operands(editor, producer, specials)
+
+
+def _before_attention(editor: Editor, call: Call, may_check_masks: bool) -> Iterable[Checkpoint] | None:
+    """It is a layer, but its mask may rightly hide positions with -infinity. A row that sees nothing gives zeros."""
+    masks = editor.operands(call).get("attn_mask", [])
+    points = [point for point in _operands(editor, call, NOT_FINITE) if point.value not in masks]
+    for mask in masks:
+        constant = editor.constant(mask)
+        if constant is not None:
+            if not (constant < math.inf).all():
+                return None
+        elif editor.dtype(mask) is not torch.bool:
+            if not may_check_masks:
+                return None
+            points.append(Checkpoint(mask, call, NOT_FINITE - {Special.NEGATIVE_INFINITY}))
+    return points
 
 
 def _operands(editor: Editor, call: Call, specials: frozenset[Special]) -> Iterator[Checkpoint]:

@@ -51,7 +51,8 @@ def fuse_conv_activation(editor: Editor) -> int:
 
 
 def _check_operands(editor: Editor, activations: list[Call]) -> None:
-    for point in finite.checkpoints(editor, dict.fromkeys(activations, NOT_FINITE)):
+    needs = dict.fromkeys(activations, NOT_FINITE)
+    for point in finite.checkpoints(editor, needs, tells_specials_apart=False):
         text = "no NaN or infinity reaches the fused convolutions"
         if name := editor.input_name(point.value):
             text += f" from {name}"

@@ -321,3 +321,43 @@ def test_no_checks_still_finds_a_fault():
 
     with pytest.raises(freezecli.VerificationError):
         freezecli.export_onnx(path, no_checks=True, passes=["tests.verify.test_referee:one_percent_more"])
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 8)
+
+    def forward(self, x, mask):
+        heads = self.project(x).unflatten(-1, (2, 4)).transpose(1, 2)
+        return x + functional.scaled_dot_product_attention(heads, heads, heads, mask).transpose(1, 2).flatten(2)
+
+
+class AttentionStack(nn.Module):
+    def __init__(self, has_mask):
+        super().__init__()
+        self.layers = nn.ModuleList(Attending() for _ in range(3))
+        self.gate = nn.GLU()
+        self.has_mask = has_mask
+
+    def forward(self, x, mask):
+        for layer in self.layers:
+            x = layer(x, mask if self.has_mask else None)
+        return self.gate(x)
+
+
+@pytest.mark.parametrize("has_mask", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_one_check_of_the_inputs_serves_a_whole_stack_of_attention(has_mask):
+    model = AttentionStack(has_mask).eval()
+    x, mask = rand(2, 5, 8), torch.zeros(5, 5)
+    hiding = mask.masked_fill(torch.ones(5, 5).triu().bool(), -torch.inf)
+
+    report = run_job("onnx", model, "export", x, mask, unseen=[(x, hiding)], functions=["Attending"])
+
+    [function] = functions_in(report).values()
+    assert not [node for node in function.node if node.name.startswith("requires")]
+    with pytest.raises(Exception, match="requires no NaN or infinity"):
+        load(report.output.path)(x / 0, mask)
+    if has_mask:
+        with pytest.raises(Exception, match="requires no NaN or infinity"):
+            load(report.output.path)(x, -hiding)
