@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from sweep.pictures import TYPE_INPUTS, prompt_with_picture
+from sweep.media import TYPE_INPUTS, accepted_by
 
 STEPS = 5
 TOLERANCE = 1e-3
@@ -22,10 +22,8 @@ class WrongError(Exception):
     """The files answer, and not as the model does."""
 
 
-def prompt_for(model: Any, *, has_picture: bool) -> Feeds:
-    """Two texts, of which one is padded."""
-    if has_picture:
-        return prompt_with_picture(model)
+def two_texts(model: Any) -> Feeds:
+    """One of them is padded."""
     ids = torch.randint(10, 90, (2, 11), generator=torch.Generator().manual_seed(1))
     mask = torch.ones_like(ids)
     if model.config.is_encoder_decoder:
@@ -79,14 +77,18 @@ def judge(model: Any, prompt: Feeds, wanted: Any, output: Path) -> None:
 
 
 class _Embedding:
-    """The picture goes with the first call."""
+    """The picture and the sound go with the first call."""
 
     def __init__(self, output: Path, prompt: Feeds) -> None:
         self._session = _open(output.with_suffix(".embedding.onnx"))
-        vision = _open(output.with_suffix(".vision.onnx"))
-        pixels = prompt["pixel_values"]
-        whole = torch.ones(pixels.shape[:-3] + pixels.shape[-2:], dtype=torch.bool)
-        self._features = _run(vision, {"pixel_attention_mask": whole} | prompt)
+        self._features = {}
+        if "pixel_values" in prompt:
+            vision = _open(output.with_suffix(".vision.onnx"))
+            pixels = prompt["pixel_values"]
+            whole = torch.ones(pixels.shape[:-3] + pixels.shape[-2:], dtype=torch.bool)
+            self._features |= _run(vision, {"pixel_attention_mask": whole} | prompt)
+        if output.with_suffix(".audio.onnx").exists():
+            self._features |= _run(_open(output.with_suffix(".audio.onnx")), prompt)
 
     def __call__(self, ids: Tensor) -> Feeds:
         results = _run(self._session, {"input_ids": ids} | self._features)
@@ -98,7 +100,8 @@ def _positions(model: Any, prompt: Feeds, mask: Tensor, decoder: Any) -> Tensor:
     ranks = {value.name: len(value.shape) for value in decoder.get_inputs()}
     positions: Tensor = (mask.cumsum(1) - 1).clamp_min(0)
     if ranks.get("position_ids") == 3:
-        positions = model.base_model.get_rope_index(**prompt)[0]
+        place_tokens = model.base_model.get_rope_index
+        positions = place_tokens(**accepted_by(place_tokens, prompt))[0]
     return positions
 
 

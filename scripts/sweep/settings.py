@@ -34,9 +34,39 @@ SIZES = {
     r"sliding_window(_size)?|attention_chunk_size|attention_window(_size)?|local_attention|local_radius": 6,
     r"index_topk|indexer_budget": 8,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len": 512,
-    r"image_size": 32,
+    r"image_size|resolution": 32,
     r"patch_size": 8,
+    r"insert_layer_id": 0,
+    r"num_query_tokens|mm_tokens_per_image": 4,
+    r"pos_emb_(height|width)|posemb_grid_size": 4,
+    r"position_embedding_size|mm_posemb_size|output_proj_dims|post_conv_\w+_channels": WIDTH,
 }
+# The same for processors, where a setting does not follow from the model.
+PROCESSOR_SIZES = {
+    "max_patches": 4,
+    "max_crops": 4,
+    "max_tiles": 2,
+    "max_num_tiles": 4,
+    "tile_size": 32,
+    "scale_resolution": 64,
+    "max_slice_nums": 1,
+    "overlap_margins": [1, 1],
+    "max_soft_tokens": 70,
+    "min_image_tokens": 4,
+    "max_image_tokens": 24,
+    "min_num_patches": 16,
+    "max_num_patches": 96,
+    "min_pixels": 16 * 16,
+    "max_pixels": 64 * 96,
+}
+PROCESSOR_SETTINGS: dict[str, dict[str, Any]] = {
+    "Inkling2ImageProcessor": {"size": {"height": 16, "width": 16}},
+    "InklingImageProcessor": {"size": {"height": 8, "width": 8}, "rescale_image_max_upscaled_long_edge": 48},
+    "Pix2StructImageProcessor": {"max_patches": 24, "patch_size": {"height": 16, "width": 16}},
+}
+SECONDS_OF_A_WINDOW = 2
+# As many frames as a tower for sounds has in such a window.
+WINDOW = {"max_source_positions": 50 * SECONDS_OF_A_WINDOW}
 # Sizes without a default.
 UNSET_SIZES = {
     "n_routed_experts": 4,
@@ -77,7 +107,50 @@ def _sections(*sections: int) -> dict[str, Any]:
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}}
 
 
+CANVASES = {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96]]}
+# A picture's code stands for a token of its own, in which the letters are its digits.
+CODES = {"vocabulary_map": {"<image>": 127} | {f"IMGIMG{chr(ord('A') + code)}Z": 100 + code for code in range(8)}}
 SETTINGS: dict[str, dict[str, Any]] = {
+    "audioflamingo3_encoder": WINDOW,
+    "chameleon": CODES,
+    "chameleon_vqgan": {"num_embeddings": 8, "base_channels": 32, "channel_multiplier": [1, 2, 1], "num_res_blocks": 1},
+    "fast_vlm": {
+        "vision_config": {
+            "architecture": "fastvit_mci3",
+            "hidden_size": 2 * WIDTH,
+            "model_args": {"inference_mode": True, "embed_dims": [8, 8, 16, 32, WIDTH], "layers": [1] * 5},
+        }
+    },
+    "florence_vision": {
+        **{"depths": [1, 1], "embed_dim": [16, 32], "num_heads": [2, 4], "num_groups": [2, 4], "window_size": 4},
+        **{"patch_size": [7, 3], "patch_stride": [4, 2], "patch_padding": [3, 1], "patch_prenorm": [False, True]},
+    },
+    "nemotron_h_omni": {"vision_config": {"video_temporal_patch_size": 2, "max_img_size": 128}},
+    "perception_lm": {
+        "vision_config": {
+            "architecture": "vit_pe_core_large_patch14_336",
+            "model_args": {"embed_dim": WIDTH, "img_size": 32, "patch_size": 8, "depth": 2, "num_heads": 4},
+        }
+    },
+    "glmasr_encoder": {"intermediate_size": 4 * WIDTH},
+    "granite4_vision": CANVASES,
+    "llava_next": CANVASES,
+    "llava_next_video": CANVASES,
+    "llava_onevision": CANVASES,
+    "moss_transcribe_diarize_audio": WINDOW,
+    "molmo2_adapter": {"vision_feature_layer": [1, 0]},
+    "molmo2_vision": {"image_size": [32, 32], "num_position_embeddings": 16},
+    "molmo3_adapter": {"vision_feature_layer": [1, 0]},
+    "molmo3_vision": {"image_size": [32, 32], "num_position_embeddings": 16},
+    "muse_glimmer": {"out_hidden_size": 4 * WIDTH},
+    "muse_spark": {"out_hidden_size": 4 * WIDTH},
+    "muse_spark_audio": {"hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4, "num_hidden_layers": 4},
+    "omniasr_audio": {"conv_dim": [16] * 7},
+    "pix2struct_vision_model": {"patch_embed_hidden_size": 3 * 16 * 16},
+    "qwen2_audio_encoder": WINDOW,
+    "qwen3_asr_encoder": {"n_window_infer": 100},
+    "qwen2_5_omni_text": _sections(2, 3, 3),
+    "voxtral_encoder": WINDOW | {"intermediate_size": 4 * WIDTH},
     "aria": {"projector_patch_to_query_dict": {16: 4}},
     "bamba": {"attn_layer_indices": [1]},
     "big_bird": {"attention_type": "original_full"},
@@ -147,3 +220,5 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "zamba": {"num_hidden_layers": 3, "layers_block_type": [LINEAR, "hybrid", "hybrid"], "attention_hidden_size": 128},
     "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32},
 }
+# Towers that published models have, and the default lacks.
+TOWERS = {"gemma4": ["vision_config"], "gemma4_unified": ["vision_config"]}

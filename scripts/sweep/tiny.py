@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from sweep.settings import LAYER_COUNTS, LAYER_NUMBERS, SETTINGS, SIZES, UNSET_SIZES, VOCABULARY
+from sweep.settings import LAYER_COUNTS, LAYER_NUMBERS, SETTINGS, SIZES, TOWERS, UNSET_SIZES, VOCABULARY
 
 MOST_PARAMETERS = 30_000_000
 MOST_LAYERS = 4
@@ -15,6 +15,8 @@ USUAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decode
 # Sizes that stay equal to another if they are by default.
 TIED = {"num_key_value_heads": "num_attention_heads", "head_dim": "qk_rope_head_dim"}
 TOKEN = re.compile(r".*_token_(id|index)|im_\w+_id|\w+_patch_id")
+# Published models have these tokens, though their defaults may not.
+PLACE = re.compile(r"(image|audio)_token_(id|index)")
 
 
 def tiny_model(class_name: str) -> Any:
@@ -49,11 +51,15 @@ def _changes(default: Any, settings: dict[str, Any], tokens: dict[str, int]) -> 
     """`tokens` has the special tokens so far, so that the parts of a model agree on them."""
     changes: dict[str, Any] = {}
     for name, value in vars(default).items():
+        if value is None and name in TOWERS.get(default.model_type, ()):
+            value = default.sub_configs[name]()
         if isinstance(value, transformers.PreTrainedConfig):
             own = SETTINGS.get(value.model_type, {}) | settings.get(name, {})
             changes[name] = {"model_type": value.model_type, **_changes(value, own, tokens)}
-        elif TOKEN.fullmatch(name) and (value is not None or name in USUAL_TOKENS):
+        elif TOKEN.fullmatch(name) and (value is not None or name in USUAL_TOKENS or PLACE.fullmatch(name)):
             changes[name] = _token(name, tokens)
+        elif name.endswith("_token_ids") and value:
+            changes[name] = [_token(f"{name}{number}", tokens) for number in range(len(value))]
         elif (size := _size(name, value)) is not None:
             changes[name] = size
     for name, other in TIED.items():

@@ -15,7 +15,7 @@ from transformers.models.auto import modeling_auto
 
 import freezecli
 from freezecli.base.errors import FreezeError, cause_of
-from sweep import judging
+from sweep import judging, media
 from sweep.tiny import tiny_model
 
 CAUSAL, SEQUENCES, PICTURES = "causal", "sequence-to-sequence", "image-text"
@@ -94,7 +94,8 @@ def try_here(architecture: Architecture, folder: Path, *, exports: bool = True) 
         built = tiny_model(architecture.class_name)
         built.save_pretrained(saved)
         model = type(built).from_pretrained(saved).eval()
-        prompt = judging.prompt_for(model, has_picture=_sees(architecture, model))
+        prompt = media.prompt_with_media(model, saved, has_picture=_sees(architecture, model))
+        prompt = prompt or judging.two_texts(model)
         wanted = judging.generated(model, prompt)
     except Exception as error:  # whatever transformers raises when sizes do not fit
         return _failure(Verdict.NO_MODEL, error)

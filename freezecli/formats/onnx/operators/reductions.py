@@ -101,9 +101,12 @@ def _all(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Any:
 
 def _extreme(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
     def form(x: Tensor, dim: Axes = None, keepdim: bool = False) -> Any:
-        if not (x.is_floating_point() and x.dim()):
+        if not x.dim():
             return NotImplemented
         axes = axes_of(x, dim)
+        if not x.is_floating_point():
+            # The library's `amax` has to be told its axes.
+            return reduce(x, axes, keepdim) if dim is None else NotImplemented
         return torch.where(x.isnan().any(axes, keepdim), math.nan, reduce(x, axes, keepdim))
 
     return form

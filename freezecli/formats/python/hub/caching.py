@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from freezecli.core.model import Sample
 from freezecli.formats.python.eager import nested
@@ -83,9 +83,11 @@ def encoder_forward(model: Any) -> Forward:
         cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
         start = first.new_zeros(first.shape[0], 1, dtype=torch.int64)
         # Apart, as `generate` does it: some models would hand the decoder's settings to their encoder too.
-        encoded = model.get_encoder()(**inputs, return_dict=True)
-        masks = {name: value for name, value in inputs.items() if name == "attention_mask"}
-        results = forward(encoder_outputs=encoded, decoder_input_ids=start, **masks, **_with_cache(forward, cache))
+        encoder = model.get_encoder()
+        if "pixel_values" not in inputs or "pixel_values" in inspect.signature(encoder.forward).parameters:
+            masks = {name: value for name, value in inputs.items() if name == "attention_mask"}
+            inputs = {"encoder_outputs": encoder(**inputs, return_dict=True), **masks}
+        results = forward(**inputs, decoder_input_ids=start, **_with_cache(forward, cache))
         crossing = _named(cache.cross_attention_cache, PAST + ".{}.encoder.{}")
         return {"last_hidden_state": results.encoder_last_hidden_state, **crossing}
 
@@ -102,7 +104,8 @@ def crossing_decoder_forward(model: Any, encoder_width: int) -> Forward:
         cache = transformers.EncoderDecoderCache(own, _cache_of([layer["encoder"] for layer in past_key_values]))
         # With the keys and values at hand, only the shape of the encoder's result is read.
         key = past_key_values[0]["encoder"]["key"]
-        encoded = BaseModelOutput(last_hidden_state=key.new_zeros(key.shape[0], key.shape[2], encoder_width))
+        blank = key.new_zeros(key.shape[0], key.shape[2], encoder_width)
+        encoded = BaseModelOutputWithPooling(last_hidden_state=blank, pooler_output=blank)
         encoded.router_logits = None  # a mixture of experts hands them on
         masks = {} if encoder_attention_mask is None else {"attention_mask": encoder_attention_mask}
         settings = _with_cache(forward, cache)

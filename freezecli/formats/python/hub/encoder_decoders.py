@@ -28,10 +28,10 @@ TOKENS = "decoder_input_ids"
 TOKENS_OF_AN_EXAMPLE = 16
 
 
-def encoder_decoder_blueprints(hub: HubModel) -> list[Blueprint]:
+def encoder_decoder_blueprints(hub: HubModel, sources: list[Sample]) -> list[Blueprint]:
+    """`sources` are the encoder's examples."""
     examples = hub.examples
-    sources = examples.to_verify()
-    calibration = examples.to_calibrate() if hub.needs_calibration else []
+    calibration = examples.to_calibrate() if hub.needs_calibration and "pixel_values" not in sources[0] else []
     encoder_hints = hub.hints(sources, examples.free_axes(sources[0]), calibration, takes_pairs=False)
     width = caching.encoder_forward(hub.model)(**sources[0])["last_hidden_state"].shape[-1]
     adapt = functools.partial(caching.crossing_decoder_forward, encoder_width=width)

@@ -26,6 +26,7 @@ BATCH = sympy.Symbol("batch")
 VERIFIED_TOKENS, CALIBRATED_TOKENS = 24, 128
 TEXTS_IN_A_CALL = 4
 PICTURE_SIDE = 224
+PICTURE_INPUTS = ("pixel_values", "flattened_patches")
 CONTEXT_KEYS = (
     "max_position_embeddings",
     "max_seq_len",
@@ -53,6 +54,12 @@ def blotches(count: int, channels: int, sides: int | Sequence[int]) -> Tensor:
     return 0.9 * smooth + 0.1 * torch.rand(smooth.shape, generator=chance)
 
 
+def chirp(pitch: float, seconds: float, rate: int, chance: torch.Generator) -> Tensor:
+    """A made-up sound."""
+    times = torch.arange(int(seconds * rate)) / rate
+    return 0.3 * (pitch * times * (1 + times)).sin() + 0.02 * torch.randn(len(times), generator=chance)
+
+
 class Examples:
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._name = checkpoint.name
@@ -65,7 +72,7 @@ class Examples:
         # As CLIP does. A model that generates from pictures needs places for them in its text.
         self.pairs_text_with_pictures = {"input_ids", "pixel_values"} <= self.accepted and not model.can_generate()
         self.processor: Any = None
-        if self.main_input == "pixel_values" or self.pairs_text_with_pictures:
+        if self.main_input in PICTURE_INPUTS or self.pairs_text_with_pictures:
             self.processor = preprocessors.find_image_processor(checkpoint, model.config)
         elif self.main_input != "input_ids":
             self.processor = preprocessors.find_feature_extractor(checkpoint)
@@ -87,7 +94,7 @@ class Examples:
         if self.main_input == "input_ids" or self.pairs_text_with_pictures:
             pictures = self._pictures() if self.pairs_text_with_pictures else {}
             return [self.tokenized(PROSE[:2], VERIFIED_TOKENS, side) | pictures for side in ("right", "left")]
-        if self.main_input == "pixel_values":
+        if self.main_input in PICTURE_INPUTS:
             return [self._pictures()]
         if self.main_input in ("input_features", "input_values"):
             return [self._sounds()]
@@ -102,7 +109,7 @@ class Examples:
 
     def free_axes(self, sample: Sample) -> FreeAxes:
         """Capturing fixes those that the model does not let vary."""
-        pictures = "pictures" if self.pairs_text_with_pictures else "batch"
+        pictures = "pictures" if "input_ids" in sample else "batch"
         labels = {
             "pixel_values": {0: pictures, 2: "height", 3: "width"},
             "pixel_mask": {0: pictures, 1: "height", 2: "width"},
@@ -183,12 +190,8 @@ class Examples:
 
     def _sounds(self) -> Sample:
         rate = self.sampling_rate
-        times = torch.arange(rate) / rate
         chance = torch.Generator().manual_seed(0)
-        sounds = [
-            0.3 * (pitch * times * (1 + times)).sin() + 0.02 * torch.randn(rate, generator=chance)
-            for pitch in (900, 2500)
-        ]
+        sounds = [chirp(pitch, 1, rate, chance) for pitch in (900, 2500)]
         if self.processor is not None:
             return self.processed([sound.numpy() for sound in sounds], sampling_rate=rate)
         if self.main_input == "input_values":

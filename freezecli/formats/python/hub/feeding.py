@@ -7,7 +7,7 @@ from pathlib import Path
 from freezecli.core.examples import Encode, Example, Feeder, Medium, Text
 from freezecli.core.model import Sample
 from freezecli.data import media
-from freezecli.formats.python.hub.examples import Examples
+from freezecli.formats.python.hub.examples import PICTURE_INPUTS, Examples
 
 # How much of an example is used: for verification, and else.
 BRIEF_TOKENS = 48
@@ -24,7 +24,7 @@ def feeder_for(
     if examples.tokenizer is not None and (examples.main_input == "input_ids" or examples.pairs_text_with_pictures):
         encoders[Medium.TEXT] = functools.partial(_texts, examples, side, takes_pairs)
     if examples.processor is not None:
-        if examples.main_input == "pixel_values" or examples.pairs_text_with_pictures:
+        if examples.main_input in PICTURE_INPUTS or examples.pairs_text_with_pictures:
             encoders[Medium.PICTURE] = functools.partial(_pictures, examples)
         else:
             encoders[Medium.SOUND] = functools.partial(_sounds, examples)

@@ -76,11 +76,10 @@ class HubModel:
         is_lossy = bool(recipe.quantize) or recipe.dtype not in (None, "float32")
         self.needs_calibration = is_lossy and not (recipe.input_files or recipe.data)
 
-    def refuse_leaving_out(self) -> None:
+    def refuse_leaving_out(self, sample: Sample) -> None:
         name = self.checkpoint.name
         task = self.recipe.task
         accounting.refuse_dropped_weights(name, self.loaded, head_is_chosen=bool(task or self.embedder))
-        sample = self.examples.to_verify()[0]
         arguments = sample | without_cache(self.examples)
         if self.model.config.is_encoder_decoder and self.model.can_generate():
             arguments["decoder_input_ids"] = start_tokens(self.model, sample[self.examples.main_input])

@@ -20,8 +20,10 @@ from freezecli.formats.python.hub.decoders import decoder_blueprint
 from freezecli.formats.python.hub.encoder_decoders import encoder_decoder_blueprints
 from freezecli.formats.python.hub.hub_model import HubModel, without_cache
 from freezecli.formats.python.hub.loading import kind_of_input
-from freezecli.formats.python.hub.pictures.blueprints import TEXT_ALONE, picture_blueprints
-from freezecli.formats.python.hub.pictures.splitting import has_vision_part
+from freezecli.formats.python.hub.multimodal.blueprints import multimodal_blueprints
+from freezecli.formats.python.hub.multimodal.prompts import prompts_for
+from freezecli.formats.python.hub.multimodal.splitting import ONE, TEXT_ALONE, TWO_ROWS
+from freezecli.formats.python.hub.multimodal.towers import VISION, towers_of
 from freezecli.formats.python.hub.stages import PROMPT_LENGTH
 from freezecli.recipe.schema import Recipe
 
@@ -33,25 +35,34 @@ def hub_blueprints(name: Path, recipe: Recipe, output: Path | None = None) -> li
         return _of_diffusers(checkpoint, recipe, output)
     hub = HubModel(checkpoint, recipe, output)
     with torch.no_grad():
-        if _reads_pictures_and_text(hub):
+        if _has_towers(hub) and not hub.model.config.is_encoder_decoder:
             with _failing_as(functools.partial(_no_parts, name)):
-                return picture_blueprints(hub)
+                return multimodal_blueprints(hub)
         with _failing_as(functools.partial(_cannot_run, name)):
-            hub.refuse_leaving_out()
+            samples = _samples_for(hub)
+            hub.refuse_leaving_out(samples[0])
             if hub.embedder or not hub.model.can_generate():
-                return [_whole(hub)]
+                return [_whole(hub, samples)]
         with _failing_as(functools.partial(_no_cache, name)):
             if hub.model.config.is_encoder_decoder:
-                return encoder_decoder_blueprints(hub)
+                return encoder_decoder_blueprints(hub, samples)
             return [decoder_blueprint(hub)]
 
 
-def _reads_pictures_and_text(hub: HubModel) -> bool:
-    """A task for text alone asks to drop the pictures."""
+def _has_towers(hub: HubModel) -> bool:
+    """A task for text alone asks to drop them."""
     model = hub.model
     task = hub.recipe.task
-    is_decoder = model.can_generate() and not (hub.embedder or model.config.is_encoder_decoder)
-    return bool(is_decoder and has_vision_part(model) and not (task and kind_of_input(task) == "text"))
+    generates = model.can_generate() and not hub.embedder
+    return bool(generates and towers_of(model) and not (task and kind_of_input(task) == "text"))
+
+
+def _samples_for(hub: HubModel) -> list[Sample]:
+    """An encoder may have places for pictures in its text."""
+    if _has_towers(hub) and VISION.is_in(hub.model):
+        prompts = prompts_for(hub, VISION)
+        return [prompts.example(TWO_ROWS), prompts.example(ONE)]
+    return hub.examples.to_verify()
 
 
 def _of_diffusers(checkpoint: Checkpoint, recipe: Recipe, output: Path | None) -> list[Blueprint]:
@@ -84,9 +95,7 @@ def _cannot_run(name: Path, cause: str) -> UnsupportedError:
 
 
 def _no_parts(name: Path, cause: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{name} does not split into a vision part, an embedding and a decoder: {cause}", TEXT_ALONE
-    )
+    return UnsupportedError(f"{name} does not split into towers, an embedding and a decoder: {cause}", TEXT_ALONE)
 
 
 def _no_cache(name: Path, cause: str) -> UnsupportedError:
@@ -94,9 +103,8 @@ def _no_cache(name: Path, cause: str) -> UnsupportedError:
     return UnsupportedError(f"{name} does not generate through a plain cache: {cause}", hint)
 
 
-def _whole(hub: HubModel) -> Blueprint:
+def _whole(hub: HubModel, samples: list[Sample]) -> Blueprint:
     examples = hub.examples
-    samples = examples.to_verify()
     free_axes = examples.free_axes(samples[0])
     calibration = examples.to_calibrate()
     defaults: Sample = {}

@@ -9,9 +9,10 @@ from unittest import mock
 import sympy
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.export import ExportedProgram, _trace
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -89,6 +90,35 @@ def handling_calls(handle: Callable[[Call], Any]) -> contextlib.AbstractContextM
 
 def unrecorded() -> contextlib.AbstractContextManager[Any]:
     return proxy_tensor.disable_proxy_modes_tracing()
+
+
+@contextlib.contextmanager
+def outside_the_recording() -> Iterator[None]:
+    """Operators run for real."""
+    with unrecorded(), unset_fake_temporarily(), torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def give_example(number: object, value: int | float) -> None:
+    """Tell torch the example's value of a number that was read from a tensor, so that it can answer questions."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return
+    symbols = symbolic_shapes.free_unbacked_symbols(number.node.expr)
+    shape_env = number.node.shape_env
+    # A truth value is the question whether a symbol is 1.
+    is_plain = number.node.expr.is_Symbol or isinstance(number, torch.SymBool)
+    if is_plain and len(symbols) == 1:
+        example = int(value) if isinstance(value, bool) else value
+        shape_env.real_tensor_prop_unbacked_vals.setdefault(next(iter(symbols)), sympy.sympify(example))
+
+
+def value_in_example(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> object:
+    """None if it is not known."""
+    shape_env = number.node.shape_env
+    value = number.node.expr.xreplace(shape_env.backed_var_to_val).xreplace(shape_env.real_tensor_prop_unbacked_vals)
+    if getattr(value, "free_symbols", None):
+        return None
+    return number.node.pytype(value)
 
 
 def hearing_answers(hear: Callable[[sympy.Basic, Any], None]) -> contextlib.AbstractContextManager[Any]:

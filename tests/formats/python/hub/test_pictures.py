@@ -9,7 +9,7 @@ from transformers import vision_utils
 
 import freezecli
 from freezecli.base.errors import UnsupportedError
-from freezecli.formats.python.hub.pictures import grids
+from freezecli.formats.python.hub.multimodal import grids
 from tests.formats.python.hub.test_sources import WORDS, blueprint_of, run
 from tests.jobs.test_real_examples import write_photos
 from tests.support import manual_code
@@ -201,11 +201,10 @@ def test_a_grid_gives_the_positions_and_windows_that_transformers_does(seed):
     chance = torch.Generator().manual_seed(seed)
     merge = 1 + seed % 3
     grid = torch.randint(1, 8, (1 + seed % 4, 3), generator=chance) * torch.tensor([1, merge, merge])
-    patches = int(grid.prod(1).sum())
 
-    positions = grids.REPLACEMENTS["get_vision_position_ids"](patches, grid, merge, include_temporal=seed > 3)
-    order, starts = grids.REPLACEMENTS["get_vision_window_index"](patches, grid, merge, 3 * merge * 14, 14)
+    positions = grids.REPLACEMENTS["get_vision_position_ids"](grid, merge, include_temporal=seed > 3)
+    order, starts = grids.REPLACEMENTS["get_vision_window_index"](grid, merge, 3 * merge * 14, 14)
 
     assert positions.equal(vision_utils.get_vision_position_ids(grid, merge, include_temporal=seed > 3))
     wanted_order, wanted_starts = vision_utils.get_vision_window_index(grid, merge, 3 * merge * 14, 14)
-    assert order.equal(wanted_order) and starts.unique_consecutive().equal(wanted_starts)
+    assert order.equal(wanted_order) and starts.equal(wanted_starts)

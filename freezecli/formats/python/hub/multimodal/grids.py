@@ -33,9 +33,9 @@ class _Places:
     width: Tensor
 
     @classmethod
-    def of(cls, grid: Tensor, total: int) -> "_Places":
+    def of(cls, grid: Tensor) -> "_Places":
+        total = _count_patches(grid)
         counts = grid[:, 0] * grid[:, 1] * grid[:, 2]
-        require(counts.sum() == total, "the grid has as many patches as pixel_values")
         owner = owners(counts, total)
         starts = counts.cumsum(0) - counts
         number = torch.arange(total, device=grid.device) - starts[owner]
@@ -49,12 +49,16 @@ def _check_blocks(grid: Tensor, merge: int) -> None:
     require(is_whole, "each picture of the grid is made of whole blocks")
 
 
+def _count_patches(grid: Tensor) -> int:
+    return (grid[:, 0] * grid[:, 1] * grid[:, 2]).sum().item()  # type: ignore[return-value]
+
+
 def _position_ids(
-    patches: int, grid_thw: Tensor, spatial_merge_size: int, include_temporal: bool = False, kwargs: Any = None
+    grid_thw: Tensor, spatial_merge_size: int, include_temporal: bool = False, kwargs: Any = None
 ) -> Tensor:
     merge = spatial_merge_size
     _check_blocks(grid_thw, merge)
-    places = _Places.of(grid_thw, patches)
+    places = _Places.of(grid_thw)
     block = places.within // (merge * merge)
     blocks_in_a_row = places.width // merge
     row = block // blocks_in_a_row * merge + places.within // merge % merge
@@ -65,13 +69,13 @@ def _position_ids(
 
 
 def _window_index(
-    patches: int, grid_thw: Tensor, spatial_merge_size: int, window_size: int, patch_size: int, kwargs: Any = None
+    grid_thw: Tensor, spatial_merge_size: int, window_size: int, patch_size: int, kwargs: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """The blocks window by window, and where the windows begin. Each begins once for each of its blocks."""
+    """The blocks window by window, and where the windows begin."""
     merge = spatial_merge_size
     side = window_size // merge // patch_size
-    blocks = patches // (merge * merge)
-    places = _Places.of(torch.cat([grid_thw[:, :1], grid_thw[:, 1:] // merge], 1), blocks)
+    places = _Places.of(torch.cat([grid_thw[:, :1], grid_thw[:, 1:] // merge], 1))
+    blocks = places.within.shape[0]
     row = places.within // places.width
     column = places.within % places.width
     top = row - row % side
@@ -80,11 +84,10 @@ def _window_index(
     window_start = frame_start + top * places.width + left * (places.height - top).clamp_max(side)
     rank = window_start + (row - top) * (places.width - left).clamp_max(side) + column - left
     order = rank.argsort()
-    starts = window_start[order] * (merge * merge)
-    return order, torch.cat([starts, starts.new_full((1,), patches)]).int()
+    starts = (rank == window_start)[order].nonzero()[:, 0] * (merge * merge)
+    return order, torch.cat([starts, starts.new_full((1,), blocks * merge * merge)]).int()
 
 
-# Each takes the number of patches, and then what the original takes.
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "get_vision_position_ids": _position_ids,
     "get_vision_window_index": _window_index,

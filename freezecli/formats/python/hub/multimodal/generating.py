@@ -1,4 +1,4 @@
-"""Generate from a prompt with pictures: with transformers, and with the three parts."""
+"""Generate from a prompt with pictures or sounds: with transformers, and with the parts."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from freezecli.core.model import Runner, Sample
 from freezecli.formats.python.hub import caching
+from freezecli.formats.python.hub.multimodal.one_by_one import one_by_one
+from freezecli.formats.python.hub.multimodal.towers import Tower
 
-VISION, EMBEDDING, DECODER = "vision", "embedding", "decoder"
+EMBEDDING, DECODER = "embedding", "decoder"
 # The whole's input that holds the tokens after the prompt. Both sides get the same, so that a tie cannot part them.
 TOKENS = "next_ids"
 
@@ -59,35 +61,56 @@ def first_positions(model: Any, prompt: Sample) -> Tensor:
 
 
 @dataclass(frozen=True)
+class TowerUse:
+    """How a tower's part is called."""
+
+    tower: Tower
+    inputs: Sequence[str]
+    width: int
+    takes_one_at_a_time: bool
+
+    def calls(self, prompt: Sample) -> list[Sample]:
+        if not prompt.keys() >= set(self.inputs):
+            return []
+        given = {name: prompt[name] for name in self.inputs}
+        return one_by_one(given) if self.takes_one_at_a_time else [given]
+
+    def features(self, parts: Mapping[str, Runner], prompt: Sample) -> Tensor:
+        runner = parts[self.tower.part]
+        rows = [runner.call("forward", call).values[self.tower.features] for call in self.calls(prompt)]
+        return torch.cat(rows) if rows else torch.zeros(0, self.width)
+
+
+@dataclass(frozen=True)
 class Chain:
     """What a program has to know to generate with the parts. It is the loop that the manual shows."""
 
     # Only to place the tokens.
     model: Any
-    picture_inputs: Sequence[str]
-    feature_width: int
+    towers: Sequence[TowerUse]
     empty_cache: Sample
     has_positions: bool
     # Those of the inputs that tell tokens apart, which the decoder reads.
     type_inputs: Sequence[str]
+    # Whether the decoder takes `input_ids` beside their embeddings.
+    reads_tokens: bool
 
     def logits(self, parts: Mapping[str, Runner], sample: Sample) -> dict[str, Tensor]:
         ids = sample["input_ids"]
-        features = torch.zeros(0, self.feature_width)
-        if "pixel_values" in sample:
-            pictures = {name: sample[name] for name in self.picture_inputs}
-            features = parts[VISION].call("forward", pictures).values["image_features"]
+        features = {use.tower.features: use.features(parts, sample) for use in self.towers}
         inputs: Sample = {"attention_mask": sample["attention_mask"]}
         if self.has_positions:
             inputs["position_ids"] = first_positions(self.model, sample)
-        inputs |= {name: sample[name] for name in self.type_inputs}
+        inputs |= {name: sample.get(name, torch.zeros_like(ids)) for name in self.type_inputs}
         inputs |= caching.emptied(self.empty_cache, len(ids))
         logits = []
         for new in (ids, *sample[TOKENS].split(1, 1)):
-            embedded = parts[EMBEDDING].call("forward", {"input_ids": new, "image_features": features}).values
+            embedded = parts[EMBEDDING].call("forward", {"input_ids": new, **features}).values
+            if self.reads_tokens:
+                embedded = embedded | {"input_ids": new}
             results = parts[DECODER].call("forward", embedded | inputs).values
             logits.append(results["logits"][:, -1])
-            features = features[:0]
+            features = {name: rows[:0] for name, rows in features.items()}
             inputs = inputs | caching.as_past(results) | self._one_further(inputs)
         return {"logits": torch.stack(logits, 1)}
 

@@ -1,4 +1,4 @@
-"""Capture a vision part for any number of pictures of any sizes.
+"""Capture a tower for any number of pictures or sounds of any sizes.
 
 transformers goes through pictures in Python: it makes a list with an item for each, and loops over a grid's rows. That
 would fix their number. While a part is captured, such a list has one item for all, and attention that would run on each
@@ -8,8 +8,7 @@ item runs once, under a mask. The file is still compared with the unchanged mode
 import contextlib
 import functools
 import inspect
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -20,7 +19,9 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from freezecli.formats.python.capture import export_module
-from freezecli.formats.python.hub.pictures import grids
+from freezecli.formats.python.hub import patching
+from freezecli.formats.python.hub.multimodal import grids
+from freezecli.formats.python.recording.known_values import values_known
 
 HEADS_AND_TOKENS = 4  # the rank of attention's operands
 
@@ -39,33 +40,70 @@ def export_by_name(module: nn.Module, _: tuple[Any, ...], inputs: dict[str, Any]
         return export_module(module, (), inputs, shapes)
 
 
-def export_vision(module: nn.Module, args: tuple[Any, ...], inputs: dict[str, Any], shapes: Any) -> ExportedProgram:
+def export_tower(module: nn.Module, args: tuple[Any, ...], inputs: dict[str, Any], shapes: Any) -> ExportedProgram:
     forward = module.forward
 
-    def in_one_piece(**pictures: Tensor) -> Any:
-        pixels = pictures["pixel_values"]
-        with _without_loops_over_grids(module, pixels.shape[0]), _lengths_kept_whole(type(pixels)), _InOnePiece():
-            return forward(**pictures)
+    def in_one_piece(**given: Tensor) -> Any:
+        recorded = type(next(iter(given.values())))
+        with _without_loops(module), _lengths_kept_whole(recorded), _InOnePiece():
+            return forward(**given)
 
     module.forward = in_one_piece
     return export_by_name(module, args, inputs, shapes)
 
 
+def export_knowing_sizes(
+    module: nn.Module, args: tuple[Any, ...], inputs: dict[str, Any], shapes: Any
+) -> ExportedProgram:
+    """The code may ask about the sizes that it reads from masks and tables. The file checks the example's answers."""
+    forward = module.forward
+    examples = {name: value for name, value in inputs.items() if not value.is_floating_point()}
+
+    def knowing(**given: Tensor) -> Any:
+        with values_known((given[name], values) for name, values in examples.items()):
+            return forward(**given)
+
+    module.forward = knowing
+    return export_tower(module, args, inputs, shapes)
+
+
 @contextlib.contextmanager
-def _without_loops_over_grids(model: nn.Module, patches: int) -> Iterator[None]:
+def _without_loops(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as patched:
-        for code in {sys.modules[type(module).__module__] for module in model.modules()}:
+        for code in patching.code_of(model):
             for name, function in grids.REPLACEMENTS.items():
                 if getattr(getattr(code, name, None), "__module__", None) == grids.ORIGINALS:
-                    patched.enter_context(mock.patch.object(code, name, functools.partial(function, patches)))
+                    patched.enter_context(mock.patch.object(code, name, function))
+            if hasattr(code, "get_audio_cu_seqlens"):
+                ends = functools.partial(_ends_of_windows, code._get_feat_extract_output_lengths)
+                patched.enter_context(mock.patch.object(code, "get_audio_cu_seqlens", ends))
         yield
+
+
+def _ends_of_windows(
+    count_features: Callable[[Tensor, int], Tensor],
+    chunk_lengths: Tensor,
+    feature_lens: Tensor,
+    n_window_infer: int,
+    n_window: int,
+    kwargs: Any = None,
+) -> Tensor:
+    """Each sound is cut into windows of a few chunks. Here all get as many windows, of which the last are empty."""
+    lengths = count_features(feature_lens, n_window)
+    window = count_features(chunk_lengths, n_window).amax() * (n_window_infer // (2 * n_window))
+    numbers = torch.arange(chunk_lengths.shape[0], device=lengths.device) + 1
+    ends = (lengths.cumsum(0) - lengths)[:, None] + torch.minimum(numbers * window, lengths[:, None])
+    return nn.functional.pad(ends.flatten(), (1, 0)).int()
 
 
 @dataclass(frozen=True)
 class _Lengths:
-    """What `tolist` gives for a tensor of free length. It can only be split by."""
+    """What `tolist` gives for a tensor of free length. Anything but splitting by it fixes that length."""
 
     tensor: Tensor
+
+    def __iter__(self) -> Iterator[float]:
+        return (self.tensor[number].item() for number in range(self.tensor.shape[0]))
 
 
 def _lengths_kept_whole(recorded: type[Tensor]) -> contextlib.AbstractContextManager[object]:
