@@ -96,6 +96,8 @@ def _with_sound(prompt: Inputs, model: Any, sounds: Inputs) -> Inputs:
     unchecked = mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1")
     with unchecked, _Scattered() as scattered, contextlib.suppress(StopIteration):
         model(input_ids=torch.tensor([[token, token]]), **sounds)
+    if not scattered.rows:
+        raise ValueError("it does not listen")
     start = prompt["input_ids"][0].tolist() if prompt else [20]
     return prompt | sounds | _text(model, [*start, *[token] * scattered.rows, 25, 26])
 
@@ -161,7 +163,6 @@ def _picture_layouts(config: Any) -> Iterator[Inputs]:
         (1, 2, 3, side, side),
         (24, 3 * frames * patch * patch),
         (24, 3, patch, patch),
-        (1, 24, 3 * patch * patch),
     ):
         layout = {"pixel_values": torch.randn(shape, generator=chance), **grid}
         if len(shape) == 5:

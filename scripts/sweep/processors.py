@@ -33,7 +33,10 @@ def image_processor_for(config: Any) -> Any:
     names = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES.get(config.model_type) or {}
     holder = getattr(config, "encoder", config)
     vision = getattr(holder, "vision_config", None) or getattr(config, "vq_config", None) or holder
-    return _shrunk(names.get("torchvision") or names.get("pil"), vision, config)
+    name = names.get("torchvision") or names.get("pil")
+    if name is None and vision.model_type == "timm_wrapper":
+        name = "CLIPImageProcessor"  # such a tower's config has no size of pictures
+    return _shrunk(name, vision, config)
 
 
 def feature_extractor_for(config: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from freezecli.base.names import listing
@@ -175,6 +176,10 @@ class Generating:
         search["early_stopping"] = search["early_stopping"] is True  # it may also be "never"
         search["top_k"] = min(search["top_k"], self.config.get_text_config().vocab_size)
         return search
+
+
+def file_of(part: str, output_name: str) -> str:
+    return f"{Path(output_name).stem}.{part}.onnx"
 
 
 def name_pattern(pattern: str, renames: Mapping[str, str], first_layer: int = 0) -> str:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from freezecli.core.model import Sample
 from freezecli.formats.python.hub.caching import PAST, PRESENT
-from freezecli.formats.python.hub.genai import Generating, name_pattern
+from freezecli.formats.python.hub.genai import Generating, file_of, name_pattern
 from freezecli.formats.python.hub.hub_model import HubModel
 from freezecli.formats.python.hub.states import KEY, VALUE
 
@@ -55,7 +54,7 @@ class Transcribing(Generating):
             outputs[f"cross_present_{kind}_names"] = name_pattern(f"{PAST}.%d.encoder.{kind}", renames)
         inputs = {"audio_features": renames.get("input_features", "input_features")}
         sizes = self._sizes(config.encoder_attention_heads, config.encoder_layers)
-        return {"filename": _file_of("encoder", output_name), "inputs": inputs, "outputs": outputs, **sizes}
+        return {"filename": file_of("encoder", output_name), "inputs": inputs, "outputs": outputs, **sizes}
 
     def _decoder(self, output_name: str, renames: Mapping[str, str]) -> dict[str, Any]:
         inputs = {"input_ids": renames.get("input_ids", "input_ids")}
@@ -65,7 +64,7 @@ class Transcribing(Generating):
             inputs[f"cross_past_{kind}_names"] = name_pattern(f"{PAST}.%d.encoder.{kind}", renames)
             outputs[f"present_{kind}_names"] = name_pattern(f"{PRESENT}.%d.decoder.{kind}", renames)
         sizes = self._sizes(self.config.decoder_attention_heads, self.config.decoder_layers)
-        return {"filename": _file_of("decoder", output_name), "inputs": inputs, "outputs": outputs, **sizes}
+        return {"filename": file_of("decoder", output_name), "inputs": inputs, "outputs": outputs, **sizes}
 
     def _sizes(self, heads: int, layers: int) -> dict[str, Any]:
         return {
@@ -87,7 +86,3 @@ class Transcribing(Generating):
             {"name": "log_mel_spectrogram", "type": "LogMelSpectrum", "attrs": frames | bands},
         ]
         return [{"operation": step} for step in steps]
-
-
-def _file_of(part: str, output_name: str) -> str:
-    return f"{Path(output_name).stem}.{part}.onnx"

@@ -18,6 +18,7 @@ from freezecli.formats.python.hub.decoders import LENGTH, VERIFIED_STEPS, around
 from freezecli.formats.python.hub.examples import BATCH
 from freezecli.formats.python.hub.hub_model import HubModel
 from freezecli.formats.python.hub.multimodal.any_number import export_by_name, export_knowing_sizes, export_tower
+from freezecli.formats.python.hub.multimodal.describing import Describing
 from freezecli.formats.python.hub.multimodal.generating import DECODER, EMBEDDING, TOKENS, Chain, generate, own_logits
 from freezecli.formats.python.hub.multimodal.one_by_one import export_for_one
 from freezecli.formats.python.hub.multimodal.prompts import Prompts, prompts_for
@@ -41,10 +42,12 @@ def multimodal_blueprints(hub: HubModel) -> list[Blueprint]:
         takes_inputs=False,
     )
 
-    def blueprint_of(part: str, samples: list[Sample], free_axes: FreeAxes, **fields: Any) -> Blueprint:
+    def blueprint_of(
+        part: str, samples: list[Sample], free_axes: FreeAxes, generating: Describing | None = None, **fields: Any
+    ) -> Blueprint:
         origin = f"recorded while generating, on prompts {all_prompts[0].origin}"
         hints = Hints(samples[0], free_axes, further=samples[1:], origin=origin, is_stock=not hub.recipe.trust)
-        blueprint = hub.blueprint(split.forwards[part], hints, part=part)
+        blueprint = hub.blueprint(split.forwards[part], hints, part, generating)
         warnings = []
         if part == DECODER:
             warnings = [*blueprint.warnings, *(warning for prompts in all_prompts for warning in prompts.warnings)]
@@ -71,7 +74,11 @@ def multimodal_blueprints(hub: HubModel) -> list[Blueprint]:
     ]
     facts = hub.decoder_facts(steps[0], is_causal=not chain.type_inputs)
     samples = steps + around_switches(hub.model, steps[0])
-    return [*blueprints, blueprint_of(DECODER, samples, _decoder_axes(steps[0], chain), decoder=facts)]
+    model = hub.model
+    describing = Describing(
+        model.config, model.generation_config, hub.examples.tokenizer, steps[0], chain, all_prompts[0].preprocessor
+    )
+    return [*blueprints, blueprint_of(DECODER, samples, _decoder_axes(steps[0], chain), describing, decoder=facts)]
 
 
 def _can_be_resized(call: Sample) -> bool:

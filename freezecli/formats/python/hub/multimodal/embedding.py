@@ -16,7 +16,7 @@ from freezecli.formats.python.hub.multimodal.towers import Reached, Tower, param
 from freezecli.formats.python.recording.assertions import require
 
 # Inputs that tell a picture's tokens from the text's.
-TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
+TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
 TOKEN_KEYS = re.compile(r"\w+_token_(ids?|index)")
 PLACE_KEYS = ("image_token_id", "video_token_id", "audio_token_id")
 # Tokens for which a model has other embeddings than those in its table.

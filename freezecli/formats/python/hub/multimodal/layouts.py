@@ -47,7 +47,7 @@ def picture_layouts(model: Any) -> Iterator[Layout]:
 
     def in_patches(rows: Rows) -> Sample:
         pixels = torch.nn.functional.unfold(stacked(rows)["pixel_values"], patch, stride=patch)
-        return {"pixel_values": pixels.transpose(1, 2).flatten(0, 1)[None]}
+        return {"pixel_values": pixels.transpose(1, 2).flatten(0, 1)}
 
     if "image_grid_thw" in parameters:
         frames = _size(vision, "temporal_patch_size", _size(vision, "patch_temporal", 1))

@@ -56,7 +56,11 @@ class Prompts:
     def example(self, arrangement: Arrangement) -> Sample:
         rows = [list(map(self._made_up, numbers)) for numbers in arrangement]
         texts = [self.questions[row % len(self.questions)] for row in range(len(rows))]
-        return self.of(texts, rows, self._brief_options())
+        try:
+            return self.of(texts, rows, self._brief_options())
+        except RuntimeError:  # a processor may stack what it makes of each item, and then takes only equal ones
+            first = next(item for items in rows for item in items)
+            return self.of(texts, [[first] * len(items) for items in rows], self._brief_options())
 
     def of(self, texts: Sequence[str], rows: Rows, options: Options) -> Sample:
         """Padded on the left."""

@@ -31,7 +31,7 @@ from freezecli.formats.python.hub.multimodal.generating import (
 )
 from freezecli.formats.python.hub.multimodal.one_by_one import table_of_sizes
 from freezecli.formats.python.hub.multimodal.prompts import Prompts
-from freezecli.formats.python.hub.multimodal.towers import parameters_of
+from freezecli.formats.python.hub.multimodal.towers import VISION, parameters_of
 from freezecli.formats.python.parts.axes import RunShapes, free_axes_of
 
 # For each example, the numbers of each row's pictures or sounds.
@@ -128,7 +128,7 @@ def _use_of(hub: HubModel, prompts: Prompts, use: TowerUse, single: Sample) -> t
     table = table_of_sizes(use.calls(single)[0])
     if needs_a_picture(hub.model):
         return use, [prompts.example(THREE_ROWS), two]
-    if table is not None:
+    if table is not None and use.tower is VISION:
         three = prompts.example(THREE_ROWS)
         if not _takes_any_number(hub, use, table, [three, two, single]):
             return dataclasses.replace(use, takes_one_at_a_time=True), [three, two]

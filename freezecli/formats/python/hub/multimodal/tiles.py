@@ -7,6 +7,7 @@ import contextlib
 import math
 import types
 from collections.abc import Iterator, Sequence
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -50,18 +51,33 @@ def _unpadded(tensor: Tensor, original_size: Tensor) -> Tensor:
     return tensor.index_select(1, rows).index_select(2, columns)
 
 
+class _Excess:
+    """The factor by which LLaVA-OneVision shrinks a picture of many tiles. Here it always does, if only by 1."""
+
+    def __init__(self, square: float) -> None:
+        self._factor = torch.scalar_tensor(square, dtype=torch.float64).sqrt()
+
+    def __gt__(self, limit: float) -> bool:
+        self._factor = torch.where(self._factor > limit, self._factor, 1)
+        return True
+
+    def __rfloordiv__(self, side: int) -> float:
+        return (self._factor.new_full((), side) // self._factor).long().item()
+
+
 REPLACEMENTS = {
     "get_anyres_image_grid_shape": _grid_shape,
     "image_size_to_num_patches": _count,
     "unpad_image": _unpadded,
 }
+# All that the same code asks of these libraries. numpy would fix the shape that it multiplies.
+LIBRARIES = {"np": types.SimpleNamespace(prod=math.prod), "math": types.SimpleNamespace(sqrt=_Excess)}
 
 
 @contextlib.contextmanager
 def without_branches(model: nn.Module) -> Iterator[None]:
-    replacements: dict[str, object] = dict(REPLACEMENTS)
-    if any(REPLACEMENTS.keys() <= vars(code).keys() for code in patching.code_of(model)):
-        # All that such code then asks of numpy is the product of a shape, which would fix that shape.
-        replacements["np"] = types.SimpleNamespace(prod=math.prod)
-    with patching.replacing(model, replacements):
+    with contextlib.ExitStack() as patched:
+        for code in patching.code_of(model):
+            if REPLACEMENTS.keys() <= vars(code).keys():
+                patched.enter_context(mock.patch.multiple(code, create=True, **REPLACEMENTS, **LIBRARIES))
         yield
