@@ -112,3 +112,8 @@ def exchange_memory(first: Tensor, second: Tensor) -> None:
     storage = first.untyped_storage()
     if hasattr(storage, "_swap_data_ptr_"):
         storage._swap_data_ptr_(second.untyped_storage())
+
+
+def dispatch_kept() -> contextlib.AbstractContextManager[Any]:
+    """An export may leave functorch's dispatch switched off, after which a model's nested `vmap` fails."""
+    return torch._C._PreserveDispatchKeyGuard()  # type: ignore[attr-defined, no-any-return]

@@ -24,6 +24,7 @@ from freezecli.core.model import Decoder, FreeAxes, Hints, Sample
 from freezecli.core.pipeline import Pipeline
 from freezecli.formats.exported._torch import expression_of
 from freezecli.formats.exported.conditions.formulas import is_long
+from freezecli.formats.python._torch import dispatch_kept
 from freezecli.formats.python.asked_types import Deciders, watch_for_questions
 from freezecli.formats.python.eager import call_arguments
 from freezecli.formats.python.eager_path import EagerPath
@@ -196,6 +197,7 @@ def _record(
     try:
         # torch prints the graph so far when it fails.
         with (
+            dispatch_kept(),
             noting_grad_mode(module),
             shapes_remembered(),
             recorder.around(module),

@@ -15,7 +15,6 @@ from tests.formats.python.hub.test_sources import SIZES, bert, blueprint_of, lla
 
 TEXT = SIZES | {"model_type": "llama", "vocab_size": 40}
 VISION = SIZES | {"image_size": 16, "patch_size": 8}
-AUDIO = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
 
 
 def add_weights(*names):
@@ -30,9 +29,15 @@ def change_config(**changes):
 
 
 def test_a_tower_is_left_out_only_on_request():
-    saved("Qwen2AudioForConditionalGeneration", text_config=dict(TEXT), audio_config=AUDIO)
+    saved(
+        "VideoLlavaForConditionalGeneration",
+        text_config=dict(TEXT),
+        vision_config=VISION,
+        image_token_id=39,
+        vision_feature_layer=-1,
+    )
 
-    with pytest.raises(UnsupportedError, match=r"audio_tower.*input_features"):
+    with pytest.raises(UnsupportedError, match=r"video_tower.*pixel_values_videos"):
         blueprint_of()
 
     assert blueprint_of(task="text-generation").decoder

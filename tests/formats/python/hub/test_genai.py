@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy
 import pytest
+import tokenizers
 import torch
 import transformers
+from PIL import Image
 
 import freezecli
+from tests.formats.python.hub.test_pictures import GRID, TEXT, THREE_AXES, photos
 from tests.formats.python.hub.test_rotary import FACTORS
 from tests.formats.python.hub.test_sidecars import beside
 from tests.formats.python.hub.test_sources import saved
@@ -99,6 +102,49 @@ def test_whisper_gives_the_models_scores_for_a_sound_file():
     exec(blocks("docs/hub.md", "python")[1], example)
     text = example["transcribe"]("out", "sound.wav", "<|startoftranscript|>")
     assert text.startswith(tokenizer.decode(ids[0], skip_special_tokens=True))
+
+
+MERGER = {"out_hidden_size": 32, "intermediate_size": 32}
+LEARNED_PLACES = MERGER | {"num_position_embeddings": 16}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 1.0}
+HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "vision", "text"),
+    [
+        ("Qwen2VL", {"embed_dim": 32}, {}),
+        ("Qwen2_5_VL", MERGER | {"window_size": 56, "fullatt_block_indexes": [1]}, {}),
+        ("Qwen3VL", LEARNED_PLACES | {"deepstack_visual_indexes": [0]}, {}),
+        ("Qwen3_5", LEARNED_PLACES, HYBRID),
+    ],
+)
+def test_pictures_and_text_give_the_models_scores(family, vision, text):
+    marks = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>", "<|endoftext|>"]
+    vocabulary = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *marks]
+    numbers = {word: number for number, word in enumerate(vocabulary)}
+    tokenizer = transformers.Qwen2Tokenizer(numbers, [], extra_special_tokens=marks)
+    pictures = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 168 * 168})
+    text = TEXT | THREE_AXES | {"head_dim": 16, "num_hidden_layers": 2, "vocab_size": 264, "eos_token_id": 260} | text
+    tokens = {"vision_start_token_id": 256, "image_token_id": 257, "vision_end_token_id": 258, "video_token_id": 259}
+    model = saved(f"{family}ForConditionalGeneration", text_config=text, vision_config=GRID | vision, **tokens)
+    for each in (tokenizer, pictures):
+        each.save_pretrained("tiny")
+    shown = photos((84, 140), (300, 130))
+    for name, photo in zip(("0.png", "1.png"), shown, strict=True):
+        Image.fromarray(photo).save(name)
+    genai, runtime, generator = exported()
+
+    prompt = f"a {''.join(marks[:3])} b {''.join(marks[:3])} c"
+    generator.set_inputs(runtime.create_multimodal_processor()(prompt, images=genai.Images.open("0.png", "1.png")))
+    for _ in range(3):
+        generator.generate_next_token()
+
+    ids = torch.tensor(generator.get_sequence(0)).long()[None]
+    with torch.no_grad():
+        wanted = model(ids, mm_token_type_ids=(ids == 257).long(), **pictures(shown, return_tensors="pt")).logits[0, -1]
+    assert_close(scores_of(generator), wanted)
 
 
 def test_a_model_without_attention_gets_no_config():

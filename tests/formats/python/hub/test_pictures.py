@@ -1,15 +1,20 @@
 """Models of pictures and text. The loop of the manual must generate as transformers does, from unseen pictures."""
 
+from pathlib import Path
+
 import numpy
 import pytest
 import tokenizers
 import torch
 import transformers
 from transformers import vision_utils
+from transformers.models.llava_next import modeling_llava_next
 
 import freezecli
 from freezecli.base.errors import UnsupportedError
-from freezecli.formats.python.hub.multimodal import grids
+from freezecli.formats.python.hub.multimodal import grids, tiles
+from freezecli.formats.python.hub.parts import hub_blueprints
+from freezecli.recipe.schema import Recipe
 from tests.formats.python.hub.test_sources import WORDS, blueprint_of, run
 from tests.jobs.test_real_examples import write_photos
 from tests.support import manual_code
@@ -44,9 +49,13 @@ def photos(*sizes):
     return [chance.integers(0, 256, (*size, 3), dtype=numpy.uint8) for size in sizes]
 
 
-def assert_describes_like(model, prompt, positions=None):
+def assert_responds_like(model, prompt, features, positions=None):
     generated = model.generate(**prompt, max_new_tokens=6, do_sample=False, eos_token_id=None)
-    assert list(manual_code("parts.md")["describe"](prompt, 6, positions)) == generated[0, -6:].tolist()
+    assert list(manual_code("parts.md")["respond"](prompt, features, 6, positions)) == generated[0, -6:].tolist()
+
+
+def assert_describes_like(model, prompt, positions=None):
+    assert_responds_like(model, prompt, manual_code("parts.md")["Part"]("vision")(prompt), positions)
 
 
 def llava():
@@ -176,6 +185,64 @@ def test_pictures_of_any_sizes_with_positions_along_three_axes(family, vision):
     assert report.verification.status == "passed"
 
 
+def assert_sees_one_by_one(model, pictures, sizes):
+    for photo in photos(*sizes):
+        wanted = model.get_image_features(**pictures([photo], return_tensors="pt")).pooler_output
+        found = manual_code("parts.md")["see_one_by_one"](pictures, [photo])["image_features"]
+        torch.testing.assert_close(torch.from_numpy(found), torch.cat(wanted), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_mistral_takes_one_picture_of_any_size_at_a_time():
+    pictures = transformers.PixtralImageProcessor(size={"longest_edge": 64}, patch_size={"height": 8, "width": 8})
+    vision = VISION | {"model_type": "pixtral", "image_size": 64}
+    model = save("Mistral3ForConditionalGeneration", pictures, text_config=dict(TEXT), vision_config=vision)
+
+    report = freezecli.export_onnx("tiny", "out/model.onnx")
+
+    assert_sees_one_by_one(model, pictures, [(8, 16), (8, 64), (64, 8), (30, 50), (200, 90)])
+    assert report.verification.status == "passed"
+
+
+@pytest.mark.slow
+def test_tiles_are_laid_out_and_shrunk_as_in_llava_onevision():
+    canvases = {"image_grid_pinpoints": [[16 * rows, 16 * columns] for rows in (1, 2, 4) for columns in (1, 3, 4)]}
+    pictures = transformers.LlavaOnevisionImageProcessor(size={"height": 16, "width": 16}, **canvases)
+    vision = VISION | {"model_type": "siglip_vision_model", "vision_use_head": False}
+    settings = {"text_config": dict(TEXT), "vision_config": vision, "video_token_id": IMAGE + 1}
+    model = save("LlavaOnevisionForConditionalGeneration", pictures, **settings, **canvases)
+
+    freezecli.export_onnx("tiny", "out/model.onnx")
+
+    assert_sees_one_by_one(model, pictures, [(9, 9), (10, 70), (70, 10), (31, 45), (64, 64), (300, 290)])
+
+
+def test_tiles_are_chosen_and_cropped_as_transformers_does():
+    canvases = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
+    sizes = torch.randint(20, 1500, (300, 2), generator=torch.Generator().manual_seed(0))
+
+    for size in [*sizes, *torch.tensor(canvases)]:
+        rows, columns = modeling_llava_next.get_anyres_image_grid_shape(size, canvases, 336)
+        features = torch.arange(rows * columns * 24 * 24).view(1, 24 * rows, 24 * columns)
+
+        assert tiles.REPLACEMENTS["get_anyres_image_grid_shape"](size, canvases, 336) == (rows, columns)
+        assert tiles.REPLACEMENTS["unpad_image"](features, size).equal(modeling_llava_next.unpad_image(features, size))
+
+
+def test_tokens_that_a_model_embeds_in_its_own_way_beside_a_picture():
+    vision = VISION | {"vocab_size": 24, "num_visual_indicator_tokens": 2}
+    settings = {"text_config": dict(TEXT), "vision_config": vision, "hidden_size": 32, "vocab_size": 40}
+    model = save("Ovis2ForConditionalGeneration", visual_indicator_token_ids=[37, 38], **settings)
+    pixels = torch.randn(1, 3, 16, 16)
+    features = model.get_image_features(pixels).pooler_output[0]
+    ids = torch.tensor([[5, 37, *[IMAGE] * len(features), 38, 6]])
+
+    embedding = hub_blueprints(Path("tiny"), Recipe())[1].load()
+
+    wanted = model(ids, pixels, output_hidden_states=True).hidden_states[0]
+    torch.testing.assert_close(embedding(input_ids=ids, image_features=features)["inputs_embeds"], wanted)
+
+
 def test_the_prefix_of_paligemma_sees_itself_though_the_file_always_has_a_cache():
     text = TEXT | {"model_type": "gemma", "head_dim": 16, "num_hidden_layers": 2}
     vision = VISION | {"model_type": "siglip_vision_model", "vision_use_head": False}
@@ -192,7 +259,7 @@ def test_a_model_that_does_more_with_its_pictures_is_refused(monkeypatch):
     plain = inner.get_placeholder_mask
     monkeypatch.setattr(inner, "get_placeholder_mask", lambda *args, **kwargs: plain(*args, **kwargs).roll(1, 1))
 
-    with pytest.raises(UnsupportedError, match="does more with a picture"):
+    with pytest.raises(UnsupportedError, match="does more with pictures"):
         blueprint_of()
 
 

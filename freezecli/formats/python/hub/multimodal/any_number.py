@@ -113,6 +113,8 @@ def _lengths_kept_whole(recorded: type[Tensor]) -> contextlib.AbstractContextMan
     def whole_if_free(tensor: Tensor) -> object:
         if tensor.dim() == 1 and _has_free_rows(tensor):
             return _Lengths(tensor)
+        if tensor.dim() == 1 and tensor.dtype is torch.bool:
+            return list(map(bool, to_list(tensor)))  # torch's own truth values cannot be compared with Python's
         return to_list(tensor)
 
     return mock.patch.object(recorded, "tolist", whole_if_free)

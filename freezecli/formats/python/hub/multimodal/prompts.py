@@ -58,9 +58,9 @@ class Prompts:
         texts = [self.questions[row % len(self.questions)] for row in range(len(rows))]
         try:
             return self.of(texts, rows, self._brief_options())
-        except RuntimeError:  # a processor may stack what it makes of each item, and then takes only equal ones
-            first = next(item for items in rows for item in items)
-            return self.of(texts, [[first] * len(items) for items in rows], self._brief_options())
+        except (RuntimeError, ValueError):  # a processor may stack what it makes of each item, so they must be equal
+            equal = [[rows[0][0] for _ in items] for items in rows]
+            return self.of(texts, equal, self._brief_options())
 
     def of(self, texts: Sequence[str], rows: Rows, options: Options) -> Sample:
         """Padded on the left."""
