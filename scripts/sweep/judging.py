@@ -81,7 +81,7 @@ class _Embedding:
 
     def __init__(self, output: Path, prompt: Feeds) -> None:
         self._session = _open(output.with_suffix(".embedding.onnx"))
-        self._features = {}
+        self._features: Feeds = {}
         if "pixel_values" in prompt:
             vision = _open(output.with_suffix(".vision.onnx"))
             pixels = prompt["pixel_values"]

@@ -116,4 +116,4 @@ def exchange_memory(first: Tensor, second: Tensor) -> None:
 
 def dispatch_kept() -> contextlib.AbstractContextManager[Any]:
     """An export may leave functorch's dispatch switched off, after which a model's nested `vmap` fails."""
-    return torch._C._PreserveDispatchKeyGuard()  # type: ignore[attr-defined, no-any-return]
+    return torch._C._PreserveDispatchKeyGuard()

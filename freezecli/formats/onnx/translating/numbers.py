@@ -46,6 +46,8 @@ def as_blank_tensor(value: Any) -> Tensor:
 
 def on_tensors(node: fx.Node) -> Callable[..., Tensor] | None:
     """An operation on Python numbers as one on tensors without axes. The library would use float32 and C's division."""
+    if node.target is torch.ops.aten.scalar_tensor.default and _takes_a_free_float(node):
+        return lambda number, **_: number.to(node.meta["val"].dtype)
     if not isinstance(node.meta.get("val"), SCALARS):
         return None
     dtype = dtype_of_number(node.meta["val"])
@@ -60,6 +62,10 @@ def on_tensors(node: fx.Node) -> Callable[..., Tensor] | None:
         return number.to(common) if isinstance(number, Tensor) else torch.tensor(number, dtype=common)
 
     return lambda *numbers: function(*map(as_tensor, numbers)).to(dtype)
+
+
+def _takes_a_free_float(node: fx.Node) -> bool:
+    return any(isinstance(each.meta["val"], torch.SymFloat) for each in node.all_input_nodes)
 
 
 def spell_out_products(graph: fx.Graph) -> None:

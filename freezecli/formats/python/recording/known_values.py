@@ -20,7 +20,7 @@ SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
 @contextlib.contextmanager
 def values_known(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """`pairs` have a tensor that is being recorded, and its values. What follows from those alone is known too."""
-    known = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+    known = WeakTensorKeyDictionary()
     with _torch.outside_the_recording():
         known.update((recorded, values.clone()) for recorded, values in pairs)
 

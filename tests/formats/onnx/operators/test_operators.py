@@ -56,6 +56,11 @@ VALUES = {
     ),
     "extremes": (lambda x: (x.amax(), x.min(), x.argmax(), *x.min(0), x.sign()), [FLOATS], [T([1, NAN, 3, NAN])]),
     "extremes of integers": (lambda x: (x.amax(), x.amin(), x.max()), [INTEGERS], [T([39, -2, 0, 33])]),
+    "a fraction of a size as a double": (
+        lambda x: (torch.scalar_tensor(x.shape[0] / 3, dtype=torch.float64) * 3 - x.shape[0]) * 1e9 + x,
+        [FLOATS],
+        [T([1.0, 2, 3, 4])],
+    ),
     "a fraction and a whole bound": (lambda x: x.clamp(0.25, 2), [FLOATS], [T([-1, 0.3, 5, NAN])]),
     "through float8": (
         lambda x: x.clamp(-448, 448).to(torch.float8_e4m3fn).float(),

@@ -131,7 +131,7 @@ def test_pictures_and_text_give_the_models_scores(family, vision, text):
     model = saved(f"{family}ForConditionalGeneration", text_config=text, vision_config=GRID | vision, **tokens)
     for each in (tokenizer, pictures):
         each.save_pretrained("tiny")
-    shown = photos((84, 140), (300, 130))
+    shown = photos((84, 140), (168, 56))  # the runtime would resize others, and round in its own way
     for name, photo in zip(("0.png", "1.png"), shown, strict=True):
         Image.fromarray(photo).save(name)
     genai, runtime, generator = exported()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +96,7 @@ def _decoder_axes(call: Sample, chain: Chain) -> FreeAxes:
     return axes
 
 
-def _whole_hints(hub: HubModel, prompts: Prompts, samples: Sequence[Sample]) -> Hints:
+def _whole_hints(hub: HubModel, prompts: Prompts, samples: list[Sample]) -> Hints:
     """--data gives the items for the first tower."""
     load: Callable[[], Any] = functools.cache(hub.loaded.load_again)
 

@@ -73,7 +73,7 @@ class Describing(Generating):
             "DecodeImage": {"color_space": "RGB"},
             "Resize": resizing | areas | blocks,
             "Rescale": {"rescale_factor": processor.rescale_factor},
-            "Normalize": {"mean": processor.image_mean, "std": processor.image_std, "qwen2_5_vl": 1},
+            "Normalize": {"mean": processor.image_mean, "std": processor.image_std},
             "PatchImage": blocks | {"temporal_patch_size": processor.temporal_patch_size},
         }
         return [{"operation": {"name": kind, "type": kind, "attrs": attrs}} for kind, attrs in steps.items()]

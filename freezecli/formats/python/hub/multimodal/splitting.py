@@ -128,10 +128,11 @@ def _use_of(hub: HubModel, prompts: Prompts, use: TowerUse, single: Sample) -> t
     table = table_of_sizes(use.calls(single)[0])
     if needs_a_picture(hub.model):
         return use, [prompts.example(THREE_ROWS), two]
-    if table is not None and use.tower is VISION:
-        three = prompts.example(THREE_ROWS)
-        if not _takes_any_number(hub, use, table, [three, two, single]):
-            return dataclasses.replace(use, takes_one_at_a_time=True), [three, two]
+    has_table = table is not None and use.tower is VISION
+    if has_table and not _takes_any_number(hub, use, str(table), [prompts.example(THREE_ROWS), two, single]):
+        # In a batch, pictures are padded to one size. Alone, they show which axes are free.
+        apart = [prompts.example([row]) for row in THREE_ROWS]
+        return dataclasses.replace(use, takes_one_at_a_time=True), [*apart, two]
     return use, [prompts.example(THREE_IN_A_ROW), two]
 
 

@@ -7,6 +7,7 @@ import contextlib
 import math
 import types
 from collections.abc import Iterator, Sequence
+from typing import Any
 from unittest import mock
 
 import torch
@@ -65,13 +66,13 @@ class _Excess:
         return (self._factor.new_full((), side) // self._factor).long().item()
 
 
-REPLACEMENTS = {
+REPLACEMENTS: dict[str, Any] = {
     "get_anyres_image_grid_shape": _grid_shape,
     "image_size_to_num_patches": _count,
     "unpad_image": _unpadded,
 }
 # All that the same code asks of these libraries. numpy would fix the shape that it multiplies.
-LIBRARIES = {"np": types.SimpleNamespace(prod=math.prod), "math": types.SimpleNamespace(sqrt=_Excess)}
+LIBRARIES: dict[str, Any] = {"np": types.SimpleNamespace(prod=math.prod), "math": types.SimpleNamespace(sqrt=_Excess)}
 
 
 @contextlib.contextmanager

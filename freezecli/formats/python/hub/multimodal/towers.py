@@ -30,11 +30,12 @@ class Tower:
     # The config's key for the token that stands for a feature.
     token_key: str
 
-    def token(self, model: Any) -> int | None:
-        return getattr(model.config, self.token_key, None)
+    def token(self, model: Any) -> int:
+        return int(getattr(model.config, self.token_key))
 
     def is_in(self, model: Any) -> bool:
-        return self.token(model) is not None and getattr(model.config, f"{self.part}_config", True) is not None
+        has_places = getattr(model.config, self.token_key, None) is not None
+        return has_places and getattr(model.config, f"{self.part}_config", True) is not None
 
     def inputs_of(self, model: Any) -> list[str]:
         """All that it can take. A processor makes some of them."""
