@@ -39,7 +39,7 @@ def kept_outcome(folder: Path, architecture: Architecture) -> Outcome:
     if not path.exists():
         return Outcome(Verdict.NOT_RUN)
     kept = json.loads(path.read_text())
-    return Outcome(Verdict(kept["verdict"]), kept["detail"])
+    return Outcome(Verdict(kept["verdict"]), kept["detail"], kept["torch"])
 
 
 def chosen(arguments: argparse.Namespace, folder: Path) -> list[Architecture]:
@@ -72,7 +72,12 @@ def main() -> int:
         gc.freeze()
     for architecture in pending:
         outcome, seconds = try_apart(architecture, folder, arguments.seconds, exports=not arguments.no_export)
-        kept = {"verdict": outcome.verdict, "detail": outcome.detail, "seconds": round(seconds, 1)}
+        kept = {
+            "verdict": outcome.verdict,
+            "detail": outcome.detail,
+            "torch": outcome.torch_release,
+            "seconds": round(seconds, 1),
+        }
         (folder / f"{architecture.key}.json").write_text(json.dumps(kept))
         print(f"{outcome.verdict:13} {seconds:4.1f} s  {architecture.model_type}  {outcome.detail[:200]}", flush=True)
     outcomes = {architecture: kept_outcome(folder, architecture) for architecture in architectures()}

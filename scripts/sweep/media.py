@@ -146,8 +146,10 @@ def _sound_makers(model: Any) -> Iterator[Maker]:
         yield extracted, extractor
     chance = torch.Generator().manual_seed(1)
     audio = getattr(model.config, "audio_config", None) or model.config.encoder_config
-    yield lambda: {"input_features": torch.randn(1, 67, audio.input_dim, generator=chance)}, None
-    yield lambda: {"audio_input_ids": torch.randint(9, (1, 23, audio.n_mel_bins), generator=chance)}, None
+    if hasattr(audio, "input_dim"):
+        yield lambda: {"input_features": torch.randn(1, 67, audio.input_dim, generator=chance)}, None
+    if hasattr(audio, "n_mel_bins"):
+        yield lambda: {"audio_input_ids": torch.randint(9, (1, 23, audio.n_mel_bins), generator=chance)}, None
 
 
 def _picture_layouts(config: Any) -> Iterator[Inputs]:

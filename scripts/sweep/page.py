@@ -4,7 +4,6 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import torch
 import transformers
 
 from sweep.trial import CLASS_NAMES, Architecture, Outcome, Verdict
@@ -17,8 +16,9 @@ Look up the `model_type` of your model's `config.json` here, to see whether it c
 
 `make architectures` wrote this page, with transformers {transformers} and torch {torch}. It saves a tiny model of each
 architecture with random weights, and runs `export-onnx` on the folder with no flags. transformers then generates five
-tokens, from two texts of which one is padded, or from a picture and a text. The files are given the same tokens in
-onnxruntime, and each step's scores must agree to a thousandth. No published weights are tried, and a file
+tokens, from two texts of which one is padded, or from a text with a picture or a sound. Those go through the architecture's
+own image processor or feature extractor, of which many need torchvision. The files are given the same tokens in
+onnxruntime, and each step's scores must agree to a thousandth. No published weights or tokenizers are tried, and a file
 may have conditions, such as a longest text, which its report lists.
 
 | Verdict | Means |
@@ -44,7 +44,8 @@ def tallies(outcomes: Mapping[Architecture, Outcome]) -> list[str]:
 
 
 def page(outcomes: Mapping[Architecture, Outcome]) -> str:
-    versions = {"transformers": transformers.__version__, "torch": torch.__version__.partition("+")[0]}
+    releases = sorted({outcome.torch_release for outcome in outcomes.values()})
+    versions = {"transformers": transformers.__version__, "torch": " or ".join(releases)}
     lines = [INTRODUCTION.format(**versions), *tallies(outcomes)]
     for kind in CLASS_NAMES:
         own = {key.model_type: outcome for key, outcome in outcomes.items() if key.kind == kind}

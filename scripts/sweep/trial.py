@@ -55,6 +55,7 @@ class Architecture:
 class Outcome:
     verdict: Verdict
     detail: str = ""
+    torch_release: str = torch.__version__.partition("+")[0]
 
 
 def architectures() -> list[Architecture]:

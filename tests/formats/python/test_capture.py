@@ -178,6 +178,16 @@ def test_where_torch_export_falls_short_the_model_is_scripted(start, body):
     assert_behaves_like(model, captured(model, ROWS), samples)
 
 
+def test_a_branch_that_only_picks_a_layout_is_no_condition():
+    # The lambda keeps it from being scripted.
+    model = write("", "x = (lambda y: y.flip(1))(x)\nif x.shape[0] >= 64:\n  x = x.contiguous()\nreturn x.cos()")
+
+    report = freezecli.export_onnx(NAME, **options(model, ROWS))
+
+    assert report.output.conditions == []
+    assert_behaves_like(model, "net.onnx", [(rand(70, 4),)])
+
+
 def test_numbers_among_the_inputs_vary_if_the_model_can_be_scripted():
     model = write("", "return x.long() * gain + shift", "x, gain: float, shift: int")
 

@@ -6,7 +6,9 @@ This reads bytecode: in `if not ok or bad.any(): raise`, the source does not say
 import ast
 import dis
 import functools
+import re
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from freezecli.formats.python.syntax import is_report, parsed
@@ -50,13 +52,28 @@ def answer_that_skips_a_report(frame: types.FrameType) -> bool | None:
     fork = _fork_at(frame.f_code, frame.f_lasti)
     if fork is None or not fork.is_direct:
         return None
+    if not _has_only(frame, is_report):
+        return None
+    return max(fork.arms, key=fork.arms.__getitem__)
+
+
+def only_chooses_a_layout(frame: types.FrameType) -> bool:
+    """Whether the test only decides on `x = x.contiguous()`, which changes no value."""
+    fork = _fork_at(frame.f_code, frame.f_lasti)
+    return fork is not None and fork.is_direct and _has_only(frame, _is_made_contiguous)
+
+
+def _has_only(frame: types.FrameType, is_of_kind: Callable[[ast.stmt], bool]) -> bool:
+    """Whether both arms of the `if` at this line hold only such statements."""
     tests = []
     for node in ast.walk(parsed(frame.f_code.co_filename) or ast.Pass()):
         if isinstance(node, ast.If) and node.test.lineno <= frame.f_lineno <= (node.test.end_lineno or 0):
             tests.append(node)
-    if len(tests) != 1 or not all(map(is_report, [*tests[0].body, *tests[0].orelse])):
-        return None
-    return max(fork.arms, key=fork.arms.__getitem__)
+    return len(tests) == 1 and all(map(is_of_kind, [*tests[0].body, *tests[0].orelse]))
+
+
+def _is_made_contiguous(statement: ast.stmt) -> bool:
+    return re.fullmatch(r"(\w+) = \1\.contiguous\(\)", ast.unparse(statement)) is not None
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,12 +11,12 @@ from typing import Any
 import sympy
 
 from freezecli.formats.python.recording import _torch
-from freezecli.formats.python.recording.arms import check_at
+from freezecli.formats.python.recording.arms import check_at, only_chooses_a_layout
 from freezecli.formats.python.recording.operators import Operators
 
 
 class Asker(enum.Enum):
-    # torch's Python functions and its indexing, which choose among operators.
+    # torch's Python functions and its indexing, which choose among operators. Also code that only picks a layout.
     TORCH = enum.auto()
     # The model's code, which raises on the other answer.
     CHECK = enum.auto()
@@ -66,6 +66,8 @@ class Decisions:
             self.wanting_numbers[id(frame.f_globals)] = frame.f_globals
         elif is_torchs_check or module.startswith("freezecli.") or check_at(frame):
             asker = Asker.CHECK
+        elif only_chooses_a_layout(frame):
+            asker = Asker.TORCH
         else:
             asker = Asker.BRANCH
         self.made[Decision(relation, asker, frame.f_code.co_filename)] = None
