@@ -16,7 +16,7 @@ from freezecli.formats.python.recording.operators import Operators
 
 
 class Asker(enum.Enum):
-    # torch's Python functions and its indexing, which choose among operators. Also code that only picks a layout.
+    # torch's Python functions and its indexing, which choose among operators.
     TORCH = enum.auto()
     # The model's code, which raises on the other answer.
     CHECK = enum.auto()
@@ -67,7 +67,7 @@ class Decisions:
         elif is_torchs_check or module.startswith("freezecli.") or check_at(frame):
             asker = Asker.CHECK
         elif only_chooses_a_layout(frame):
-            asker = Asker.TORCH
+            return  # torch's own guard remains, and is put to the test
         else:
             asker = Asker.BRANCH
         self.made[Decision(relation, asker, frame.f_code.co_filename)] = None
