@@ -16,7 +16,7 @@ Look up the `model_type` of your model's `config.json` here, to see whether it c
 
 `make architectures` wrote this page, with transformers {transformers} and torch {torch}. It saves a tiny model of each
 architecture with random weights, and runs `export-onnx` on the folder with no flags. transformers then generates five
-tokens, from two texts of which one is padded, or from a text with a picture or a sound. Those go through the architecture's
+tokens, from two texts of which one is padded, or from a text with a picture or a sound. Those go through its
 own image processor or feature extractor, of which many need torchvision. The files are given the same tokens in
 onnxruntime, and each step's scores must agree to a thousandth. No published weights or tokenizers are tried, and a file
 may have conditions, such as a longest text, which its report lists.
