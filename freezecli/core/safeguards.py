@@ -49,6 +49,8 @@ class CheckedOperands:
 
     operator: str
     special: Special
+    # Attention's mask may hide positions with -infinity, unless it is just that which goes wrong.
+    in_mask: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ LAYERS = frozenset(
     | {"batch_norm", "_native_batch_norm_legit_no_training", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
 )
 ATTENTION = "scaled_dot_product_attention"
+MASK = "attn_mask"
 # Behind a layer these stay finite. Elsewhere they may be handling a mask of infinities.
 ARITHMETIC = frozenset(
     {"add", "sub", "mul", "mean", "relu", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "hardswish"}
@@ -117,33 +118,29 @@ def _before(editor: Editor, point: Checkpoint, may_check_masks: bool) -> Iterabl
 
 
 def _before_attention(editor: Editor, call: Call, may_check_masks: bool) -> Iterable[Checkpoint] | None:
-    """It is a layer, but its mask may rightly hide positions with -infinity. A row that sees nothing gives zeros."""
-    masks = editor.operands(call).get("attn_mask", [])
-    points = [point for point in _operands(editor, call, NOT_FINITE) if point.value not in masks]
-    for mask in masks:
+    """It is a layer with a mask. A row that sees nothing gives zeros."""
+    for mask in editor.operands(call).get(MASK, []):
         constant = editor.constant(mask)
-        if constant is not None:
-            if not (constant < math.inf).all():
-                return None
-        elif editor.dtype(mask) is not torch.bool:
-            if not may_check_masks:
-                return None
-            points.append(Checkpoint(mask, call, NOT_FINITE - {Special.NEGATIVE_INFINITY}))
-    return points
+        if constant is not None and not (constant < math.inf).all():
+            return None
+        if constant is None and editor.dtype(mask) is not torch.bool and not may_check_masks:
+            return None
+    return _operands(editor, call, NOT_FINITE)
 
 
 def _operands(editor: Editor, call: Call, specials: frozenset[Special]) -> Iterator[Checkpoint]:
     """Those that may hold special values in one call and not in another."""
-    if not specials:
-        return
     for argument, values in editor.operands(call).items():
-        if argument in PARAMETERS:
+        own_specials = specials
+        if argument == MASK:
+            own_specials = specials - {Special.NEGATIVE_INFINITY}  # which hides a position
+        if argument in PARAMETERS or not own_specials:
             continue
         for value in values:
             dtype = editor.dtype(value)
             may_be_float = dtype is None or dtype.is_floating_point or dtype.is_complex
             if may_be_float and editor.constant(value) is None:
-                yield Checkpoint(value, call, specials)
+                yield Checkpoint(value, call, own_specials)
 
 
 def adds_only_finite_numbers(editor: Editor, call: Call) -> bool:

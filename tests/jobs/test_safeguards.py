@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import freezecli
+from freezecli.formats.onnx.operators import layers, table
 from freezecli.formats.onnx.translating import lowering
 from tests.support import (
     JOBS,
@@ -350,7 +351,7 @@ class AttentionStack(nn.Module):
 def test_one_check_of_the_inputs_serves_a_whole_stack_of_attention(has_mask):
     model = AttentionStack(has_mask).eval()
     x, mask = rand(2, 5, 8), torch.zeros(5, 5)
-    hiding = mask.masked_fill(torch.ones(5, 5).triu().bool(), -torch.inf)
+    hiding = hiding_mask()
 
     report = run_job("onnx", model, "export", x, mask, unseen=[(x, hiding)], functions=["Attending"])
 
@@ -361,3 +362,35 @@ def test_one_check_of_the_inputs_serves_a_whole_stack_of_attention(has_mask):
     if has_mask:
         with pytest.raises(Exception, match="requires no NaN or infinity"):
             load(report.output.path)(x, -hiding)
+
+
+class Crossing(nn.Module):
+    def forward(self, x, mask):
+        x = functional.scaled_dot_product_attention(x, x, x, mask)
+        return functional.scaled_dot_product_attention(x, x, x)
+
+
+def hiding_mask():
+    return torch.zeros(5, 5).masked_fill(torch.ones(5, 5).triu().bool(), -torch.inf)
+
+
+def test_a_check_of_attentions_operands_lets_a_mask_hide_with_infinity():
+    report = run_job("onnx", Crossing(), "export", rand(2, 2, 5, 4), hiding_mask())
+
+    assert any("scaled_dot_product_attention" in condition for condition in report.output.conditions)
+
+
+@pytest.mark.slow
+def test_a_form_of_attention_that_is_wrong_on_such_a_mask_rejects_it(monkeypatch):
+    def gives_nan_for_a_blind_row(query, key, value, attn_mask=None, *_, **__):
+        scores = query @ key.transpose(-1, -2) * query.shape[-1] ** -0.5
+        return (scores if attn_mask is None else scores + attn_mask).softmax(-1) @ value
+
+    monkeypatch.setitem(layers.FORMS, "scaled_dot_product_attention", gives_nan_for_a_blind_row)
+    monkeypatch.setattr(table, "_forms_of", table._forms_of.__wrapped__)
+    x = rand(2, 2, 5, 4)
+
+    report = run_job("onnx", Crossing(), "export", x, torch.zeros(5, 5))
+
+    with pytest.raises(Exception, match="requires no NaN or infinity"):
+        load(report.output.path)(x, hiding_mask())

@@ -25,6 +25,7 @@ from freezecli.formats.onnx.checking.values import Probe
 from freezecli.formats.onnx.translating.calls import call_key
 from freezecli.formats.onnx.translating.finite import kept_away
 from freezecli.formats.onnx.translating.lowering import Lowering
+from freezecli.passes import finite
 from freezecli.passes.effects import is_uninitialised
 from freezecli.report.data import OperatorCheck
 from freezecli.verify.calling import repeatable
@@ -192,7 +193,7 @@ class Checker:
                 return
             difference = _difference(subject, operands, expected, actual)
             if difference and probe.special is not None:
-                self._need(CheckedOperands(name, probe.special))
+                self._need(CheckedOperands(name, probe.special, in_mask=probe is values.HIDDEN))
                 return
             if difference:
                 described = ", ".join(map(_described, operands.values()))
@@ -216,6 +217,8 @@ def _probes(subject: _Subject, *, has_run: bool) -> list[Probe]:
         return [probe for probe in probes if probe in (probes[0], values.REPEATS)]
     if takes_any_float(call) and not is_random(call):
         probes += [probe for probe in values.NOT_FINITE if probe.special not in kept_away(subject.original)]
+        if operator_name(call) == f"aten::{finite.ATTENTION}":
+            probes.append(values.HIDDEN)
     return probes
 
 

@@ -159,7 +159,7 @@ class Filler:
             return torch.complex(real, imaginary).to(dtype)
         if dtype.is_floating_point:
             filled = probe.floats(self._draw, shape)
-            if probe not in values.NOT_FINITE:
+            if probe.special is None:
                 filled = self._within_range(filled, torch.finfo(dtype).max, probe)
         else:
             filled = probe.integers(self._draw, shape, dtype)
@@ -172,7 +172,7 @@ class Filler:
         role = self._roles.get(operand)
         if role == "running_var" or (probe in values.NOT_FINITE and role in PARAMETERS):
             return values.FRACTIONS
-        if probe is values.MASKED and role != MASKED_OPERANDS[self._name]:
+        if probe in (values.MASKED, values.HIDDEN) and role != MASKED_OPERANDS[self._name]:
             return values.ORDINARY
         if probe.is_for_first_operand and operand is not self._node.all_input_nodes[0]:
             return values.ORDINARY

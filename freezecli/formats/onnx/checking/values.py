@@ -126,6 +126,11 @@ MASKED = Probe(
     "rows masked with the lowest float",
     lambda draw, shape: draw.normal(shape).masked_fill(draw.hidden(shape), torch.finfo(torch.float32).min),
 )
+HIDDEN = Probe(
+    "a mask with -infinity",
+    lambda draw, shape: draw.normal(shape).masked_fill(draw.hidden(shape), -math.inf),
+    special=Special.NEGATIVE_INFINITY,
+)
 NOT_FINITE = (
     Probe("NaN", lambda draw, shape: draw.sprinkled(shape, [math.nan]), special=Special.NAN),
     Probe("infinity", lambda draw, shape: draw.sprinkled(shape, [math.inf, -math.inf]), special=Special.INFINITY),

@@ -1,8 +1,9 @@
 """The operators whose ONNX kernels differ from torch's on NaN or infinity, and the checks that keep those away."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from freezecli.base.names import listing
@@ -25,6 +26,7 @@ DIFFERING = {
 }
 # These have an exact form, which pools twice. After a layer a check of the model's input is cheaper.
 MAX_POOLS = frozenset({"max_pool1d", "max_pool2d", "max_pool3d"})
+MASKS_ARE_FINITE = CheckedOperands(finite.ATTENTION, Special.NEGATIVE_INFINITY, in_mask=True)
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def plan_checks(program: Program, safeguards: Collection[Safeguard]) -> None:
     needs = {call: specials for call, specials in needs.items() if specials}
     for call, specials in needs.items():
         call.meta[KEPT_AWAY] = specials
-    _mark_checked_values(program, editor, needs)
+    _mark_checked_values(program, editor, needs, MASKS_ARE_FINITE in safeguards)
 
 
 def kept_away(call: fx.Node) -> frozenset[Special]:
@@ -58,6 +60,8 @@ def kept_away(call: fx.Node) -> frozenset[Special]:
 def _known_need(call: fx.Node, safeguards: Collection[Safeguard]) -> frozenset[Special]:
     name = _plain_name(call)
     found = {special for special in Special if CheckedOperands(name, special) in safeguards}
+    if name == finite.ATTENTION and MASKS_ARE_FINITE in safeguards:
+        found.add(Special.NEGATIVE_INFINITY)
     return DIFFERING.get(name, frozenset()) | found
 
 
@@ -77,12 +81,17 @@ def _after_layers(program: Program, editor: ProgramEditor, calls: list[fx.Node])
     return [call for call in calls if call in results]
 
 
-def _mark_checked_values(program: Program, editor: ProgramEditor, needs: dict[fx.Node, frozenset[Special]]) -> None:
+def _mark_checked_values(
+    program: Program, editor: ProgramEditor, needs: dict[fx.Node, frozenset[Special]], checks_masks: bool
+) -> None:
     specials: dict[fx.Node, frozenset[Special]] = {}
     protected: dict[fx.Node, list[str]] = {}
     for name in sorted(set(map(_plain_name, needs))):
         own = {call: need for call, need in needs.items() if _plain_name(call) == name}
-        for point in finite.checkpoints(editor, own):
+        points = finite.checkpoints(editor, own)
+        if checks_masks:
+            points += _float_masks(editor, own)
+        for point in points:
             specials[point.value] = specials.get(point.value, frozenset()) | point.specials
             protected.setdefault(point.value, []).append(name)
     input_names = dict(zip(program.placeholders, program.input_names, strict=True))
@@ -91,6 +100,13 @@ def _mark_checked_values(program: Program, editor: ProgramEditor, needs: dict[fx
         if value in input_names:
             text += f" from {input_names[value]}"
         value.meta[RESULT_CHECK] = ResultCheck(excluded, text)
+
+
+def _float_masks(editor: ProgramEditor, calls: Collection[fx.Node]) -> Iterator[finite.Checkpoint]:
+    for call in calls:
+        for mask in editor.operands(call).get(finite.MASK, []):
+            if editor.dtype(mask) is not torch.bool and editor.constant(mask) is None:
+                yield finite.Checkpoint(mask, call, frozenset({Special.NEGATIVE_INFINITY}))
 
 
 def _plain_name(call: fx.Node) -> str:
