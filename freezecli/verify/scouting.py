@@ -8,6 +8,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -16,8 +17,10 @@ from freezecli.core.model import IsolatedRunner, Runner
 from freezecli.verify.calling import make_call
 from freezecli.verify.plan import Call
 
-# A copy that takes longer has probably inherited a lock that no thread will release. That says nothing of the call.
+# A copy may wait for a lock or a thread that was not copied, as `torch.jit.fork` does. That says nothing of the call.
 SECONDS_FOR_A_CALL = 30
+SECONDS_BETWEEN_LOOKS = 0.25
+LOOKS_WHILE_ASLEEP = 4
 
 
 def can_scout() -> bool:
@@ -53,7 +56,7 @@ def _count_survived(runner: Runner, calls: Sequence[Call]) -> int:
     os.close(writing)
     try:
         for survived in range(len(calls)):
-            if not select.select([reading], [], [], SECONDS_FOR_A_CALL)[0]:
+            if not _answers(child, reading):
                 break
             if not os.read(reading, 1):
                 return survived
@@ -62,6 +65,21 @@ def _count_survived(runner: Runner, calls: Sequence[Call]) -> int:
         os.close(reading)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
+
+
+def _answers(child: int, reading: int) -> bool:
+    """Wait until the copy has written or ended. False if it is stuck."""
+    looks_asleep = 0
+    for _ in range(int(SECONDS_FOR_A_CALL / SECONDS_BETWEEN_LOOKS)):
+        if select.select([reading], [], [], SECONDS_BETWEEN_LOOKS)[0]:
+            return True
+        if b"\nState:\tS" in Path(f"/proc/{child}/status").read_bytes():
+            looks_asleep += 1
+        else:
+            looks_asleep = 0
+        if looks_asleep == LOOKS_WHILE_ASLEEP:
+            break
+    return False
 
 
 def _scout(runner: Runner, calls: Sequence[Call], progress: int) -> None:
