@@ -11,7 +11,7 @@ def passes() -> None:
     titles = {
         Kind.EXACT: "Passes, in their default order",
         Kind.FUSION: "Fusions, which follow them where --opset or --runtime has the operator",
-        Kind.TUNING: "Passes that --tune tries, which are not run by default",
+        Kind.TUNING: "Further passes, which --tune tries",
         Kind.LOSSY: "Passes that change results, which only their flag adds",
     }
     formatter = click.HelpFormatter()

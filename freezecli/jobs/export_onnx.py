@@ -47,7 +47,7 @@ from freezecli.jobs.job import Job
 from freezecli.jobs.programs import freezing, lifting, reading
 from freezecli.recipe.pass_table import Level
 from freezecli.recipe.runtime_table import ONNXRUNTIME
-from freezecli.recipe.schema import Recipe
+from freezecli.recipe.schema import PassStep, Recipe
 from freezecli.recipe.values import FunctionRule
 from freezecli.runtimes.table import check_runtimes_named, further_runtime
 
@@ -90,7 +90,7 @@ def from_torch(source: ScriptSource | ExportedSource, recipe: Recipe) -> Job:
     warnings = [f"not preserved, since ONNX keeps only tensors: {listing(lost)}"] if lost else []
     return Job(
         source,
-        recipe,
+        _with_fastest_norms(recipe),
         Format.ONNX,
         outline,
         _finishing(selection),
@@ -114,7 +114,7 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
     warnings = [warning] if ignored else []
     return Job(
         source,
-        recipe,
+        _with_fastest_norms(recipe),
         Format.ONNX,
         outline,
         _finishing(selection),
@@ -123,6 +123,20 @@ def from_onnx(source: flat.OnnxSource, recipe: Recipe) -> Job:
         warnings=warnings,
         safeguard_kinds=SAFEGUARDS,
     )
+
+
+def _with_fastest_norms(recipe: Recipe) -> Recipe:
+    """On a CPU, onnxruntime's SkipLayerNormalization takes several times as long as a sum and a norm.
+
+    Other files keep their `Add`, which more runtimes and accelerators know than `Sum`.
+    """
+    is_chosen_otherwise = recipe.tune or "passes" in recipe.model_fields_set
+    if is_chosen_otherwise or recipe.is_for_gpu or not recipe.is_for_onnxruntime_alone:
+        return recipe
+    passes = list(recipe.passes)
+    fusing = [wanted.name for wanted in passes].index("fuse_skip_norm")
+    passes.insert(fusing, PassStep(name="avoid_skip_norm"))
+    return recipe.model_copy(update={"passes": passes})
 
 
 def _check_quantizing(recipe: Recipe, opset: int) -> None:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -135,6 +136,28 @@ def test_gelu_that_is_spelt_out(function, fused, target):
 
 def encoder():
     return trained(nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "sums", "fused"),
+    [({}, 0, 0), (RUNTIME, 2, 0), ({**RUNTIME, "passes": BUILT_IN_PASSES}, 0, 2)],
+    ids=["standard", "runtime", "passes listed"],
+)
+def test_a_file_for_onnxruntime_on_a_cpu_keeps_sums_and_norms_apart(options, sums, fused):
+    report = run_job("onnx", encoder(), "export", rand(2, 5, 16), free=FREE, unseen=[(rand(3, 7, 16),)], **options)
+
+    assert (count(report, "Sum"), count(report, "SkipLayerNormalization")) == (sums, fused)
+
+
+def test_onnxruntime_does_not_fuse_them_again():
+    run_job("onnx", encoder(), "export", rand(2, 5, 16), free=FREE, **RUNTIME)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "optimized.onnx"
+
+    onnxruntime.InferenceSession("model.onnx", options)
+
+    operators = [node.op_type for node in onnx.load("optimized.onnx").graph.node]
+    assert operators.count("LayerNormalization") == 2
 
 
 class SelfAttention(nn.Module):
