@@ -117,6 +117,11 @@ class OutputRecord:
             return float("inf")
         return self.error / self.allowed if self.error else 0.0
 
+    @property
+    def rank(self) -> tuple[float, bool]:
+        """Higher is worse. Of two without an error, the one that had numbers to compare says more."""
+        return self.severity, self.allowed > 0
+
 
 @dataclass
 class Blame:
@@ -186,7 +191,7 @@ class Verification:
 
     @property
     def worst(self) -> OutputRecord | None:
-        return max(self.outputs, key=lambda output: output.severity, default=None)
+        return max(self.outputs, key=lambda output: output.rank, default=None)
 
 
 @dataclass

@@ -58,6 +58,8 @@ def outcome(target: Report) -> str:
 def error_of(output: OutputRecord) -> str:
     if output.mismatch:
         return output.mismatch
+    if not (output.error or output.allowed):
+        return "exactly equal"
     text = f"worst error {output.error:.1e} of {output.allowed:.1e} allowed"
     if output.allowed and output.severity > 1:
         text += f", {rounded(output.severity)} times the limit"

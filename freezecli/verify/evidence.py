@@ -67,7 +67,7 @@ class Evidence:
 
     def add(self, record: OutputRecord, call: Call) -> None:
         known = self.worst_by_output.get(record.name)
-        if known is None or record.severity > known.severity:
+        if known is None or record.rank > known.rank:
             self.worst_by_output[record.name] = record
         if record.severity > 1:
             self.failed_call = call

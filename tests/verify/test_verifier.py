@@ -16,8 +16,10 @@ from freezecli.core.model import TORCH, TORCHSCRIPT, Inputs
 from freezecli.core.results import Results
 from freezecli.formats.exported.files import _torch
 from freezecli.formats.exported.files.archive import Archive
+from freezecli.report.phrases import error_of
 from freezecli.runtimes import torch as torch_runtime
-from freezecli.verify.compare import Tolerance
+from freezecli.verify.compare import Tolerance, compare
+from freezecli.verify.evidence import Evidence
 from freezecli.verify.plan import Call, Plan
 from freezecli.verify.verifier import Verifier
 from tests.support import X, cli, run_job, save
@@ -109,3 +111,19 @@ def test_torch_is_not_given_a_file_with_entries_that_it_might_run(entry, monkeyp
 
     assert freezecli.freeze(path).verification.status == "passed"
     assert [each.name for each in loaded] == ["model.frozen.pt2"]
+
+
+def test_an_exact_file_is_reported_by_a_call_that_had_numbers_to_compare():
+    nothing, numbers = torch.zeros(0), torch.ones(3)
+    evidence = Evidence()
+
+    for result in (nothing, numbers, nothing):
+        evidence.add(compare("output", result, result, Tolerance(), "a call"), Call("forward", {}, "a call"))
+
+    assert [error_of(record) for record in evidence.outputs] == ["worst error 0.0e+00 of 2.0e-04 allowed"]
+
+
+def test_equal_integers_have_no_tolerance_to_show():
+    counts = torch.arange(3)
+
+    assert error_of(compare("output", counts, counts, Tolerance(), "a call")) == "exactly equal"

@@ -94,7 +94,7 @@ def _check_calls(port: Port, *, may_add_checks: bool) -> VerificationError | Non
     load = functools.partial(port.runner, rejected)
     evidence = staged.verifier.check(load, tolerance, leave_out=staged.calls_left_out, can_add=_can_add(staged))
     port.record.calls = len(evidence.answered)
-    port.record.worst = max(evidence.outputs, key=lambda output: output.severity, default=None)
+    port.record.worst = max(evidence.outputs, key=lambda output: output.rank, default=None)
     if evidence.failed_call is not None:
         return _mend_or_blame(port, evidence, evidence.failed_call)
     if may_add_checks:

@@ -72,7 +72,7 @@ class InRuntimes:
 
         evidence = self._verifier.check(load, self._tolerance)
         record.calls = len(evidence.answered)
-        record.worst = max(evidence.outputs, key=lambda output: output.severity, default=None)
+        record.worst = max(evidence.outputs, key=lambda output: output.rank, default=None)
         if evidence.failed_call is None:
             record.reason = evidence.why_no_proof()
             record.status = "not_run" if record.reason else "passed"
