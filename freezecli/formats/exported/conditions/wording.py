@@ -4,6 +4,8 @@
 width - 32 * (width // 32) == 0    ->    width is a multiple of 32
 """
 
+import bisect
+
 from freezecli.formats.exported.conditions import formulas
 from freezecli.formats.exported.conditions.formulas import Formula, Operation
 
@@ -11,6 +13,7 @@ from freezecli.formats.exported.conditions.formulas import Formula, Operation
 TRIED_SIZES = 2048
 LONGEST_PATTERN = TRIED_SIZES // 4
 MOST_REACH = TRIED_SIZES // 2
+LARGEST_SIZE = 2**62
 HARD_TO_READ = {"mod", "floordiv", "min", "max"}
 PLAIN = {*HARD_TO_READ, *formulas.PROVABLE, *formulas.COMPARISONS, *formulas.CONNECTIVES, "not"}
 
@@ -23,6 +26,11 @@ def worded(formula: Formula, *, is_on_axes: bool) -> str:
         if text := _as_range(label, sizes) or _as_multiples(label, sizes):
             return text
     match formula:
+        case Operation("gt" | "ge", (side, int())) if is_on_axes and _only_rises(side) and _stretch(side) > 1:
+            [label] = labels
+            sizes_from_one = range(1, LARGEST_SIZE)
+            place = bisect.bisect_left(sizes_from_one, True, key=lambda size: formulas.holds(formula, {label: size}))
+            return f"{label} >= {place + 1}"
         case Operation("eq", (Operation("mod", (dividend, divisor)), 0)):
             return f"{formulas.as_text(dividend)} is a multiple of {formulas.as_text(divisor)}"
     return formulas.as_text(formula)
@@ -34,6 +42,16 @@ def _has_a_short_pattern(formula: Formula) -> bool:
         return False
     constants = [abs(part) for part in formulas.parts(formula) if isinstance(part, int | float)]
     return max(constants, default=0) * _stretch(formula) <= MOST_REACH
+
+
+def _only_rises(formula: Formula) -> bool:
+    """Whether it is one axis, shifted and divided, as a chain of strided layers leaves it."""
+    match formula:
+        case Operation("add" | "sub", (inner, int())):
+            return _only_rises(inner)
+        case Operation("floordiv", (inner, int(divisor))):
+            return divisor > 0 and _only_rises(inner)
+    return isinstance(formula, str)
 
 
 def _stretch(formula: Formula) -> int:
