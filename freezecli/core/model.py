@@ -36,6 +36,8 @@ __all__ = [
 UNNAMED = "constant "
 # For each input, the axes that are free and their sizes in terms of named symbols.
 FreeAxes: TypeAlias = dict[str, dict[int, sympy.Expr]]
+# For some inputs, the sizes of some axes.
+SizesByAxis: TypeAlias = dict[str, dict[int, int]]
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Hints:
     without_noise: Callable[[Sample], Sample] | None = None
     # The model is a library's own, which has answered `sample` already, and keeps nothing from call to call.
     is_stock: bool = False
+    # Sizes for which the model may have a shortcut that its program lacks. They are always probed.
+    trained_sizes: SizesByAxis = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

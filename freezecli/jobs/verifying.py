@@ -38,6 +38,7 @@ def verifier_for(job: Job, context: Context, written: Written) -> Verifier:
         # Another tool's file has no forms of ours to keep onnxruntime's kernels from an empty tensor.
         tries_empty_axes=can_scout() or source.engine.has_torch_kernels,
         without_noise=hints.without_noise,
+        trained_sizes=hints.trained_sizes,
         may_have_state=not hints.is_stock,
         is_large=sum(source.weight_bytes().values()) >= LARGE_WEIGHT_BYTES,
     )

@@ -27,6 +27,7 @@ def explore(plan: Plan, scope: Scope, recorder: Recorder, progress: Callable[[st
         sizes.probe_one,
         sizes.probe_far,
         sizes.probe_around_relations,
+        sizes.probe_trained_sizes,
         lambda: values.probe_padding(prober, sizes.longest),
         lambda: values.probe_other_values(prober),
         # The calls from which a model with state may not recover go last.

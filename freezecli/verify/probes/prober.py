@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sympy
 import torch
 from torch import Tensor
 
 from freezecli.base.limits import MIB
-from freezecli.core.model import Sample
+from freezecli.core.model import Sample, SizesByAxis
 from freezecli.core.safeguards import Safeguard
 from freezecli.verify.compare import is_vacuous
 from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
@@ -38,6 +38,7 @@ class Scope:
 
     conditions: Sequence[sympy.Basic] = ()
     turning_points: Sequence[sympy.Basic] = ()
+    trained_sizes: SizesByAxis = field(default_factory=dict)
     # For `diff`, where neither file need take every size that the other does.
     accepts_size: Callable[[Sample], bool] = lambda _: True
     # Some candidates compute in half precision, and are held only to calls within the range of the given inputs.

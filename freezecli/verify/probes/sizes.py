@@ -113,6 +113,16 @@ class SizeProbes:
                 elif self._try_sizes(Kind.CONDITIONS, sizes) or self._try_sizes(Kind.CONDITIONS, self._tied(sizes)):
                     probe_count += 1
 
+    def probe_trained_sizes(self) -> None:
+        """Probe at the sizes that the model was made for. One row of those is never too dear."""
+        changes: dict[sympy.Symbol, int] = {}
+        for name, sizes in self._prober.scope.trained_sizes.items():
+            for axis, label in self._prober.free_axes.get(name, {}).items():
+                if axis in sizes and label in self._given and sizes[axis] != self._given[label]:
+                    changes[label] = sizes[axis]
+        if changes:
+            self._try_sizes(Kind.CONDITIONS, dict.fromkeys(self._batch_axes(), 1) | changes)
+
     def probe_zero(self) -> None:
         """Probe with empty axes. torch records a program as if there were none, and so are many forms written."""
         prober = self._prober

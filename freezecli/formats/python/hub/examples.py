@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from freezecli.base.errors import UnsupportedError, UsageError
 from freezecli.core.examples import Text
-from freezecli.core.model import FreeAxes, Sample
+from freezecli.core.model import FreeAxes, Sample, SizesByAxis
 from freezecli.formats.python.hub import preprocessors
 from freezecli.formats.python.hub.checkpoint import Checkpoint
 
@@ -120,6 +120,17 @@ class Examples:
             axes = labels.get(name, {0: "batch", 1: "length"})
             free_axes[name] = {axis: sympy.Symbol(label) for axis, label in axes.items()}
         return free_axes
+
+    def trained_sizes(self, sample: Sample) -> SizesByAxis:
+        """The height and width in the config, which need not be those that the processor gives."""
+        sides = getattr(self._vision, "image_size", None)
+        if isinstance(sides, int):
+            sides = (sides, sides)
+        pictures = sample.get("pixel_values")
+        if pictures is None or pictures.dim() != 4 or not isinstance(sides, list | tuple) or len(sides) != 2:
+            return {}
+        height, width = sides
+        return {"pixel_values": {2: height, 3: width}}
 
     def longest(self, wanted: int) -> int:
         """Some models keep their first positions for special uses."""

@@ -29,6 +29,7 @@ from freezecli.formats.python.hub.examples import Examples
 from freezecli.formats.python.hub.feeding import feeder_for
 from freezecli.formats.python.hub.genai import GENAI_CONFIG, Generating
 from freezecli.formats.python.hub.loading import load_model
+from freezecli.formats.python.hub.size_shortcuts import without_size_shortcuts
 from freezecli.formats.python.hub.sizing import Destination
 from freezecli.recipe.input_spec import TensorSpec, parse_input_spec
 from freezecli.recipe.schema import Recipe
@@ -43,6 +44,13 @@ def _export(module: nn.Module, _: tuple[Any, ...], inputs: dict[str, Any], shape
     config = DynamoConfig(dynamic_shapes=pytree.tree_map(shapes.__getitem__, inputs))
     with _masks_by_broadcasting():
         return DynamoExporter().export_program(module, inputs, config)[0]  # type: ignore[no-any-return]
+
+
+def _export_for_any_size(
+    module: nn.Module, args: tuple[Any, ...], inputs: dict[str, Any], shapes: Any
+) -> ExportedProgram:
+    with without_size_shortcuts():
+        return _export(module, args, inputs, shapes)
 
 
 @contextlib.contextmanager
@@ -125,6 +133,7 @@ class HubModel:
             calibration=calibration,
             feeder=feeder,
             complete=complete,
+            trained_sizes=self.examples.trained_sizes(samples[0]),
         )
 
     def loader(self, adapt: Adapt) -> Callable[[], nn.Module]:
@@ -161,7 +170,7 @@ class HubModel:
             self._files_read(list(copied.values())),
             self.loader(adapt),
             hints,
-            export=_export,
+            export=_export_for_any_size if hints.trained_sizes else _export,
             part=part,
             write_sidecars=beside.write,
             warnings=warnings,

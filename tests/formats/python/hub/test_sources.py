@@ -297,6 +297,42 @@ def test_a_models_own_files_are_never_overwritten(option):
     assert Path(option[1]).read_bytes() == before
 
 
+def dinov2(processed_side):
+    """It was trained on pictures of 16 by 16, and resamples its positions for any other size."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    model = saved("Dinov2Model", has_tokenizer=False, **sizes)
+    size = {"height": processed_side, "width": processed_side}
+    transformers.ViTImageProcessor(size=size).save_pretrained("tiny")
+    return model
+
+
+@pytest.mark.parametrize("processed_side", [12, pytest.param(16, marks=pytest.mark.slow)])
+def test_a_model_that_resamples_its_positions_takes_its_own_size_and_others(processed_side):
+    model = dinov2(processed_side)
+
+    freezecli.export_onnx("tiny", "out/model.onnx")
+
+    for height, width in [(16, 16), (12, 12), (8, 32), (20, 13)]:
+        pictures = torch.randn(2, 3, height, width)
+        results = run("out/model.onnx", {"pixel_values": pictures})
+        assert_close(results["last_hidden_state"], model(pictures).last_hidden_state.detach())
+
+
+@pytest.mark.slow
+def test_a_shortcut_that_gives_other_results_at_the_trained_size_is_caught(monkeypatch):
+    embeddings = type(dinov2(12).embeddings)
+    resample = embeddings.interpolate_pos_encoding
+
+    def with_wrong_shortcut(self, tokens, height, width):
+        positions = resample(self, tokens, height, width)
+        return 2 * positions if type(height) is int and height == width == 16 else positions
+
+    monkeypatch.setattr(embeddings, "interpolate_pos_encoding", with_wrong_shortcut)
+
+    with pytest.raises(freezecli.VerificationError, match="height=16, width=16"):
+        freezecli.export_onnx("tiny", "out/model.onnx")
+
+
 @pytest.mark.slow
 def test_a_model_that_pads_to_windows_keeps_its_picture_size():
     stages = {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4, "patch_size": 2}
