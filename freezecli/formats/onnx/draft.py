@@ -141,7 +141,7 @@ class OnnxDraft:
         tidy(self.model)
         summary = files.summarize(self.model)
         files.write_model(self.model, self.state, path)
-        files.check_model(path)
+        files.check_model(path, is_translated=files.OWN_IR_VERSION not in self.model.meta)
         graph = self.model.graph
         return Written(
             path,

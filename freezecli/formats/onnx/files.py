@@ -79,11 +79,13 @@ def write_arrays(arrays: Mapping[str, Any], path: Path) -> None:
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), buffer.getvalue())
 
 
-def check_model(path: Path) -> None:
+def check_model(path: Path, *, is_translated: bool) -> None:
     try:
         onnx.checker.check_model(path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         hint = "Try another --opset. The fault may lie in the translation of the operator named."
+        if not is_translated:
+            hint = "The source may break the standard there, though onnxruntime runs it. Export from the torch model."
         raise VerificationError(f"the ONNX checker rejects the result: {cause_of(error)}", hint) from error
 
 

@@ -18,6 +18,8 @@ from freezecli.core.model import ONNXRUNTIME, Argument, Decoder, FreeAxes, Hints
 from freezecli.formats.exported.graph.nodes import ModuleCall
 from freezecli.formats.onnx.files import OWN_IR_VERSION, read_state, summarize, weight_bytes
 from freezecli.formats.onnx.loading import as_torch, load_model
+from freezecli.formats.onnx.passes.editing import Edit
+from freezecli.formats.onnx.passes.reading import operator_of, rank_of
 from freezecli.formats.onnx.running.randomness import Randomness, RandomRunner
 from freezecli.formats.onnx.running.runner import OnnxRunner
 from freezecli.formats.onnx.tidy import tidy
@@ -142,6 +144,8 @@ def prepare(model: ir.Model) -> None:
     common.LiftSubgraphInitializersToMainGraphPass()(model)
     common.RemoveUnusedNodesPass()(model)
     infer_shapes_anew(model)
+    while _give_signals_three_axes(model):
+        infer_shapes(model)
     model.meta[OWN_IR_VERSION] = model.ir_version
     model.ir_version = max(model.ir_version, IR_VERSION)
     for value in model.graph.initializers.values():
@@ -156,6 +160,16 @@ def prepare(model: ir.Model) -> None:
         node.doc_string = None
         for key in [key for key in node.metadata_props if key == "namespace" or key.startswith("pkg.torch.")]:
             del node.metadata_props[key]
+
+
+def _give_signals_three_axes(model: ir.Model) -> int:
+    """torch's exporters give STFT a real signal without its last axis. onnxruntime takes that, but ONNX does not."""
+    mended = 0
+    for node in list(model.graph.all_nodes()):
+        if operator_of(node) == "STFT" and rank_of(node.inputs[0]) == 2:
+            node.replace_input_with(0, Edit(model, node).add("Unsqueeze", node.inputs[0], [-1]))
+            mended += 1
+    return mended
 
 
 def infer_shapes_anew(model: ir.Model) -> None:
