@@ -152,6 +152,15 @@ def variables(formula: Formula) -> list[str]:
     return sorted({part for part in parts(formula) if isinstance(part, str)})
 
 
+def substituted(formula: Formula, meanings: Mapping[str, Formula]) -> Formula:
+    """With some of its variables replaced."""
+    if isinstance(formula, str):
+        return meanings.get(formula, formula)
+    if isinstance(formula, Operation) and meanings.keys() & variables(formula):
+        return apply(formula.name, *(substituted(each, meanings) for each in formula.operands))
+    return formula
+
+
 def operations(formula: Formula) -> set[str]:
     return {part.name for part in parts(formula) if isinstance(part, Operation)}
 

@@ -69,7 +69,9 @@ def on_sizes_of(program: Program, variables: Variables, unread: Callable[[str], 
     """Shared and derived axes, ranges, guards, and assertions on sizes. `unread` is told of guards that are not."""
     ties = [apply("eq", label, formula) for label, formula in variables.ties().items()]
     stated = [*_ranges(program, variables), *_guards(program, variables, unread), *asserted(program.module, variables)]
-    return [*ties, *without_implied(stated, variables)]
+    # Of axes that must agree, the first has the name that users know.
+    first_names = {label: tie for label, tie in variables.ties().items() if isinstance(tie, str)}
+    return [*ties, *without_implied([formulas.substituted(each, first_names) for each in stated], variables)]
 
 
 def without_implied(

@@ -96,13 +96,11 @@ class Variables:
 
     def counterexamples(self, formula: Formula) -> list[Point]:
         """Sizes at which a formula is false, from a search around the example and around its own constants."""
+        # A size that follows from others moves only with those.
+        formula = formulas.substituted(formula, self.ties(formulas.variables(formula)))
         # The search looks only at the variables that matter, since a model may have hundreds.
-        labels = formulas.variables(formula)
-        own_ties = self.ties(labels)
-        read = [*labels, *(label for tie in own_ties.values() for label in formulas.variables(tie))]
-        start = {label: self._example[label] for label in read}
-        changes = self._changes(formula)
-        breaking = [each for each in changes if not formulas.holds(formula, _tied(start | each, own_ties))]
+        start = {label: self._example[label] for label in formulas.variables(formula)}
+        breaking = [each for each in self._changes(formula) if not formulas.holds(formula, start | each)]
         ties = self.ties() if breaking else {}
         points = (_tied(self._example | change, ties) for change in breaking)
         return list({tuple(point.values()): point for point in points if self._is_valid(point)}.values())

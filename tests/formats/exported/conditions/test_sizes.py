@@ -259,6 +259,46 @@ def test_the_error_of_an_onnx_file_names_the_condition(opset):
         load(output.path)(rand(2, 12))
 
 
+class ShortPair(nn.Module):
+    def forward(self, first, second):
+        if second.size(1) > 12:
+            raise ValueError("too long")
+        return first + second
+
+
+def test_a_condition_on_axes_that_agree_uses_their_name():
+    Path("net.py").write_text(f"from {__name__} import ShortPair")
+
+    report = freezecli.export_onnx("net.py:ShortPair", inputs=["first:2,length=5", "second:2,length=5"])
+
+    assert report.output.conditions == ["second.shape[1] == length", "length <= 12"]
+    assert answered(ShortPair(), "net.onnx", sample=lambda size: (rand(2, size), rand(2, size))) == set(range(1, 13))
+
+
+class AsksOfItsSecondInput(nn.Module):
+    def __init__(self, test, times):
+        super().__init__()
+        self.test, self.times = test, times
+
+    def forward(self, first, second):
+        total = first.repeat(1, self.times) + second
+        return -total if self.test(second.size(1)) else total
+
+
+@pytest.mark.parametrize("times", [1, 2], ids=["equal", "derived"])
+@pytest.mark.parametrize("test", [lambda n: n % 6 == 0, lambda n: n == 14], ids=["remainder", "equation"])
+@pytest.mark.parametrize("job", ["onnx", "freeze"])
+def test_a_test_on_an_axis_that_follows_another_is_kept(job, test, times):
+    model, free = AsksOfItsSecondInput(test, times), {1: torch.export.Dim.AUTO}
+    program = torch.export.export(model, (rand(2, 5), rand(2, 5 * times)), dynamic_shapes=(free, free))
+    torch.export.save(program, "model.pt2")
+
+    output = JOBS[job]("model.pt2", verify=False).output
+
+    right = answered(model, output.path, SIZES - {1}, lambda size: (rand(2, size), rand(2, size * times)))
+    assert right == {size for size in SIZES - {1} if not test(size * times)}
+
+
 class Encodes(nn.Module):
     def __init__(self):
         super().__init__()
