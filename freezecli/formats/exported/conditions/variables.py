@@ -14,10 +14,14 @@ from freezecli.core.model import FreeAxes
 from freezecli.formats.exported import _torch
 from freezecli.formats.exported.conditions import formulas
 from freezecli.formats.exported.conditions.formulas import Formula, Inexpressible, Operation, Point, apply
+from freezecli.formats.exported.conditions.solving import sizes_where_sides_meet
 
 SMALL = range(1, 41)
 LARGE = [size + step for size in (48, 64, 96, 128, 256, 512, 1024, 4096, 65536) for step in (-1, 0, 1)]
 MIXED_POINTS = 200
+# An equation between several sizes is solved for each, with the others at these.
+STARTS = (*range(1, 9), 16, 32, 64)
+MOST_SOLVED_TOGETHER = 6
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,15 @@ class Variables:
             generator = random.Random(0)
             for count in range(MIXED_POINTS):
                 yield {label: generator.choice(sizes[: 4 + count]) for label in labels}
+        yield from self._solutions(formula, labels)
+
+    def _solutions(self, formula: Formula, labels: list[str]) -> Iterator[dict[str, int]]:
+        starts = [{label: self._example[label] for label in labels}]
+        if 1 < len(labels) <= MOST_SOLVED_TOGETHER:
+            starts += [dict.fromkeys(labels, size) for size in STARTS]
+        for start, label in itertools.product(starts, labels):
+            for size in sizes_where_sides_meet(formula, start, label):
+                yield start | {label: size}
 
     def relation(self, formula: Formula) -> sympy.Basic | None:
         """Over the symbols of the job's free axes. None if those cannot say when it is false."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import freezecli
 from freezecli.formats.exported.conditions import formulas
-from tests.support import JOBS, X, assert_close, cli, functions_in, input_options, load, rand, run_job, save
+from tests.support import JOBS, Function, X, assert_close, cli, functions_in, input_options, load, rand, run_job, save
 
 LENGTH = {1: "length"}
 # Older shape formulas assume more, so the file rejects more sizes.
@@ -525,3 +525,26 @@ class Windows(nn.Module):
 @pytest.mark.parametrize("job", ["onnx", "convert"])
 def test_a_guard_on_strides_is_no_condition(job):
     assert answered(Windows(), write(job, Windows(), "trace", rand(2, 8)).path) == SIZES
+
+
+@pytest.mark.parametrize(
+    ("test", "sizes"),
+    [
+        (lambda a, b: a + b == 5, (2, 3)),
+        (lambda a, b: a - b == 60, (68, 8)),
+        (lambda a, b: (a + b) % 60 == 0, (52, 8)),
+        (lambda a, _: a + (a + 15) // 16 == 56, (52, 8)),
+    ],
+    ids=["sum", "difference", "remainder", "one axis"],
+)
+def test_an_equation_that_few_sizes_meet_is_a_condition(test, sizes):
+    model = Function(lambda a, b: a.sum() - b.sum() if test(a.size(0), b.size(0)) else a.sum() + b.sum())
+    free = {0: torch.export.Dim.AUTO}
+    program = torch.export.export(model, (rand(5), rand(8)), dynamic_shapes=((free, free),))
+    torch.export.save(program, "model.pt2")
+
+    written = load(freezecli.export_onnx("model.pt2", verify=False).output.path)
+
+    assert_close(written(rand(6), rand(9)), model(rand(6), rand(9)))
+    with pytest.raises(Exception, match="requires"):
+        written(*map(rand, sizes))
