@@ -167,7 +167,8 @@ def _capture(blueprint: Blueprint, load: Callable[[], nn.Module], free_axes: Fre
     scopes: dict[int, dict[str, Any]] = {}
     captured = None
     while True:
-        recorder = Recorder(scopes)
+        # transformers slices only what it has made long enough, and its sizes are best kept plain.
+        recorder = Recorder(scopes, frees_truncations=not blueprint.hints.is_stock)
         try:
             captured = _record(blueprint, load(), free_axes, recorder, for_onnx)
         except UnsupportedError:

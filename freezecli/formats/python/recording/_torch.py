@@ -42,8 +42,8 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     proxy_mode: Any
-    # torch's own way. It is given the operator, and returns the fake result.
-    record: Callable[[Operator], Any]
+    # torch's own way. It is given the operator and the positional arguments, and returns the fake result.
+    record: Callable[[Operator, tuple[Any, ...]], Any]
 
     @property
     def graph(self) -> fx.Graph:
@@ -81,7 +81,7 @@ def handling_calls(handle: Callable[[Call], Any]) -> contextlib.AbstractContextM
                 args,
                 kwargs,
                 proxy_mode,
-                lambda target: record(proxy_mode, target, pre_dispatch, args, kwargs),
+                lambda target, positional: record(proxy_mode, target, pre_dispatch, positional, kwargs),
             )
         )
 

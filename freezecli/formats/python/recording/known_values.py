@@ -34,7 +34,7 @@ def values_known(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
     def handle(call: _torch.Call) -> Any:
         operands, structure = pytree.tree_flatten((call.args, call.kwargs))
         values = list(map(real, operands))
-        result = call.record(call.operator)
+        result = call.record(call.operator, call.args)
         if call.operator is torch.ops.aten.slice.Tensor and values[0] is None:
             values[0] = _of_example_shape(operands[0])  # for the length of the result, which torch takes to be new
         if any(value is None and operand is not None for operand, value in zip(operands, values, strict=True)):

@@ -16,6 +16,7 @@ from freezecli.formats.exported.conditions.variables import Variables
 from freezecli.formats.exported.graph import shapes, shortcuts
 from freezecli.formats.exported.graph.plain_sizes import PlainSizes
 from freezecli.formats.python.recording import _torch
+from freezecli.formats.python.recording.truncations import with_bound_inside
 
 # Not those that write, nor `unbind`, whose results are views. torch keeps track of both.
 OWN_RULES = {
@@ -26,7 +27,8 @@ OWN_RULES = {
 
 
 class Operators:
-    def __init__(self) -> None:
+    def __init__(self, *, frees_truncations: bool) -> None:
+        self._frees_truncations = frees_truncations
         self._depth = 0
         self._plain_sizes: dict[fx.Graph, tuple[PlainSizes, Variables]] = {}
 
@@ -50,10 +52,10 @@ class Operators:
     def _record(self, call: _torch.Call) -> Any:
         mode = call.fake_mode
         if mode is None or call.operator in _torch.PUBLIC_OPERATORS:
-            return call.record(_torch.PUBLIC_OPERATORS.get(call.operator, call.operator))
+            return call.record(_torch.PUBLIC_OPERATORS.get(call.operator, call.operator), call.args)
         result = _by_our_rules(call, mode)
         if result is None:
-            result = call.record(call.operator)
+            result = call.record(call.operator, with_bound_inside(call) if self._frees_truncations else call.args)
         else:
             call.record_with(result)
         plain = self._with_plain_sizes(call, mode, result)

@@ -17,10 +17,10 @@ from freezecli.formats.python.recording.operators import Operators
 
 
 class Recorder:
-    def __init__(self, symbolic_scopes: dict[int, dict[str, Any]]) -> None:
+    def __init__(self, symbolic_scopes: dict[int, dict[str, Any]], *, frees_truncations: bool) -> None:
         """`symbolic_scopes` are the globals in which `len`, `int` and `float` keep a size free."""
         self._symbolic_scopes = symbolic_scopes
-        self._operators = Operators()
+        self._operators = Operators(frees_truncations=frees_truncations)
         self.decisions = Decisions(self._operators)
 
     @contextlib.contextmanager
