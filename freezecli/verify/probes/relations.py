@@ -1,6 +1,6 @@
 """Find sizes on both sides of a relation between free axes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import sympy
@@ -23,6 +23,22 @@ def truth_at(relation: sympy.Basic, sizes: Sizes) -> bool | None:
     if value in (sympy.true, sympy.false):
         return bool(value)
     return None
+
+
+def with_equations_met(relations: Iterable[sympy.Basic], sizes: Sizes) -> Sizes:
+    """The sizes, with each that an equation gives in terms of others worked out anew, as in `half == width // 2`."""
+    met = dict(sizes)
+    symbols = {str(symbol): symbol for symbol in sizes}
+    for relation in relations:
+        if not isinstance(relation, sympy.Eq) or truth_at(relation, met) is not False:
+            continue
+        for alone, other in (relation.args, relation.args[::-1]):
+            if alone.is_Symbol and other.free_symbols and alone not in other.free_symbols:
+                size = other.xreplace({each: sympy.Integer(met[symbols[str(each)]]) for each in other.free_symbols})
+                if size.is_Integer and size >= 0:
+                    met[symbols[str(alone)]] = int(size)
+                    break
+    return met
 
 
 def both_sides(relation: sympy.Basic, sizes: Sizes) -> Iterator[Sizes]:

@@ -11,7 +11,7 @@ from freezecli.verify.inputs.samples import at_sizes, symbol_sizes
 from freezecli.verify.plan import Call, Kind, round_of
 from freezecli.verify.probes import variations
 from freezecli.verify.probes.prober import MODEST_GROWTH, Prober
-from freezecli.verify.probes.relations import Sizes, both_sides, truth_at
+from freezecli.verify.probes.relations import Sizes, both_sides, truth_at, with_equations_met
 
 MOST_AXES_ALONE = 4
 MOST_AXES_EMPTIED = 12
@@ -46,8 +46,8 @@ class SizeProbes:
 
     def probe_near(self) -> None:
         """Find another size for each free axis, within the file's conditions, and note it in the plan."""
-        changes: Sizes = self._distinct_larger_sizes()
-        if changes and not self._try_near(changes):
+        changes = self._with_equations_met(self._distinct_larger_sizes())
+        if changes and not (self._moves_all(changes) and self._try_near(changes)):
             changes = self._near_one_by_one()
         plan = self._prober.plan
         plan.second_sizes = {str(symbol): size for symbol, size in changes.items()}
@@ -133,9 +133,13 @@ class SizeProbes:
         groups = [*alone, *self._groups(filled), filled]
         calls = []
         for group in dict.fromkeys(map(frozenset, groups)):
-            sizes = self._given | dict.fromkeys(group, 0)
-            label = f"at {prober.describe(sizes)}"
-            calls.append(prober.call(Kind.EMPTY, label, prober.sample_at(sizes), NotEmpty(group)))
+            emptied = dict.fromkeys(group, 0)
+            with_others = self._with_equations_met(emptied)
+            is_further = with_others != emptied and not any(with_others[symbol] for symbol in group)
+            for changes in [emptied, with_others] if is_further else [emptied]:
+                sizes = {**self._given, **changes}
+                label = f"at {prober.describe(sizes)}"
+                calls.append(prober.call(Kind.EMPTY, label, prober.sample_at(sizes), NotEmpty(group)))
         fatal = prober.fatal(calls)
         for call in calls:
             if call not in fatal:
@@ -171,11 +175,18 @@ class SizeProbes:
         # Axes that must agree, or keep a ratio, only move together.
         one_more = {symbol: size + 1 for symbol, size in self._given.items()}
         doubled = {symbol: 2 * size for symbol, size in self._given.items()}
-        for together in (one_more, doubled):
-            moves_all = all(size != self._given[symbol] for symbol, size in together.items())
-            if (moves_all or not changes) and self._try_near(together):
+        for together in (one_more, doubled, self._with_equations_met(doubled)):
+            if (self._moves_all(together) or not changes) and self._try_near(together):
                 return together
         return changes
+
+    def _moves_all(self, changes: Sizes) -> bool:
+        return all(size != self._given[symbol] for symbol, size in changes.items())
+
+    def _with_equations_met(self, changes: Sizes) -> Sizes:
+        """The changes, and those that the file's conditions then ask of other axes."""
+        sizes = with_equations_met(self._prober.scope.conditions, {**self._given, **changes})
+        return {symbol: size for symbol, size in sizes.items() if symbol in changes or size != self._given[symbol]}
 
     def _try_near(self, changes: Sizes) -> bool:
         """Whether every method answers at these sizes."""
@@ -292,6 +303,9 @@ class SizeProbes:
 
     def _try_sizes(self, kind: Kind, changes: Sizes) -> bool:
         """Record a call at sizes that were not tried before. Returns whether there is a new probe."""
+        return self._try_exactly(kind, changes) or self._try_exactly(kind, self._with_equations_met(changes))
+
+    def _try_exactly(self, kind: Kind, changes: Sizes) -> bool:
         prober = self._prober
         sizes = {**self._given, **changes}
         sample = self._new_sample(sizes)

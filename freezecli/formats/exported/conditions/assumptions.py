@@ -46,7 +46,7 @@ def needed_guards(
     on_layout = {variables.formula(guard.relation) for guard in guards if strides.intersection(guard.relation.args)}
     settling = {guard for guard in candidates if _settles_a_value(guard)} - on_layout
     for guard in sorted(candidates, key=lambda guard: guard not in settling):
-        points = _trials(new_counterexamples(guard, [*given, *needed], variables), list(candidates))
+        points = _trials(new_counterexamples(guard, [*given, *needed], variables, candidates), list(candidates))
         outcomes = [replay.at(point) for point in points]
         paths = {outcome.path for outcome in outcomes if outcome.kind == "differs"}
         running = [point for point, outcome in zip(points, outcomes, strict=True) if outcome.kind == "agrees"]
@@ -61,11 +61,14 @@ def needed_guards(
     return needed
 
 
-def new_counterexamples(formula: Formula, given: Sequence[Formula], variables: Variables) -> list[Point]:
-    """Sizes that break a formula, and that the given conditions let through."""
+def new_counterexamples(
+    formula: Formula, given: Sequence[Formula], variables: Variables, guards: Iterable[Formula] = ()
+) -> list[Point]:
+    """Sizes that break a formula, and that the given conditions let through. Some also keep `guards`."""
     if formula in given:
         return []
     points = variables.counterexamples(formula)
+    points += variables.with_links_kept(points, formula, [*given, *guards])
     allowed = _allowed(points, given) or _allowed(_with_others_moved(points, formula, given, variables), given)
     # The search moves few axes at once, so it may find nothing on an equation between several.
     equations = [formulas.variables(each) for each in given if isinstance(each, Operation) and each.name == "eq"]

@@ -1,13 +1,15 @@
-"""Solve the equations in a formula for one size. A search at random would miss the few sizes at which they hold."""
+"""Solve formulas for one size. A search at random would miss the few sizes at which an equation holds."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from freezecli.formats.exported.conditions import formulas
 from freezecli.formats.exported.conditions.formulas import Formula, Operation, Point
 
 SIZES = range(1, 1 << 20)
 LONGEST_PERIOD = 64
+# A size that moves to meet one formula may break another.
+MOST_ROUNDS = 3
 
 
 def sizes_where_sides_meet(formula: Formula, start: Point, label: str) -> Iterator[int]:
@@ -20,6 +22,39 @@ def sizes_where_sides_meet(formula: Formula, start: Point, label: str) -> Iterat
             if formulas.holds(equation, {**start, label: size}):
                 yield size
                 break
+
+
+def mended(point: Point, wanted: Sequence[Formula], broken: Formula) -> dict[str, int]:
+    """Move further sizes until as many of `wanted` hold as can, while `broken` stays false.
+
+    Where a mask has half the width of its picture, a model runs at another width only if both move.
+    """
+    sizes = dict(point)
+    own = formulas.variables(broken)
+    for _ in range(MOST_ROUNDS):
+        before = dict(sizes)
+        for formula in wanted:
+            if formulas.holds(formula, sizes):
+                continue
+            for label in sorted(formulas.variables(formula), key=lambda label: label in own):
+                if (size := _size_that_mends(formula, sizes, label, broken)) is not None:
+                    sizes[label] = size
+                    break
+        if sizes == before:
+            break
+    return sizes
+
+
+def _size_that_mends(formula: Formula, start: Point, label: str, broken: Formula) -> int | None:
+    for part in formulas.parts(formula):
+        if not isinstance(part, Operation) or part.name not in formulas.COMPARISONS:
+            continue
+        for meeting in _candidates(Operation("eq", part.operands), start, label):
+            for size in (meeting, meeting + 1, meeting - 1):
+                moved = {**start, label: size}
+                if size in SIZES and formulas.holds(formula, moved) and not formulas.holds(broken, moved):
+                    return size
+    return None
 
 
 def _candidates(equation: Operation, start: Point, label: str) -> Iterator[int]:

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,8 @@ from torch import fx
 
 from freezecli.core.model import FreeAxes
 from freezecli.formats.exported import _torch
-from freezecli.formats.exported.conditions import formulas
+from freezecli.formats.exported.conditions import formulas, solving
 from freezecli.formats.exported.conditions.formulas import Formula, Inexpressible, Operation, Point, apply
-from freezecli.formats.exported.conditions.solving import sizes_where_sides_meet
 
 SMALL = range(1, 41)
 LARGE = [size + step for size in (48, 64, 96, 128, 256, 512, 1024, 4096, 65536) for step in (-1, 0, 1)]
@@ -22,6 +21,7 @@ MIXED_POINTS = 200
 # An equation between several sizes is solved for each, with the others at these.
 STARTS = (*range(1, 9), 16, 32, 64)
 MOST_SOLVED_TOGETHER = 6
+MOST_MENDED = 8
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,17 @@ class Variables:
         points = (_tied(self._example | change, ties) for change in breaking)
         return list({tuple(point.values()): point for point in points if self._is_valid(point)}.values())
 
+    def with_links_kept(self, points: Sequence[Point], broken: Formula, others: Iterable[Formula]) -> list[Point]:
+        """For some counterexamples of `broken` that also break a relation between several sizes, ones that do not."""
+        ties = self.ties() if points else {}
+        broken = formulas.substituted(broken, ties)
+        untied = (formulas.substituted(other, ties) for other in others if points)
+        links = [other for other in untied if other != broken and len(formulas.variables(other)) > 1]
+        breaking = [point for point in points if not all(formulas.holds(link, point) for link in links)]
+        spread = breaking[:: len(breaking) // MOST_MENDED + 1]
+        found = (_tied(solving.mended(point, links, broken), ties) for point in spread)
+        return [point for point in found if self._is_valid(point)]
+
     def proves(self, comparison: Operation) -> bool:
         """Whether algebra shows that it holds at all sizes, as torch's comparisons of strides often do."""
         sizes = [label for label in formulas.variables(comparison) if self.by_name[label].is_positive]
@@ -148,7 +159,7 @@ class Variables:
         if 1 < len(labels) <= MOST_SOLVED_TOGETHER:
             starts += [dict.fromkeys(labels, size) for size in STARTS]
         for start, label in itertools.product(starts, labels):
-            for size in sizes_where_sides_meet(formula, start, label):
+            for size in solving.sizes_where_sides_meet(formula, start, label):
                 yield start | {label: size}
 
     def relation(self, formula: Formula) -> sympy.Basic | None:

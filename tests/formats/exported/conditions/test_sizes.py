@@ -548,3 +548,61 @@ def test_an_equation_that_few_sizes_meet_is_a_condition(test, sizes):
     assert_close(written(rand(6), rand(9)), model(rand(6), rand(9)))
     with pytest.raises(Exception, match="requires"):
         written(*map(rand, sizes))
+
+
+class WithHalfMask(nn.Module):
+    """It runs at another length only if the mask's moves too."""
+
+    def forward(self, x, mask):
+        return (x[:, ::2] * mask).split(4, 1)[-1].sum(1) + x[:, :6].sum(1)
+
+
+def with_half_mask(size):
+    return rand(2, size), rand(2, (size + 1) // 2)
+
+
+@pytest.mark.parametrize("source", ["model.pt", "net.py:WithHalfMask"])
+def test_what_recording_assumed_is_tested_at_sizes_that_keep_the_inputs_in_step(source):
+    torch.jit.script(WithHalfMask()).save("model.pt")
+    Path("net.py").write_text(f"from {__name__} import WithHalfMask")
+
+    report = freezecli.export_onnx(source, inputs=["x:2,length=5", "mask:2,half=3"], verify=False)
+
+    assert {5, 6} <= answered(WithHalfMask(), report.output.path, sample=with_half_mask)
+
+
+def test_probes_keep_the_inputs_in_step():
+    model = Function(lambda x, mask: x[:, ::2] * mask)
+    save(model, "trace", with_half_mask(5))
+
+    report = freezecli.export_onnx("model.pt", inputs=["x:2,length=5", "mask:2,half=3"])
+
+    assert report.verification.second_sizes == {"length": 10, "half": 5}
+
+
+class Truncates(nn.Module):
+    def forward(self, x):
+        return x[:, :7].softmax(1), x[:, -4:] * 2, x[:, :9:2] + 1
+
+
+class BlanksItsStart(nn.Module):
+    def forward(self, x):
+        y = x.clone()
+        y[:, :7] = 0
+        return y
+
+
+@pytest.mark.parametrize("example", [3, 12])
+@pytest.mark.parametrize("job", ["onnx", "freeze"])
+def test_code_that_truncates_takes_lengths_on_both_sides_of_its_limit(job, example):
+    Path("net.py").write_text(f"from {__name__} import Truncates")
+
+    output = JOBS[job]("net.py:Truncates", inputs=f"x:2,length={example}", verify=False).output
+
+    assert answered(Truncates(), output.path) == SIZES
+
+
+def test_a_write_to_the_first_positions_takes_lengths_beyond_them():
+    output = write("onnx", BlanksItsStart(), "script", rand(2, 5))
+
+    assert answered(BlanksItsStart(), output.path) == SIZES
