@@ -30,8 +30,8 @@ from freezecli.formats.exported.graph.nodes import (
 from freezecli.formats.exported.program import Program
 from freezecli.verify.inputs.samples import dtype_name
 
-# torch checks a lower bound only from here on: it records as if no size were 0 or 1, and then accepts both.
-LEAST_CHECKED_BOUND = 3
+# torch records as if no size were below this, and then accepts 0 and 1. A lower bound that only says so is not checked.
+LEAST_RECORDED_SIZE = 2
 # The search for counterexamples is trusted to be complete only for formulas with constants up to this.
 LARGEST_SEARCHED = 64
 # A slice that ends here or later is open.
@@ -106,11 +106,14 @@ def _rejects_empty_axes(condition: Formula) -> bool:
 
 def _ranges(program: Program, variables: Variables) -> Iterator[Formula]:
     spans = {str(expression): span for expression, span in program.range_constraints.items()}
+    ties = variables.ties()
     for label, variable in variables.by_name.items():
         if (span := spans.pop(str(_torch.recorded_expression(variable.size)), None)) is None:
             continue
         least, most = _torch.bounds_of(span)
-        if least is not None and least >= LEAST_CHECKED_BOUND:
+        size = ties.get(label, label)
+        smallest_sizes = dict.fromkeys(formulas.variables(size), LEAST_RECORDED_SIZE)
+        if least is not None and least > formulas.value_at(size, smallest_sizes):
             yield apply("ge", label, least)
         if most is not None:
             yield apply("le", label, most)

@@ -76,7 +76,7 @@ class _Rewriter:
         args, kwargs = fx.node.map_arg((write.args, write.kwargs), lambda each: each.meta["val"])
         key = twin, repr(fx.node.map_aggregate((args, kwargs), _type_key))
         if key not in self._keeps_type:
-            target = args[0]
+            target = write.all_input_nodes[0].meta["val"]
             # Of a slice, torch would ask whether it is dense, and take the example's answer for granted.
             dense = _torch.new_fake(self._mode, target.shape, target.dtype, target.device)
             result = _torch.fake_call(self._mode, twin, (dense, *args[1:]), kwargs)[0]

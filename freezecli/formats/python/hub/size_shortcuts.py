@@ -12,7 +12,7 @@ import ast
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from unittest import mock
 
 import torch
@@ -25,7 +25,7 @@ ARCHITECTURES = "transformers.models."
 @contextlib.contextmanager
 def without_size_shortcuts() -> Iterator[None]:
     """Only those tests are told of a trace. Others would take sizes for tensors, or leave out the cache."""
-    really_is_tracing = torch.jit.is_tracing
+    really_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
     def is_tracing() -> bool:
         own_frame = inspect.currentframe()
@@ -34,7 +34,7 @@ def without_size_shortcuts() -> Iterator[None]:
         is_architecture = str(asker.f_globals.get("__name__")).startswith(ARCHITECTURES)
         if is_architecture and asker.f_lineno in _lines_that_test_equality(asker.f_code.co_filename):
             return True
-        return bool(really_is_tracing())
+        return really_is_tracing()
 
     with mock.patch.object(torch.jit, "is_tracing", is_tracing):
         yield

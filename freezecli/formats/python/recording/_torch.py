@@ -18,6 +18,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from freezecli.base._torch import Operator, pytree
 from freezecli.formats.exported._torch import FakeMode
+from freezecli.formats.exported.conditions.gathering import LEAST_RECORDED_SIZE
 
 __all__ = ["FakeTensor"]
 
@@ -30,8 +31,6 @@ PUBLIC_OPERATORS = {
 GO_BETWEENS = {"torch", "torch.fx.experimental.sym_node", symbolic_shapes.__name__}
 COMPILER = "torch._dynamo"
 CHECK_FUNCTION = torch._check_with.__code__
-# torch records as if no free size were smaller.
-LEAST_RECORDED_SIZE = 2
 
 
 @dataclass(frozen=True)

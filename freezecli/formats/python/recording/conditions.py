@@ -69,7 +69,7 @@ def _can_be_false(formula: Formula, variables: Variables) -> bool:
         return True
     labels = formulas.variables(formula)
     for point in variables.counterexamples(formula):
-        if all(point[label] >= _torch.LEAST_RECORDED_SIZE for label in labels):
+        if all(point[label] >= gathering.LEAST_RECORDED_SIZE for label in labels):
             return True
     return False
 

@@ -12,7 +12,7 @@ from freezecli.formats.exported.conditions.gathering import OPEN_END
 from freezecli.formats.python.recording import _torch
 
 # What `aten.slice` takes after its tensor, where a call leaves it out: the axis, the start, the end and the step.
-DEFAULTS = (0, None, None, 1)
+DEFAULTS: tuple[Any, ...] = (0, None, None, 1)
 
 
 def with_bound_inside(call: _torch.Call) -> tuple[Any, ...]:
@@ -20,7 +20,7 @@ def with_bound_inside(call: _torch.Call) -> tuple[Any, ...]:
     if call.operator is not torch.ops.aten.slice.Tensor or call.kwargs or call.fake_mode is None:
         return call.args
     tensor, *given = call.args
-    axis, start, end, step = *given, *DEFAULTS[len(given) :]
+    axis, start, end, step = [*given, *DEFAULTS[len(given) :]]
     if any(isinstance(each, torch.SymInt) for each in (start, end, step)):
         return call.args
     size = tensor.shape[axis]
