@@ -94,7 +94,7 @@ class SizeProbes:
         for group in [list(near), *self._groups(list(near))]:
             changes = self._first_accepted_far(group)
             if changes:
-                accepted.append(changes)
+                accepted.append(self._with_equations_met(changes))
         if self._prober.is_cheap and not self._prober.small_sizes:
             halves = {symbol: max(2, self._given[symbol] // 2 - 1) for symbol in near}
             self._try_sizes(Kind.SIZES, halves)
