@@ -65,10 +65,10 @@ bench: $(READY)
 	$(BIN)/python scripts/bench.py $(BENCH)
 
 # A tiny model of each architecture of transformers. ARCHITECTURES takes the script's arguments, as in `--again 'qwen*'`.
-# Many image processors need torchvision, and some towers timm.
+# Many image processors need torchvision, some towers timm, and one model scipy.
 architectures:
 	$(MAKE) TORCH=2.14.1 .venv-torch-2.14.1/.ready
-	.venv-torch-2.14.1/bin/pip install --quiet torchvision==0.29.1 timm
+	.venv-torch-2.14.1/bin/pip install --quiet torchvision==0.29.1 timm scipy
 	.venv-torch-2.14.1/bin/python scripts/architectures.py --page docs/architectures.md $(ARCHITECTURES)
 
 # torch goes in first and pinned, so that resolving the rest does not pick another release.
