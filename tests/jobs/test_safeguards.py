@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import freezecli
+from freezecli.core.safeguards import NOT_FINITE
 from freezecli.formats.onnx.operators import layers, table
-from freezecli.formats.onnx.translating import lowering
+from freezecli.formats.onnx.translating import finite, lowering
 from tests.support import (
     JOBS,
     Function,
@@ -374,10 +375,18 @@ def hiding_mask():
     return torch.zeros(5, 5).masked_fill(torch.ones(5, 5).triu().bool(), -torch.inf)
 
 
-def test_a_check_of_attentions_operands_lets_a_mask_hide_with_infinity():
-    report = run_job("onnx", Crossing(), "export", rand(2, 2, 5, 4), hiding_mask())
+def test_a_check_of_attentions_operands_lets_a_mask_hide_with_infinity(monkeypatch):
+    # Whether torch's own kernel calls for this check depends on the width of the processor's vectors.
+    monkeypatch.setitem(finite.DIFFERING, "scaled_dot_product_attention", NOT_FINITE)
+    x = rand(2, 2, 5, 4)
+
+    report = run_job("onnx", Crossing(), "export", x, hiding_mask())
 
     assert any("scaled_dot_product_attention" in condition for condition in report.output.conditions)
+    file = load(report.output.path)
+    assert_close(file(x, hiding_mask()), Crossing()(x, hiding_mask()))
+    with pytest.raises(Exception, match="requires no NaN or infinity"):
+        file(x / 0, hiding_mask())
 
 
 @pytest.mark.slow
