@@ -180,7 +180,7 @@ def made_up_races(monkeypatch, *speedups, are_right=True):
 
 
 @needs_onednn
-@pytest.mark.parametrize("kind", ["script", "export"])
+@pytest.mark.parametrize("kind", [pytest.param("script", marks=pytest.mark.slow), "export"])
 def test_only_winners_are_kept_and_the_printed_lines_pin_them(kind, monkeypatch):
     model = trained(Residual())
     path = save(model, kind, [IMAGE])

@@ -42,7 +42,7 @@ def test_fused_attention_keeps_the_answers_on_wholly_masked_rows(how, target):
     assert (count(report, "Attention", "MultiHeadAttention"), count(report, "Softmax")) == (1, 0)
 
 
-@pytest.mark.parametrize("kind", ["trace", "export"])
+@pytest.mark.parametrize("kind", [pytest.param("trace", marks=pytest.mark.slow), "export"])
 def test_opset_23_has_the_standard_operators_and_no_others(kind):
     options = {"functions": ["DecoderLayer"], **STANDARD}
 

@@ -138,7 +138,7 @@ class PaddedEncoder(nn.Module):
         return self.encoder(x, src_key_padding_mask=is_padding).masked_fill(is_padding[..., None], 0)
 
 
-@pytest.mark.parametrize("kind", ["script", "export"])
+@pytest.mark.parametrize("kind", [pytest.param("script", marks=pytest.mark.slow), "export"])
 def test_a_transformer_encoder_with_a_padding_mask(kind):
     mask = torch.arange(5) >= torch.tensor([[5], [3]])
 

@@ -179,7 +179,7 @@ def test_sequence_layers_keep_a_free_length(name, kind):
         run_job("onnx", model, kind, rand(*SEQUENCE), free={0: "batch", 1: "length"}, unseen=[(rand(3, 9, 8),)])
 
 
-@pytest.mark.parametrize("name", ["conv2d", "padding", "interpolate2d"])
+@pytest.mark.parametrize("name", ["conv2d", "padding", pytest.param("interpolate2d", marks=pytest.mark.slow)])
 def test_image_layers_keep_free_sides(name):
     model = trained(LAYERS[name][1]())
 
