@@ -14,6 +14,7 @@ from freezecli.core.results import Results, Sample
 from freezecli.report.data import Summary
 
 __all__ = [
+    "CACHE_INPUT",
     "ONNXRUNTIME",
     "TORCH",
     "TORCHSCRIPT",
@@ -93,6 +94,10 @@ class Hints:
     is_stock: bool = False
     # Sizes for which the model may have a shortcut that its program lacks. They are always probed.
     trained_sizes: SizesByAxis = field(default_factory=dict)
+
+
+# By the custom among exporters, the inputs that carry a decoder's cache have names that start with this.
+CACHE_INPUT = "past_key_values."
 
 
 @dataclass(frozen=True)

@@ -74,11 +74,17 @@ def checkpoints(
 
     Checks that cannot tell these apart would reject a mask, so they stay behind attention that has one.
     """
+    points = [point for call, specials in needs.items() for point in _operands(editor, call, specials)]
+    return moved_back(editor, points, tells_specials_apart=tells_specials_apart)
+
+
+def moved_back(editor: Editor, points: Iterable[Checkpoint], *, tells_specials_apart: bool = True) -> list[Checkpoint]:
+    """The earliest checks that can stand for these."""
     found: list[Checkpoint] = []
     # A check in one arm of a branch does not serve the other arm.
     seen: set[tuple[Value, frozenset[Special], object]] = set()
-    for call, specials in needs.items():
-        pending = list(_operands(editor, call, specials))
+    for start in points:
+        pending = [start]
         while pending:
             point = pending.pop()
             key = (point.value, point.specials, editor.region(point.reader))

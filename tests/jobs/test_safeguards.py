@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import freezecli
-from freezecli.core.safeguards import NOT_FINITE
 from freezecli.formats.onnx.operators import layers, table
-from freezecli.formats.onnx.translating import finite, lowering
+from freezecli.formats.onnx.translating import lowering
 from tests.support import (
     JOBS,
     Function,
@@ -375,9 +374,7 @@ def hiding_mask():
     return torch.zeros(5, 5).masked_fill(torch.ones(5, 5).triu().bool(), -torch.inf)
 
 
-def test_a_check_of_attentions_operands_lets_a_mask_hide_with_infinity(monkeypatch):
-    # Whether torch's own kernel calls for this check depends on the width of the processor's vectors.
-    monkeypatch.setitem(finite.DIFFERING, "scaled_dot_product_attention", NOT_FINITE)
+def test_a_check_of_attentions_operands_lets_a_mask_hide_with_infinity():
     x = rand(2, 2, 5, 4)
 
     report = run_job("onnx", Crossing(), "export", x, hiding_mask())

@@ -14,7 +14,7 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from freezecli.base.errors import UsageError
 from freezecli.base.file_formats import Format, state_path
 from freezecli.base.names import join
-from freezecli.core.model import ONNXRUNTIME, Argument, Decoder, FreeAxes, Hints, Runner
+from freezecli.core.model import CACHE_INPUT, ONNXRUNTIME, Argument, Decoder, FreeAxes, Hints, Runner
 from freezecli.formats.exported.graph.nodes import ModuleCall
 from freezecli.formats.onnx.files import OWN_IR_VERSION, read_state, summarize, weight_bytes
 from freezecli.formats.onnx.loading import as_torch, load_model
@@ -108,7 +108,7 @@ def _decoder(graph: ir.Graph) -> Decoder | None:
     cache_outputs = set()
     for value in graph.outputs:
         head, _, rest = str(value.name).partition(".")
-        if head == "present" and f"past_key_values.{rest}" in inputs:
+        if head == "present" and CACHE_INPUT + rest in inputs:
             cache_outputs.add(str(value.name))
     if not cache_outputs:
         return None

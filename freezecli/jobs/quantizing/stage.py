@@ -12,7 +12,7 @@ from torch import Tensor
 from freezecli.base.errors import UsageError, VerificationError, is_out_of_memory
 from freezecli.base.mapping import reclaim_memory
 from freezecli.core.examples import Batches
-from freezecli.core.model import Sample
+from freezecli.core.model import CACHE_INPUT, Sample
 from freezecli.core.safeguards import NoNanInInput
 from freezecli.core.steps import Condition, Draft, Step
 from freezecli.formats.onnx.draft import OnnxDraft
@@ -26,7 +26,6 @@ from freezecli.verify.plan import Call, Kind
 from freezecli.verify.rejection import Rejection
 
 NAN_EVERY = 7
-CACHE = "past_key_values."
 # Probes of other magnitudes are left out: they are beyond any calibrated range.
 PROBE_KINDS = (Kind.NEAR, Kind.SIZES, Kind.CONDITIONS, Kind.MASKS)
 
@@ -105,7 +104,7 @@ def _reject_nan(draft: Draft, unquantized: Staged) -> list[Condition]:
     safeguards = []
     for name, value in sample.items():
         # A decoder's cache is the file's own result, and too large to be searched in each step.
-        is_cache = job.source.decoder is not None and name.startswith(CACHE)
+        is_cache = job.source.decoder is not None and name.startswith(CACHE_INPUT)
         is_float = isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0
         if is_float and not is_cache and NoNanInInput(name).text not in known and _passes_nan_on(unquantized, name):
             safeguards.append(NoNanInInput(name))

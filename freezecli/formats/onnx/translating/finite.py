@@ -11,6 +11,7 @@ from freezecli.core.safeguards import NOT_FINITE, CheckedOperands, Safeguard, Sp
 from freezecli.formats.exported.graph.nodes import all_calls, is_getitem, operator_name
 from freezecli.formats.exported.passes.editor import ProgramEditor
 from freezecli.formats.exported.program import Program
+from freezecli.formats.onnx.translating.spoilt_queries import SpoiltQueries
 from freezecli.passes import finite
 
 # Keys in an FX node's metadata. The first has the special values that checks keep away from the call's operands, the
@@ -39,7 +40,8 @@ def plan_checks(program: Program, safeguards: Collection[Safeguard]) -> None:
     """Mark the calls that rely on a check, and the values that translation is to check."""
     needs = {call: _known_need(call, safeguards) for call in all_calls(program.module)}
     pools = [call for call in needs if _plain_name(call) in MAX_POOLS]
-    if not pools and not any(needs.values()):
+    attentions = [call for call in needs if _plain_name(call) == finite.ATTENTION]
+    if not pools and not attentions and not any(needs.values()):
         return
     editor = ProgramEditor(program.module)
     if not finite.looks_for_nan(editor):
@@ -49,7 +51,10 @@ def plan_checks(program: Program, safeguards: Collection[Safeguard]) -> None:
     needs = {call: specials for call, specials in needs.items() if specials}
     for call, specials in needs.items():
         call.meta[KEPT_AWAY] = specials
-    _mark_checked_values(program, editor, needs, MASKS_ARE_FINITE in safeguards)
+    points = _checkpoints(editor, needs, MASKS_ARE_FINITE in safeguards)
+    queries = SpoiltQueries(editor)
+    points += [(finite.ATTENTION, point) for call in attentions for point in queries.checkpoints(call)]
+    _mark_checked_values(program, points)
 
 
 def kept_away(call: fx.Node) -> frozenset[Special]:
@@ -81,19 +86,26 @@ def _after_layers(program: Program, editor: ProgramEditor, calls: list[fx.Node])
     return [call for call in calls if call in results]
 
 
-def _mark_checked_values(
-    program: Program, editor: ProgramEditor, needs: dict[fx.Node, frozenset[Special]], checks_masks: bool
-) -> None:
-    specials: dict[fx.Node, frozenset[Special]] = {}
-    protected: dict[fx.Node, list[str]] = {}
+def _checkpoints(
+    editor: ProgramEditor, needs: dict[fx.Node, frozenset[Special]], checks_masks: bool
+) -> list[tuple[str, finite.Checkpoint]]:
+    """Each with the name of the operator that it protects."""
+    found = []
     for name in sorted(set(map(_plain_name, needs))):
         own = {call: need for call, need in needs.items() if _plain_name(call) == name}
         points = finite.checkpoints(editor, own)
         if checks_masks:
             points += _float_masks(editor, own)
-        for point in points:
-            specials[point.value] = specials.get(point.value, frozenset()) | point.specials
-            protected.setdefault(point.value, []).append(name)
+        found += [(name, point) for point in points]
+    return found
+
+
+def _mark_checked_values(program: Program, points: list[tuple[str, finite.Checkpoint]]) -> None:
+    specials: dict[fx.Node, frozenset[Special]] = {}
+    protected: dict[fx.Node, list[str]] = {}
+    for name, point in points:
+        specials[point.value] = specials.get(point.value, frozenset()) | point.specials
+        protected.setdefault(point.value, []).append(name)
     input_names = dict(zip(program.placeholders, program.input_names, strict=True))
     for value, excluded in specials.items():
         text = f"no {named(excluded)} reaches {listing(list(dict.fromkeys(protected[value])))}"
