@@ -31,7 +31,7 @@ from freezecli.formats.onnx.passes.editing import CONDITIONS, IS_DECODER, RUNTIM
 from freezecli.formats.onnx.passes.reading import opset_of
 from freezecli.formats.onnx.passes.target import TARGET, Target
 from freezecli.formats.onnx.portable.branches import use_plain_branches
-from freezecli.formats.onnx.portable.checks import hold_checks_everywhere
+from freezecli.formats.onnx.portable.checks import hold_checks_everywhere, hold_checks_in_onnxruntime
 from freezecli.formats.onnx.portable.forms import use_forms
 from freezecli.formats.onnx.portable.plain import use_plain_attributes, use_plain_nodes
 from freezecli.formats.onnx.running.sessions import runs_opset
@@ -250,7 +250,9 @@ def _make_portable(draft: OnnxDraft, context: Context) -> OnnxDraft:
         use_plain_branches(draft.model)
     # On a GPU, onnxruntime too answers an index out of range.
     checks_raise = recipe.is_for_onnxruntime_alone and not recipe.is_for_gpu
-    if not (checks_raise or recipe.no_checks):
+    if checks_raise:
+        hold_checks_in_onnxruntime(draft.model)
+    elif not recipe.no_checks:
         hold_checks_everywhere(draft.model, cache_outputs)
     use_plain_nodes(draft.model)
     forms = [safeguard for safeguard in context.safeguards if isinstance(safeguard, OtherForm)]

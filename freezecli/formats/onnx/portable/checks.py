@@ -1,13 +1,14 @@
 """Make a file's checks hold in every runtime.
 
 Translation has a check raise through an index out of range, and the model wait for it behind a `Reshape`. OpenVINO
-does not raise, tract does not load such a `Reshape`, and graph optimizers delete it. So at the end:
+does not raise, tract does not load such a `Reshape`, and graph optimizers delete it. onnxruntime's own does so when
+it merges it with a neighbouring one. So at the end:
 
     Reshape(x, [0, 0] + zero)    ->    Sub(x, zero)
     y                            ->    Add(y, Sqrt(-broken))      for each float output
 
 `broken` counts the conditions that do not hold. The square root is NaN if there is any, and else -0, which changes
-nothing. Checks inside a function stay as they are: carrying their count out would change the function's signature.
+nothing. Checks inside a function are not counted: carrying that out would change the function's signature.
 """
 
 from collections.abc import Collection
@@ -15,10 +16,17 @@ from collections.abc import Collection
 import numpy
 import onnx_ir as ir
 
+from freezecli.core.model import CACHE_INPUT
 from freezecli.formats.onnx.copying import constant_node, subgraphs
 from freezecli.formats.onnx.passes.editing import Change, Edit, remove_if_unread, rewrite
 from freezecli.formats.onnx.passes.reading import operand
-from freezecli.formats.onnx.translating.guards import PASSES_ON, REQUIRES, nodes_of_checks, waiting_reshapes
+from freezecli.formats.onnx.translating.guards import (
+    PASSES_ON,
+    REQUIRES,
+    nodes_of_checks,
+    waiting_nodes,
+    waiting_reshapes,
+)
 
 Type = ir.DataType
 # The type in which a value of each type is passed on. Every runtime can subtract in these.
@@ -29,11 +37,18 @@ ARITHMETIC_TYPES = {
 }
 
 
+def hold_checks_in_onnxruntime(model: ir.Model) -> None:
+    """It raises, so the outputs stay as they are. A cache is not copied: a decoder's other inputs wait too."""
+    for reshape in waiting_reshapes(model.graph):
+        if not (operand(reshape).name or "").startswith(CACHE_INPUT):
+            _wait_by_arithmetic(model, reshape)
+
+
 def hold_checks_everywhere(model: ir.Model, spared_outputs: Collection[str] = ()) -> None:
     """`spared_outputs` are no answer of their own, and too large to copy for nothing."""
     graph = model.graph
-    reshapes = [reshape for reshape in waiting_reshapes(graph) if not _is_in_function(reshape)]
-    if not reshapes:
+    reshapes = waiting_reshapes(graph)
+    if not reshapes and not _only_raises(graph):
         return
     own_nodes = nodes_of_checks(graph)
     rewrite(model, {"Equal": [lambda node: as_two_comparisons(node) if node in own_nodes else None]}.get)
@@ -64,6 +79,12 @@ def as_two_comparisons(equal: ir.Node) -> Change | None:
         return edit.add("Not", edit.add("Or", *sides))
 
     return change
+
+
+def _only_raises(graph: ir.Graph) -> bool:
+    """Whether it has checks that leave the outputs alone, as an ONNX source that was written for onnxruntime has."""
+    operators = {node.op_type for node in waiting_nodes(graph)}
+    return bool(operators) and "Add" not in operators
 
 
 def _is_in_function(node: ir.Node) -> bool:

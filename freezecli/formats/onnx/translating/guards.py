@@ -5,8 +5,8 @@ ONNX has no assertion, but an index out of range fails, and the runtime's error 
     zero = Gather([0], Cast(Not(test)))       named for the condition
     x = Reshape(x, [0, 0, ...] + zero)        0 keeps an axis, and the result is a view
 
-Everything else reads the reshaped inputs, so no optimizer can drop a check and no other node can fail first.
-`portable/checks.py` makes them hold in other runtimes too.
+Everything else reads the reshaped inputs, so no check is dead code and no other node can fail first.
+`portable/checks.py` makes them hold against optimizers, and in other runtimes too.
 """
 
 import itertools
@@ -34,7 +34,7 @@ LOGIC = {"and": "And", "or": "Or", "not": "Not"}
 ROUNDINGS = {"math.floor": "Floor", "math.ceil": "Ceil", "round": "Round"}
 # Begins the name of each node that fails on a broken condition.
 REQUIRES = "requires "
-# The name of each node that hands a value on once the checks have run, in a portable file.
+# The name of each node that hands a value on once the checks have run, in a finished file.
 PASSES_ON = "after the checks"
 
 
@@ -50,7 +50,7 @@ def waiting_reshapes(graph: ir.Graph) -> list[ir.Node]:
 
 
 def waiting_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """Those reshapes, and what a portable file has in their place. Each hands on its first operand."""
+    """Those reshapes, and what a finished file has in their place. Each hands on its first operand."""
     portable = [node for node in graph.all_nodes() if (node.name or "").startswith(PASSES_ON)]
     return [*waiting_reshapes(graph), *(node for node in portable if node.op_type in ("Add", "Sub", "Or"))]
 

@@ -1,6 +1,6 @@
 """Find the attention whose queries or keys must be checked for NaN and infinity.
 
-Where all scores of a row are -infinity, torch gives zeros and ONNX's kernels give NaN. With few keys, torch's CPU kernel
+Where all scores of a row are -infinity, torch gives zeros and ONNX's kernels give NaN. With few keys, torch on a CPU
 does the same for scores that are all NaN. Inside a transformer that does not show, since whatever spoils a query also
 spoils the values or the residual stream, and so both results are NaN. A check there would only cost time and fusions.
 """
@@ -90,7 +90,7 @@ class SpoiltQueries:
             pending += [(operand, is_mixed) for operand in _float_operands(value)]
 
     def _is_mixed_later(self, value: fx.Node) -> bool:
-        pending, seen = [value], set()
+        pending, seen = [value], set[fx.Node]()
         while pending:
             for reader in set(self._editor.readers(pending.pop())) - seen:
                 seen.add(reader)
@@ -102,7 +102,7 @@ class SpoiltQueries:
         return False
 
     def _may_be_spoilt(self, start: fx.Node, harmless: Collection[fx.Node]) -> bool:
-        """Whether the caller's numbers reach it on a way of their own, or an operator that may make NaN of a layer's."""
+        """Whether an input reaches it on a way of its own, or data does through an operator that may make NaN."""
         pending, seen = [(start, False)], set()
         while pending:
             value, is_behind_maker = step = pending.pop()
@@ -158,7 +158,9 @@ class SpoiltQueries:
 
     def _is_square(self, call: fx.Node) -> bool:
         name = self._editor.name(call)
-        return (name == "pow" and call.args[1] == 2) or (name == "mul" and call.args[0] is call.args[1])
+        if name == "pow":
+            return bool(call.args[1] == 2)
+        return name == "mul" and call.args[0] is call.args[1]
 
 
 def _picks_features(piece: fx.Node) -> bool:

@@ -78,6 +78,43 @@ def test_a_broken_condition_raises_by_name_or_else_gives_nan_in_every_float_outp
     assert not load("bare.onnx")(*inputs(8))[0].isnan().any()
 
 
+class Gate(nn.Module):
+    def forward(self, x):
+        return F.glu(x.log().reshape(4, 4))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = Gate()
+
+    def forward(self, x):
+        return self.gate(x + 1)
+
+
+@pytest.mark.parametrize("options", [{"runtime": ["onnxruntime"]}, {"functions": ["Gate"]}], ids=str)
+def test_onnxruntime_cannot_merge_a_check_away_with_the_reshape_behind_it(options):
+    report = run_job("onnx", Gated(), "export", rand(2, 8).abs(), **options)
+
+    with pytest.raises(Exception, match="requires no NaN or infinity"):
+        load(report.output.path)(-torch.ones(2, 8))
+
+
+class Flattens(nn.Module):
+    def forward(self, x):
+        assert x.shape[0] < 4
+        return x.reshape(-1, 4) * 2
+
+
+def test_a_check_of_sizes_in_a_file_for_onnxruntime_holds_there_and_in_a_portable_copy():
+    report = run_job("onnx", Flattens(), "script", rand(2, 8), free={0: "batch"}, runtime=["onnxruntime"])
+    freezecli.export_onnx(report.output.path, "portable.onnx", inputs=["x:batch=2,8"])
+
+    with pytest.raises(Exception, match="requires batch"):
+        load(report.output.path)(rand(5, 8))
+    assert where_nothing_raises("portable.onnx")(rand(5, 8))[0].isnan().all()
+
+
 class AssertsInside(nn.Module):
     def forward(self, x):
         while bool(x.abs().sum() < 100):

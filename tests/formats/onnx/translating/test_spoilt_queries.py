@@ -1,4 +1,4 @@
-"""torch's attention gives zeros for a row whose scores are all -infinity. A file agrees with it or rejects the input."""
+"""torch's attention gives zeros for a row whose scores are all -infinity. A file agrees or rejects the input."""
 
 import math
 
