@@ -19,14 +19,19 @@ from freezecli.passes import finite
 # One operand that is not finite spoils all the features of its position.
 MIXERS = frozenset({"linear", "addmm", "matmul", "mm", "conv1d", "conv2d", "convolution", "layer_norm", "rms_norm"})
 # Nothing of an operand is lost in these.
-CARRIERS = (finite.MOVERS - {"pad", "constant_pad_nd"}) | {"mul", "_to_copy", "type_as", "repeat", "repeat_interleave"}
+CARRIERS = (finite.MOVERS - {"pad", "constant_pad_nd"}) | {
+    *("mul", "_to_copy", "_unsafe_view", "type_as", "repeat", "repeat_interleave")
+}
 PIECES = frozenset({"slice", "narrow", "select", "split", "split_with_sizes", "chunk", "unbind"})
 KEEP_FINITE = (
     (MIXERS | CARRIERS | PIECES | finite.MOVERS | finite.LAYERS | finite.ARITHMETIC | finite.BOUNDED)
     | {"neg", "abs", "cos", "sin", "sum", "var", "square", "linalg_vector_norm", "clamp", "clamp_min", "softmax"}
     | {"bmm", "einsum", "where", "masked_fill", "index", "index_select", "gather", "expand_as", "alias"}
-    | {"index_put", "index_copy", "slice_scatter", "select_scatter", "copy", finite.ATTENTION}
+    | {"index_put", "index_copy", "slice_scatter", "select_scatter", "copy", "index_add", finite.ATTENTION}
+    | {"view_as_real", "view_as_complex", "polar"}
 )
+# These read only the type and the sizes of their operand.
+BLANKS = finite.MAKERS | {"new_empty", "empty_like"}
 # The argument that must be above zero for a finite result.
 NEED_POSITIVE = {"div": "other", "pow": "self", "sqrt": "self", "rsqrt": "self", "reciprocal": "self", "log": "self"}
 NEVER_NEGATIVE = frozenset({"abs", "square", "relu", "sigmoid", "var", "linalg_vector_norm"})
@@ -112,7 +117,7 @@ class SpoiltQueries:
             is_computed_from_data = value in harmless or self._editor.name(value) in finite.LAYERS
             if is_behind_maker and is_computed_from_data:
                 return True
-            if value in harmless:
+            if value in harmless or self._editor.name(value) in BLANKS:
                 continue
             if value.op == "placeholder":
                 # A cache holds the results of the model's own layers. Reading it again would slow every token.
